@@ -1,0 +1,87 @@
+//! `SparseLinear` against `Linear`.
+
+use crate::Options;
+use crate::support::*;
+use anyhow::Result;
+use candle_core::{DType, Device, Module, Tensor};
+use candle_nn::Linear;
+use candle_sparse::{Pattern, SparseMatrix};
+use std::time::Instant;
+
+/// The speed-up for each shape.
+#[derive(Clone, Default)]
+struct Cell {
+    replayed: Vec<f64>,
+    eager: Vec<f64>,
+}
+
+impl Cell {
+    fn text(&self) -> String {
+        let lowest = self.replayed.iter().copied().fold(f64::INFINITY, f64::min);
+        let text = format!("{:.2} ({lowest:.2})", geometric_mean(&self.replayed));
+        if self.eager.is_empty() {
+            text
+        } else {
+            format!("{text} / {:.2}", geometric_mean(&self.eager))
+        }
+    }
+}
+
+pub fn print(options: &Options, device: &Device) -> Result<()> {
+    let (patterns, batches) = (patterns(options, device)?, batches(options, device));
+    let dtype = input_dtype(options, device);
+    let mut cells = vec![vec![Cell::default(); batches.len()]; patterns.len()];
+    for &(outputs, inputs) in shapes(device) {
+        let weight = normal((outputs, inputs), options.dtype.unwrap_or(dtype), device)?;
+        let dense = dense_copies(&weight.to_dtype(dtype)?)?;
+        for (pattern, cells) in patterns.iter().zip(&mut cells) {
+            let sparse = sparse_copies(&weight, pattern)?;
+            let masked = Linear::new(sparse[0].weight().to_dense()?.to_dtype(dtype)?, None);
+            for (&batch, cell) in batches.iter().zip(cells) {
+                let x = normal((batch, inputs), dtype, device)?;
+                check(&sparse[0].forward(&x)?, &masked.forward(&x)?)?;
+                let (theirs, ours) = (time_layers(&dense, &x)?, time_layers(&sparse, &x)?);
+                cell.replayed.push(theirs / ours);
+                if device.is_cuda() {
+                    cell.eager.push(time_eagerly(&dense, &x)? / time_eagerly(&sparse, &x)?);
+                }
+                if options.times {
+                    println!("time,{pattern},{outputs},{inputs},{batch},{theirs:.4e},{ours:.4e}");
+                }
+            }
+        }
+    }
+    let eager = if device.is_cuda() { " in graph replays / launched eagerly" } else { "" };
+    let title = format!("Speed-up over Linear in {}: mean (lowest shape){eager}", dtype.as_str());
+    print_header(&title, "batch", batches.iter().map(usize::to_string));
+    for (pattern, cells) in patterns.iter().zip(&cells) {
+        println!(
+            "| {pattern} | {} |",
+            cells.iter().map(Cell::text).collect::<Vec<_>>().join(" | ")
+        );
+    }
+    print_packing(&patterns, device)
+}
+
+fn time_eagerly(layers: &[impl Module], x: &Tensor) -> Result<f64> {
+    // Enough calls in a round that the wait at its end does not count.
+    let calls = if x.dim(0)? > 128 { layers.len() } else { layers.len().max(100) };
+    Ok(timer(x.device(), calls).eager(|call| layers[call % layers.len()].forward(x))?)
+}
+
+fn print_packing(patterns: &[Pattern], device: &Device) -> Result<()> {
+    let weight = normal((14336, 4096), DType::BF16, device)?;
+    let columns = ["bytes held, of dense", "seconds to prune and pack"];
+    print_header("14336 x 4096 in bf16", "pattern", columns.into_iter().map(String::from));
+    for pattern in patterns {
+        device.synchronize()?;
+        let start = Instant::now();
+        let matrix = SparseMatrix::prune(&weight, pattern)?;
+        let (seconds, share) = (
+            start.elapsed().as_secs_f64(),
+            matrix.size_in_bytes() as f64 / bytes_of(&weight) as f64,
+        );
+        println!("| {pattern} | {:.1}% | {seconds:.3} |", 100.0 * share);
+    }
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! What the tables share: the shapes, the weights' copies and the check of a result.
+
+use crate::Options;
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Module, Tensor};
+use candle_nn::Linear;
+use candle_sparse::tuning::{InstructionSet, Timer, copies_for};
+use candle_sparse::{Pattern, SparseLinear};
+use std::time::Duration;
+
+pub fn describe(device: &Device) -> Result<String> {
+    #[cfg(feature = "cuda")]
+    if let Device::Cuda(device) = device {
+        return Ok(device.cuda_stream().context().name()?);
+    }
+    let threads = candle_core::utils::get_num_threads();
+    Ok(format!("{device:?}, {threads} threads, {:?}", InstructionSet::current()))
+}
+
+/// Outputs x inputs.
+pub fn shapes(device: &Device) -> &'static [(usize, usize)] {
+    match device {
+        Device::Cpu => &[(4096, 4096), (1536, 576)],
+        _ => &[(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)],
+    }
+}
+
+/// The type of the inputs, and of the dense baseline.
+pub fn input_dtype(options: &Options, device: &Device) -> DType {
+    if device.is_cpu() { DType::F32 } else { options.dtype.unwrap_or(DType::BF16) }
+}
+
+pub fn patterns(options: &Options, device: &Device) -> Result<Vec<Pattern>> {
+    let blocks = if device.is_cpu() { "block:4x1:0.75" } else { "block:64x64:0.75" };
+    let usual = ["2:4", "0.5", "0.7", "0.9", "block:16x16:0.75", blocks].map(str::parse);
+    Ok(or_else(&options.patterns, &usual.into_iter().collect::<Result<Vec<_>, _>>()?))
+}
+
+pub fn batches(options: &Options, device: &Device) -> Vec<usize> {
+    let usual: &[_] = if device.is_cpu() { &[1, 16, 256] } else { &[1, 8, 16, 32, 128, 512, 4096] };
+    or_else(&options.batches, usual)
+}
+
+fn or_else<T: Clone>(given: &[T], usual: &[T]) -> Vec<T> {
+    if given.is_empty() { usual } else { given }.to_vec()
+}
+
+pub fn normal(dims: (usize, usize), dtype: DType, device: &Device) -> Result<Tensor> {
+    Ok(Tensor::randn(0f32, 1.0, dims, device)?.to_dtype(dtype)?)
+}
+
+pub fn bytes_of(tensor: &Tensor) -> usize {
+    tensor.elem_count() * tensor.dtype().size_in_bytes()
+}
+
+pub fn dense_copies(weight: &Tensor) -> Result<Vec<Linear>> {
+    (0..copies_for(bytes_of(weight))).map(|_| Ok(Linear::new(weight.copy()?, None))).collect()
+}
+
+pub fn sparse_copies(weight: &Tensor, pattern: &Pattern) -> Result<Vec<SparseLinear>> {
+    let first = SparseLinear::prune(&Linear::new(weight.clone(), None), pattern)?;
+    let masked = Linear::new(first.weight().to_dense()?, None);
+    let copies = copies_for(first.weight().size_in_bytes());
+    (0..copies).map(|_| Ok(SparseLinear::from_linear(&masked)?)).collect()
+}
+
+pub fn timer(device: &Device, copies: usize) -> Timer<'_> {
+    Timer { device, copies, effort: Duration::from_millis(if device.is_cpu() { 300 } else { 20 }) }
+}
+
+/// The seconds of one call, in graph replays where the device has them.
+pub fn time_layers(layers: &[impl Module], x: &Tensor) -> Result<f64> {
+    Ok(timer(x.device(), layers.len()).replayed(|copy| layers[copy].forward(x))?)
+}
+
+pub fn check(got: &Tensor, expected: &Tensor) -> Result<()> {
+    let tolerance = if got.dtype() == DType::F32 { 1e-5 } else { 1e-2 };
+    let (got, expected) = (got.to_dtype(DType::F32)?, expected.to_dtype(DType::F32)?);
+    let norm = |tensor: &Tensor| tensor.sqr()?.sum(1)?.sum_all()?.sqrt()?.to_scalar::<f32>();
+    let error = norm(&(got - &expected)?)? / norm(&expected)?;
+    ensure!(error < tolerance, "a wrong result: its relative error is {error}");
+    Ok(())
+}
+
+pub fn geometric_mean(ratios: &[f64]) -> f64 {
+    (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp()
+}
+
+/// Starts a Markdown table.
+pub fn print_header(title: &str, corner: &str, columns: impl Iterator<Item = String>) {
+    let columns: Vec<_> = columns.collect();
+    println!(
+        "\n{title}\n\n| {corner} | {} |\n|{}",
+        columns.join(" | "),
+        "---|".repeat(columns.len() + 1)
+    );
+}

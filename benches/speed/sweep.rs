@@ -1,0 +1,38 @@
+//! Times every CUDA plan: what the table in `src/cuda/table.rs` is filled from.
+
+use crate::Options;
+use crate::support::*;
+use anyhow::{Context, Result};
+use candle_core::{Device, Module};
+use candle_nn::Linear;
+use candle_sparse::tuning::{Timer, plans};
+use std::time::Duration;
+
+pub fn print(options: &Options, device: &Device) -> Result<()> {
+    let dtype = input_dtype(options, device);
+    println!("pattern,outputs,inputs,batch,dense us,sparse us,plan");
+    for &(outputs, inputs) in shapes(device) {
+        let weight = normal((outputs, inputs), dtype, device)?;
+        let dense = dense_copies(&weight)?;
+        for pattern in patterns(options, device)? {
+            let sparse = sparse_copies(&weight, &pattern)?;
+            let masked = Linear::new(sparse[0].weight().to_dense()?, None);
+            let timer = Timer { device, copies: sparse.len(), effort: Duration::ZERO };
+            for batch in batches(options, device) {
+                let x = normal((batch, inputs), dtype, device)?;
+                let (expected, theirs) = (masked.forward(&x)?, 1e6 * time_layers(&dense, &x)?);
+                for plan in plans(sparse[0].weight(), batch)? {
+                    let y = plan.scope(|| sparse[0].forward(&x))?;
+                    check(&y, &expected)
+                        .with_context(|| format!("{pattern}, batch {batch}, {plan:?}"))?;
+                    let ours =
+                        1e6 * plan.scope(|| timer.replayed(|copy| sparse[copy].forward(&x)))?;
+                    println!(
+                        "{pattern},{outputs},{inputs},{batch},{theirs:.2},{ours:.2},\"{plan:?}\""
+                    );
+                }
+            }
+        }
+    }
+    Ok(())
+}

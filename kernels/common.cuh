@@ -1,0 +1,62 @@
+// Number types and the warp-level helpers that every kernel shares.
+#pragma once
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using f32 = float;
+using f16 = __half;
+using bf16 = __nv_bfloat16;
+
+#define INLINE __device__ __forceinline__
+#define KERNEL extern "C" __global__ void
+#define EACH_FLOAT(DEFINE) DEFINE(f32) DEFINE(f16) DEFINE(bf16)
+
+constexpr u32 ALL_LANES = ~0u;
+
+template <class T> constexpr bool is_bf16 = false;
+template <> constexpr bool is_bf16<bf16> = true;
+
+// N values that are loaded or stored by one instruction.
+template <class T, int N> struct alignas(sizeof(T) * N) Pack {
+  T at[N];
+};
+
+INLINE u32 lane_id() { return threadIdx.x % 32; }
+INLINE size_t thread_index() { return size_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+INLINE size_t thread_count() { return size_t(gridDim.x) * blockDim.x; }
+INLINE u32 div_ceil(u32 a, u32 b) { return (a + b - 1) / b; }
+INLINE u32 bits_below(u32 bit) { return (1u << bit) - 1; }
+
+// The sum over this lane and all lower ones. The shuffle's own predicate saves a comparison a step.
+INLINE u32 warp_prefix_sum(u32 value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2)
+    asm volatile("{.reg .pred p; .reg .u32 v; shfl.sync.up.b32 v|p, %0, %1, 0, -1; @p add.u32 %0, %0, v;}"
+                 : "+r"(value)
+                 : "r"(distance));
+  return value;
+}
+
+// The sum over each aligned group of `width` lanes, in all of them.
+INLINE float warp_sum(float value, u32 width = 32) {
+  for (u32 distance = width / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+  return value;
+}
+
+// On Hopper a kernel may start while the one before it still runs. Until `await_earlier_kernels`
+// it may read weights, which never change, and must touch no other global memory.
+INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

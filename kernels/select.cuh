@@ -1,0 +1,115 @@
+// Finds and lists the entries of one token that stay, with a whole block and without sorting.
+//
+//   x  [ thread 0: 8 values ][ thread 1: 8 values ] ... [ thread 0 again ] ...
+//
+// Values are compared as keys, by the rules of src/cpu/select.rs.
+#pragma once
+#include "common.cuh"
+
+constexpr u32 EACH = 8, BINS = 256;
+
+enum Ranking : u32 { BY_MAGNITUDE, BY_VALUE, BY_THRESHOLD };
+
+struct Rule {
+  Ranking ranking;
+  u32 k;
+  float threshold;
+};
+
+// Keys above `key` stay, and the first `ties` that equal it.
+struct Cut {
+  u32 key, ties;
+};
+
+template <class T> struct Token {
+  // The bytes of an f32 that this type can set.
+  static constexpr int DIGITS = sizeof(T) == 4 ? 4 : is_bf16<T> ? 2 : 3;
+  const T* x;
+  u32 width;
+  Rule rule;
+
+  INLINE u32 key(float value) const {
+    const u32 bits = __float_as_uint(value == 0 ? 0 : value);
+    const u32 ordered = rule.ranking != BY_VALUE ? bits << 1 : bits >> 31 ? ~bits : bits | 1u << 31;
+    return (value != value ? ~0u : ordered) >> (32 - 8 * DIGITS);
+  }
+
+  INLINE Pack<T, EACH> load(u32 first) const {
+    if (first + EACH <= width && reinterpret_cast<size_t>(x) % sizeof(Pack<T, EACH>) == 0)
+      return *reinterpret_cast<const Pack<T, EACH>*>(x + first);
+    Pack<T, EACH> values;
+#pragma unroll
+    for (u32 i = 0; i < EACH; i++) values.at[i] = x[min(first + i, width - 1)];
+    return values;
+  }
+
+  // A radix select. Every warp reads each histogram for itself, which saves a barrier.
+  INLINE Cut find_cut() const {
+    __shared__ __align__(16) u32 counts[DIGITS][BINS];
+    if (rule.ranking == BY_THRESHOLD) return {key(rule.threshold), 0};
+    if (rule.k == 0) return {~0u, 0};
+    for (u32 i = threadIdx.x; i < DIGITS * BINS; i += blockDim.x) counts[i / BINS][i % BINS] = 0;
+    __syncthreads();
+    Cut cut = {0, rule.k};
+#pragma unroll
+    for (int digit = DIGITS - 1; digit >= 0; digit--) {
+      for (u32 first = threadIdx.x * EACH; first < width; first += blockDim.x * EACH) {
+        const Pack<T, EACH> values = load(first);
+#pragma unroll
+        for (u32 i = 0; i < EACH; i++) {
+          const u32 head = key(values.at[i]) >> 8 * digit;
+          if (first + i < width && head / BINS == cut.key) atomicAdd(counts[digit] + head % BINS, 1);
+        }
+      }
+      __syncthreads();
+      // Lane 0 takes the highest eight bins.
+      const Pack<u32, 4>* own = reinterpret_cast<const Pack<u32, 4>*>(counts[digit]) + 2 * (31 - lane_id());
+      const Pack<u32, 4> bins[2] = {own[0], own[1]};
+      u32 sum = 0, bin = 0, ties = 0;
+#pragma unroll
+      for (int i = 0; i < 8; i++) sum += bins[i / 4].at[i % 4];
+      u32 above = warp_prefix_sum(sum) - sum;
+#pragma unroll
+      for (int i = 7; i >= 0; i--) {
+        if (above < cut.ties && above + bins[i / 4].at[i % 4] >= cut.ties) bin = 8 * (31 - lane_id()) + i, ties = cut.ties - above;
+        above += bins[i / 4].at[i % 4];
+      }
+      cut = {cut.key * BINS + __reduce_add_sync(ALL_LANES, bin), __reduce_add_sync(ALL_LANES, ties)};
+    }
+    return cut;
+  }
+
+  // Calls `visit(index, value, stays, slot)` for every entry, where `slot` counts those that stay
+  // before it. Returns how many stay.
+  template <class Visit> INLINE u32 select(Visit visit) const {
+    __shared__ u32 warp_counts[2][32];
+    const Cut cut = find_cut();
+    u32 above_so_far = 0, tied_so_far = 0, turn = 0;
+    for (u32 start = 0; start < width; start += blockDim.x * EACH, turn ^= 1) {
+      const u32 first = start + threadIdx.x * EACH, warp = threadIdx.x / 32;
+      Pack<T, EACH> values = {};
+      if (first < width) values = load(first);
+      // Entries above the cut count in the low half, and tied ones in the high half.
+      u32 marks[EACH], own = 0;
+#pragma unroll
+      for (u32 i = 0; i < EACH; i++) {
+        const u32 k = key(values.at[i]);
+        own += marks[i] = first + i >= width ? 0 : k == cut.key ? 1 << 16 : k > cut.key;
+      }
+      const u32 through = warp_prefix_sum(own);
+      if (lane_id() == 31) warp_counts[turn][warp] = through;
+      __syncthreads();
+      const u32 other = lane_id() < blockDim.x / 32 ? warp_counts[turn][lane_id()] : 0;
+      const u32 total = __reduce_add_sync(ALL_LANES, other);
+      u32 before = __reduce_add_sync(ALL_LANES, lane_id() < warp ? other : 0) + through - own;
+#pragma unroll
+      for (u32 i = 0; i < EACH; i++) {
+        const u32 tied = tied_so_far + (before >> 16), slot = above_so_far + (before & 0xffff) + min(tied, cut.ties);
+        if (first + i < width) visit(first + i, values.at[i], marks[i] == 1 || (marks[i] && tied < cut.ties), slot);
+        before += marks[i];
+      }
+      above_so_far += total & 0xffff, tied_so_far += total >> 16;
+    }
+    return above_so_far + min(tied_so_far, cut.ties);
+  }
+};

@@ -1,0 +1,224 @@
+// y = x W' for every tile format on Hopper: one warp feeds a ring of stages through the copy
+// engine, and each of the others decodes one strip, four of them to a warpgroup instruction.
+//
+//   a stage   x      [depth][TOKENS][128 bytes]    swizzled by the copy engine
+//             tiles  [strips][depth x capacity]    a strip's tiles arrive in one copy, without gaps
+//             notes  [strips][depth]               each tile's offset there, and its format's note
+//
+// A job is `strips` strips x TOKENS tokens. The blocks of a cluster either split one job's inputs
+// and add up in rank order, or take neighbouring strips and share the copies of x.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "hopper.cuh"
+#include "tiles/formats.cuh"
+#include "wgmma.cuh"
+
+constexpr u32 MAX_STAGES = 16;
+constexpr u32 PANEL_STRIPS = 128;  // jobs run through this many strips for all tokens, which keeps them in L2
+
+struct Schedule {
+  // If not null, job row i visits only the tiles listed from lists[lists[i]] to lists[lists[i + 1]].
+  const u32* lists;
+  u32 strips, depth, stages, split, share;
+  u32 job_rows, job_columns;
+};
+
+struct Job {
+  u32 first_strip, first_token, begin, end;
+
+  INLINE Job(const Tiles& w, const Schedule& s, u32 index, u32 rank, u32 tokens) {
+    u32 row = index, column = 0;
+    if (s.job_columns > 1) {
+      const u32 panel = PANEL_STRIPS / (s.strips * s.share), first = index / (panel * s.job_columns) * panel;
+      const u32 height = min(panel, s.job_rows - first), within = index - first * s.job_columns;
+      row = first + within % height, column = within / height;
+    }
+    first_strip = (s.share > 1 ? row * s.share + rank : row) * s.strips, first_token = column * tokens;
+    begin = s.lists ? __ldg(s.lists + row) : 0, end = s.lists ? __ldg(s.lists + row + 1) : w.per_strip;
+    if (s.split > 1) {
+      const u32 first = begin, length = end - begin;
+      begin = first + length * rank / s.split, end = first + length * (rank + 1) / s.split;
+    }
+  }
+};
+
+template <class Format, int TOKENS> struct Ring {
+  static constexpr u32 X_BYTES = TOKENS * 128;
+  u32 base, barriers, scratch, tiles, notes, stages, depth, strips, strip_bytes;
+  u32 stage = 0, parity = 0;
+
+  INLINE Ring(const Tiles& w, const Schedule& s, u32 base, u32 barriers)
+      : base(base), barriers(barriers), stages(s.stages), depth(s.depth), strips(s.strips), strip_bytes(depth * w.capacity) {
+    scratch = base + stages * depth * X_BYTES;
+    tiles = scratch + strips * Format::SCRATCH_BYTES;
+    notes = tiles + stages * strips * strip_bytes;
+  }
+
+  INLINE u32 full(u32 of_stage) const { return barriers + 16 * of_stage; }
+  INLINE u32 empty(u32 of_stage) const { return full(of_stage) + 8; }
+  INLINE u32 x(u32 of_stage, u32 level) const { return base + (of_stage * depth + level) * X_BYTES; }
+  INLINE u32 strip(u32 index) const { return tiles + (stage * strips + index) * strip_bytes; }
+  INLINE u32 note(u32 slot) const { return notes + stage * 128 + 4 * slot; }
+
+  INLINE void advance() {
+    if (++stage == stages) stage = 0, parity ^= 1;
+  }
+};
+
+// Lane `strip x depth + level` looks after one tile of each stage.
+template <class Format, int TOKENS>
+INLINE void feed(const Tiles& w, const Schedule& s, const TensorMap& x, Ring<Format, TOKENS> ring, u32 rank) {
+  const u32 lane = lane_id(), level = lane & (s.depth - 1), strip = lane / s.depth, cluster = s.split * s.share;
+  bool x_is_ready = false;
+  if (lane == 0) prefetch_map(x);
+  for (u32 index = blockIdx.x / cluster; index < s.job_rows * s.job_columns; index += gridDim.x / cluster) {
+    const Job job(w, s, index, rank, TOKENS);
+    const u32 first_tile = min(job.first_strip + strip, w.strips - 1) * w.per_strip;
+    auto tile_at = [&](u32 at) { return s.lists ? __ldg(s.lists + at) : at; };
+    auto extent_at = [&](u32 at) {
+      return strip < s.strips && at + level < job.end ? Format::extent(w, first_tile + tile_at(at + level)) : Extent{};
+    };
+    auto fetch_x = [&](u32 stage, u32 at) {
+      if (lane >= s.depth || at + lane >= job.end) return;
+      const u32 column = tile_at(at + lane) * TILE_COLS, skipped = rank * (TOKENS / s.share);
+      if (s.share == 1) copy_box(ring.x(stage, lane), x, job.first_token, column, ring.full(stage));
+      else broadcast_box(ring.x(stage, lane) + 128 * skipped, x, job.first_token + skipped, column, ring.full(stage), s.share);
+    };
+    Extent next = extent_at(job.begin);
+    if (!Format::FIXED_BYTES && strip < s.strips)
+      for (u32 tile = (s.lists ? 0 : job.begin) + 16 * level; tile < (s.lists ? w.per_strip : job.end); tile += 16 * s.depth)
+        prefetch_line(w.table + first_tile + tile);
+
+    for (u32 at = job.begin; at < job.end; at += s.depth) {
+      const Extent own = next;
+      next = extent_at(at + s.depth);
+      const u32 levels = min(s.depth, job.end - at), start = __shfl_sync(ALL_LANES, own.start, lane - level);
+      const u32 size = __shfl_sync(ALL_LANES, own.start + own.size, lane - level + levels - 1) - start;
+      const u32 bytes = 16 * __reduce_add_sync(ALL_LANES, own.size) + levels * ring.X_BYTES;
+      barrier_wait(ring.empty(ring.stage), ring.parity ^ 1);
+      if (!Format::FIXED_BYTES) store_shared_u32(ring.note(lane), (own.start - start) << 20 | own.note);
+      __syncwarp();
+      if (lane == 0) barrier_arrive_expecting(ring.full(ring.stage), bytes);
+      __syncwarp();
+      if (level == 0 && size > 0) copy_bytes(ring.strip(strip), w.data + start, 16 * size, ring.full(ring.stage));
+      if (x_is_ready) {
+        fetch_x(ring.stage, at);
+      } else if (ring.stage + 1 == s.stages || at + s.depth >= job.end) {
+        // The first weights are on their way while the kernel that writes x may still run.
+        await_earlier_kernels();
+        for (u32 stage = 0; stage <= ring.stage; stage++) fetch_x(stage, job.begin + stage * s.depth);
+        x_is_ready = true;
+      }
+      ring.advance();
+    }
+  }
+}
+
+// Adds up the partial sums of a cluster that split the inputs. The ring's memory is free by now.
+template <class T, int TOKENS>
+INLINE void join_splits(float (&sums)[TOKENS / 2], const Schedule& s, const Output<T>& output, u32 first_token, u32 base, u32 warp, u32 rank) {
+  constexpr int GROUPS = TOKENS / 8;
+  const u32 own = base + warp * GROUPS * 512 + 16 * lane_id();
+  sync_warps(s.strips);
+#pragma unroll
+  for (int group = 0; group < GROUPS; group++) store_shared_floats(own + 512 * group, sums + 4 * group);
+  sync_cluster();
+#pragma unroll 2
+  for (u32 group = (warp + rank) % s.split; group < GROUPS; group += s.split) {
+    float total[4] = {};
+#pragma unroll 4
+    for (u32 other = 0; other < s.split; other++) {
+      const float4 part = load_floats_in(own + 512 * group, other);
+      total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+    }
+    output.store(total, first_token + 8 * group);
+  }
+}
+
+template <class Format, class T, int TOKENS>
+INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring<Format, TOKENS> ring, u32 warp, u32 rank) {
+  const u32 scratch = ring.scratch + warp * Format::SCRATCH_BYTES, cluster = s.split * s.share;
+  clear_scratch<Format>(scratch);
+  await_earlier_kernels();
+  for (u32 index = blockIdx.x / cluster; index < s.job_rows * s.job_columns; index += gridDim.x / cluster) {
+    const Job job(w, s, index, rank, TOKENS);
+    const Output<T> output(w, io, job.first_strip + warp);
+    float sums[TOKENS / 2] = {};
+    u32 left = job.end - job.begin, level = 0, spent = 0;
+    auto finish_last_tile = [&] {
+      wgmma_await();
+      if (spent && lane_id() < s.share) s.share == 1 ? barrier_arrive(spent) : barrier_arrive_in(spent, lane_id());
+      spent = 0;
+    };
+    // Decodes a tile while the tensor cores still work on the one before, from the other fragment.
+    auto take_tile = [&](typename Format::Fragment& f) {
+      if (level == 0) barrier_wait(ring.full(ring.stage), ring.parity);
+      const u32 note = Format::FIXED_BYTES ? level * Format::FIXED_BYTES << 16 : load_shared_u32(ring.note(warp * s.depth + level));
+      Format::decode(f, ring.strip(warp) + (note >> 16), note & 0xffff, scratch);
+      const u64 x = describe_x(ring.x(ring.stage, level));
+      finish_last_tile();
+      wgmma_begin();
+      if constexpr (Format::HALF_EMPTY) {
+        sparse_wgmma<T, TOKENS>(sums, f.a, f.places, x);
+      } else {
+#pragma unroll
+        for (int step = 0; step < 4; step++) dense_wgmma<T, TOKENS>(sums, f.a + 4 * step, x + 2 * step);
+      }
+      wgmma_commit();
+      if (--left == 0 || ++level == s.depth) spent = ring.empty(ring.stage), level = 0, ring.advance();
+    };
+    typename Format::Fragment even, odd;
+    pin(sums);
+    while (left > 0) {
+      take_tile(even);
+      if (left == 0) break;
+      take_tile(odd);
+    }
+    finish_last_tile();
+    pin(sums);
+    if (s.split > 1) return join_splits<T, TOKENS>(sums, s, output, job.first_token, ring.base, warp, rank);
+#pragma unroll
+    for (int group = 0; group < TOKENS / 8; group++) output.store(sums + 4 * group, job.first_token + 8 * group);
+  }
+}
+
+template <class Format, class T, int TOKENS>
+INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const TensorMap& x) {
+  // The widest jobs need more registers than an even share, and take them from a whole feeding warpgroup.
+  constexpr bool TRADE_REGISTERS = TOKENS == 256;
+  extern __shared__ u8 memory[];
+  __shared__ u64 barriers[2 * MAX_STAGES];
+  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), cluster = s.split * s.share, rank = blockIdx.x % cluster;
+  const Ring<Format, TOKENS> ring(w, s, (shared_address(memory) + 1023) & ~1023u, shared_address(barriers));
+  admit_next_kernel();
+  if (threadIdx.x < s.stages) {
+    barrier_init(ring.full(threadIdx.x), 1);
+    barrier_init(ring.empty(threadIdx.x), s.strips * s.share);
+    publish_barriers();
+  }
+  if (s.share > 1) sync_cluster();
+  else __syncthreads();
+
+  if (warp >= s.strips) {
+    if (TRADE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    if (warp == s.strips) feed(w, s, x, ring, rank);
+    if (s.split > 1) sync_cluster();
+    if (cluster > 1) meet_cluster();
+  } else {
+    if (TRADE_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    multiply<Format, T, TOKENS>(w, io, s, ring, warp, rank);
+    // No block may leave while another can still reach into its shared memory.
+    if (cluster > 1) meet_cluster();
+  }
+}
+
+#define DEFINE_ONE(FORMAT, T, TOKENS, THREADS, BLOCKS)                                                    \
+  KERNEL __launch_bounds__(THREADS, BLOCKS)                                                               \
+      wgmma_##FORMAT##_##T##_##TOKENS(Tiles w, Operands io, Schedule s, const __grid_constant__ TensorMap x) { \
+    product<FORMAT, T, TOKENS>(w, io, s, x);                                                              \
+  }
+#define DEFINE_SIZES(FORMAT, T)                                                                      \
+  DEFINE_ONE(FORMAT, T, 16, 288, 3) DEFINE_ONE(FORMAT, T, 32, 544, 1) \
+  DEFINE_ONE(FORMAT, T, 64, 544, 1) DEFINE_ONE(FORMAT, T, 128, 416, 1) DEFINE_ONE(FORMAT, T, 256, 384, 1)
+#define DEFINE(FORMAT) DEFINE_SIZES(FORMAT, f16) DEFINE_SIZES(FORMAT, bf16)
+EACH_FORMAT(DEFINE)
+#endif

@@ -1,0 +1,134 @@
+// What all 16-bit layouts share: the matrix is cut into tiles of 16 outputs x 64 inputs.
+//
+//            inputs ->
+//   strip 0  [tile 0][tile 1][tile 2] ...     tiles lie in this order, each at a multiple of 16 bytes
+//   strip 1  [tile n][ ...                    table[i] says where tile i starts; one more entry ends the last
+//
+// A format turns one tile in shared memory into a `Fragment`: the registers that the tensor
+// cores take as their A operand. A dense fragment is four 16 x 16 steps of four registers:
+//
+//   register 4s + r of lane 4g + t  =  row(g, r % 2), columns 16s + 8(r / 2) + 2t and the next
+//
+// `row` shuffles a strip's rows so that one transposition leaves each lane four adjacent outputs.
+// A format whose RUN is 8 shuffles the columns too: a lane holds eight adjacent ones and not two,
+// so that it can fetch their inputs with one load. Kernels that read x through shared memory then
+// need it shuffled alike, which rows.cu does.
+#pragma once
+#include "../row_bitmap.cuh"
+#include "../shared_memory.cuh"
+
+constexpr u32 TILE_ROWS = 16, TILE_COLS = 64;
+constexpr u32 MAX_TILE_BYTES = 3344;  // a full tile, scattered
+
+struct Tiles {
+  const uint4* data;
+  const u32* table;
+  u32 rows, cols, strips, per_strip;
+  u32 capacity;  // bytes of the largest tile
+};
+
+struct Operands {
+  const void* x;     // [tokens][stride], 16-byte aligned, zero from `cols` to `stride`
+  const void* bias;  // or null
+  void* y;           // [tokens][rows]
+  u32 tokens, stride;
+};
+
+// Where a tile lies, in units of 16 bytes, and what its format needs to know besides.
+struct Extent {
+  u32 start, size, note;
+};
+
+// For formats whose table holds plain offsets.
+INLINE Extent plain_extent(const Tiles& w, u32 tile) {
+  const u32 start = __ldg(w.table + tile), size = __ldg(w.table + tile + 1) - start;
+  return {start, size, size};
+}
+
+INLINE u32 strip_row(u32 lane, u32 half) { return lane / 8 * 4 + half * 2 + lane / 4 % 2; }
+
+struct DenseFragment {
+  u32 a[16];
+
+  static INLINE u32 column(u32 lane, u32 index, u32 run) {
+    const u32 own = index / 2 * 2;
+    return own / run * 4 * run + lane % 4 * run + own % run;
+  }
+
+  // The lane's register `index`, in the dense order above.
+  INLINE u32 dense(u32 index) const { return a[index]; }
+};
+
+// One tile of the matrix that is being packed.
+struct TileSource {
+  RowBitmap matrix;
+  u32 row, column, run;
+
+  INLINE u32 at(u32 r, u32 c) const { return matrix.at<u16>(row + r, column + c); }
+
+  // Half `slot % 2` of register `slot / 2` of a lane's dense fragment.
+  INLINE u32 slot(u32 lane, u32 slot) const {
+    return at(strip_row(lane, slot / 2 % 2), DenseFragment::column(lane, slot / 2, run) + slot % 2);
+  }
+};
+
+template <class T> struct Output {
+  T* y;
+  u32 rows, tokens, first_row;
+  float bias[2];
+
+  INLINE Output(const Tiles& w, const Operands& io, u32 strip)
+      : y(static_cast<T*>(io.y)), rows(w.rows), tokens(io.tokens), first_row(strip * TILE_ROWS) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const u32 row = first_row + strip_row(lane_id(), half);
+      bias[half] = io.bias && row < rows ? float(static_cast<const T*>(io.bias)[row]) : 0;
+    }
+  }
+
+  // Writes the warp's sums for the strip and eight tokens.
+  INLINE void store(const float* sums, u32 first_token) const {
+    union {
+      u32 words[2];
+      Pack<T, 4> outputs;
+    } turned = {};
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      u32 pair;
+      const float low = sums[2 * half] + bias[half], high = sums[2 * half + 1] + bias[half];
+      if constexpr (is_bf16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+      else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(turned.words[half]) : "r"(pair));
+    }
+    const u32 token = first_token + lane_id() / 4, row = first_row + lane_id() % 4 * 4;
+    if (token >= tokens || row >= rows) return;
+    T* to = y + size_t(token) * rows + row;
+    if (rows % 4 == 0) {
+      *reinterpret_cast<Pack<T, 4>*>(to) = turned.outputs;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      if (row + i < rows) to[i] = turned.outputs.at[i];
+  }
+};
+
+// What a format need not say.
+struct FormatDefaults {
+  using Fragment = DenseFragment;
+  static constexpr bool HALF_EMPTY = false;  // whether it feeds the sparse tensor cores
+  static constexpr u32 RUN = 2;              // how many adjacent columns a lane holds
+  static constexpr u32 FIXED_BYTES = 0;      // the size of every tile, if they are all alike
+  static constexpr u32 SCRATCH_BYTES = 0;    // zeroed shared memory that each warp needs
+
+  static INLINE Extent extent(const Tiles& w, u32 tile) { return plain_extent(w, tile); }
+
+  // Whether the tile has weights in its columns 16 step to 16 step + 15.
+  static INLINE bool has_step(u32 note, u32 step) { return true; }
+};
+
+template <class Format> INLINE void clear_scratch(u32 scratch) {
+  const float zeros[4] = {};
+  for (u32 at = 16 * lane_id(); at + 1 <= Format::SCRATCH_BYTES; at += 512) store_shared_floats(scratch + at, zeros);
+  __syncwarp();
+}

@@ -1,0 +1,63 @@
+// Hopper's warpgroup tensor core instructions: 64 outputs x TOKENS, with the weights in registers
+// and x in shared memory as rows of 128 bytes under the 128-byte swizzle.
+#pragma once
+#include "common.cuh"
+
+INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_await() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Keeps the compiler from moving uses of the sums across a wait.
+template <int N> INLINE void pin(float (&sums)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// Eight tokens every 1024 bytes. Adding 2 moves it 16 columns on.
+INLINE u64 describe_x(u32 address) { return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
+
+template <class T, int TOKENS> INLINE void dense_wgmma(float* c, const u32* a, u64 x);
+template <class T, int TOKENS> INLINE void sparse_wgmma(float* c, const u32* a, u32 places, u64 x);
+
+// Inline PTX numbers its operands, so the lists for each size are spelled out.
+#define NAMES_4 "%0,%1,%2,%3"
+#define NAMES_8 NAMES_4 ",%4,%5,%6,%7"
+#define NAMES_16 NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_32 NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_64 NAMES_32 \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55" \
+  ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_128 NAMES_64 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87" \
+  ",%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108" \
+  ",%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define SUMS_4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
+#define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
+#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
+
+// The dense form takes 16 columns. The sparse one takes all 64 of a tile, as two instructions.
+#define DEFINE_WGMMA(T, TOKENS, SUMS, FIRST_A, X, SECOND_A, SECOND_X, PLACES)                                      \
+  template <> INLINE void dense_wgmma<T, TOKENS>(float* c, const u32* a, u64 x) {                                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #TOKENS "k16.f32." #T "." #T " {" NAMES_##SUMS "}, {" FIRST_A \
+                 "}, " X ", 1, 1, 1, 0;"                                                                           \
+                 : SUMS_##SUMS(0)                                                                                  \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(x));                                            \
+  }                                                                                                                \
+  template <> INLINE void sparse_wgmma<T, TOKENS>(float* c, const u32* a, u32 places, u64 x) {                     \
+    asm volatile("wgmma.mma_async.sp.sync.aligned.m64n" #TOKENS "k32.f32." #T "." #T " {" NAMES_##SUMS "}, {"      \
+                 FIRST_A "}, " X ", " PLACES ", 0, 1, 1, 1, 0;"                                                    \
+                 "wgmma.mma_async.sp.sync.aligned.m64n" #TOKENS "k32.f32." #T "." #T " {" NAMES_##SUMS "}, {"      \
+                 SECOND_A "}, " SECOND_X ", " PLACES ", 1, 1, 1, 1, 0;"                                            \
+                 : SUMS_##SUMS(0)                                                                                  \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(x), "r"(a[4]), "r"(a[5]), "r"(a[6]), "r"(a[7]), \
+                   "l"(x + 4), "r"(places));                                                                       \
+  }
+#define DEFINE_WGMMAS(...) DEFINE_WGMMA(f16, __VA_ARGS__) DEFINE_WGMMA(bf16, __VA_ARGS__)
+DEFINE_WGMMAS(16, 8, "%8,%9,%10,%11", "%12", "%13,%14,%15,%16", "%17", "%18")
+DEFINE_WGMMAS(32, 16, "%16,%17,%18,%19", "%20", "%21,%22,%23,%24", "%25", "%26")
+DEFINE_WGMMAS(64, 32, "%32,%33,%34,%35", "%36", "%37,%38,%39,%40", "%41", "%42")
+DEFINE_WGMMAS(128, 64, "%64,%65,%66,%67", "%68", "%69,%70,%71,%72", "%73", "%74")
+DEFINE_WGMMAS(256, 128, "%128,%129,%130,%131", "%132", "%133,%134,%135,%136", "%137", "%138")

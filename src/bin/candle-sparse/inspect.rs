@@ -1,0 +1,72 @@
+//! `candle-sparse inspect`.
+
+use crate::convert::is_matrix_file;
+use crate::output::{Progress, Report, bytes, percent, shape, sparsity, table};
+use crate::plot::Plot;
+use crate::source;
+use anyhow::Result;
+use candle_core::{DType, Device};
+use candle_sparse::SparseMatrix;
+use candle_sparse::io::Checkpoint;
+use serde_json::json;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A model, a .safetensors file, or a matrix in .mtx, .mtx.gz or .npz.
+    path: String,
+    /// Draw the non-zeros into an .svg file, with names, or a .png file.
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+}
+
+pub fn run(options: &Options) -> Result<Report> {
+    let mut plot = options.plot.as_deref().map(Plot::new).transpose()?;
+    let (mut layers, mut rows, mut total) = (Vec::new(), Vec::new(), 0);
+    let mut add = |name: &str, matrix: SparseMatrix, size: usize| -> Result<()> {
+        let (pattern, share, dtype) =
+            (matrix.detect_pattern()?.to_string(), sparsity(&matrix), matrix.dtype().as_str());
+        layers.push(json!({"name": name, "shape": matrix.dims(), "dtype": dtype, "nnz": matrix.nnz(), "sparsity": share, "pattern": pattern, "bytes": size}));
+        let pattern = if share < 0.1 {
+            "dense".into()
+        } else if pattern.contains(':') {
+            pattern
+        } else {
+            "unstructured".into()
+        };
+        rows.push([
+            name.into(),
+            shape(matrix.dims()),
+            dtype.into(),
+            matrix.nnz().to_string(),
+            percent(share),
+            pattern,
+            bytes(size),
+        ]);
+        total += size;
+        plot.as_mut().map_or(Ok(()), |plot| plot.add(name, &matrix))
+    };
+    if is_matrix_file(&options.path) {
+        let matrix = SparseMatrix::load(&options.path, DType::F32, &Device::Cpu)?;
+        add(&options.path, matrix, std::fs::metadata(&options.path)?.len() as usize)?;
+    } else {
+        let checkpoint = Checkpoint::open(source::locate(&options.path)?)?;
+        let stored = checkpoint.layers()?;
+        let mut progress = Progress::new("reading layers", stored.len());
+        for layer in stored {
+            add(
+                layer.name(),
+                checkpoint.sparse_weight(layer.name(), &Device::Cpu)?,
+                layer.size_in_bytes(),
+            )?;
+            progress.advance(1);
+        }
+    }
+    plot.map_or(Ok(()), Plot::save)?;
+    let text =
+        table(["layer", "shape", "dtype", "non-zeros", "sparsity", "pattern", "on disk"], rows);
+    Ok(Report {
+        text: format!("{text}\n{} in all", bytes(total)),
+        json: json!({"layers": layers, "bytes": total}),
+    })
+}

@@ -1,0 +1,81 @@
+//! The `candle-sparse` command: arguments and printing around the library.
+
+mod bench;
+mod convert;
+mod inspect;
+mod output;
+mod plot;
+mod prune;
+mod run;
+mod source;
+mod text;
+
+use clap::{Parser, Subcommand};
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+/// Prunes models, and runs them smaller and faster. MODEL is a folder or a Hugging Face hub name.
+#[derive(Parser)]
+#[command(version)]
+struct Options {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as one JSON object.
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Prune a model and save it compressed.
+    Prune(prune::Options),
+    /// Measure a decoder's perplexity on a text.
+    Eval(run::EvalOptions),
+    /// Continue a prompt.
+    Generate(run::GenerateOptions),
+    /// Show the sparsity, pattern and bytes of a model's layers, or of a matrix file.
+    Inspect(inspect::Options),
+    /// Convert a matrix file, pack a model that holds zeros, or unpack one.
+    Convert(convert::Options),
+    /// Time dense against sparse on this machine.
+    Bench(bench::Options),
+}
+
+#[derive(clap::Args)]
+struct DeviceOption {
+    /// auto, cpu, cuda or cuda:N.
+    #[arg(long, default_value = "auto")]
+    device: String,
+}
+
+impl DeviceOption {
+    fn open(&self) -> anyhow::Result<candle_core::Device> {
+        source::device(&self.device)
+    }
+}
+
+fn main() -> ExitCode {
+    let Options { command, json } = Options::parse();
+    let report = match command {
+        Command::Prune(options) => prune::run(&options),
+        Command::Eval(options) => run::eval(&options),
+        Command::Generate(options) => run::generate(&options, !json),
+        Command::Inspect(options) => inspect::run(&options),
+        Command::Convert(options) => convert::run(&options),
+        Command::Bench(options) => bench::run(&options),
+    };
+    match report.and_then(|report| Ok(report.print(json)?)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|error: &std::io::Error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("error: {}", output::printable(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Results on stdout, and progress on stderr.
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use serde_json::Value;
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+/// A command's result, for people and for programs.
+pub struct Report {
+    pub text: String,
+    pub json: Value,
+}
+
+impl Report {
+    pub fn print(self, as_json: bool) -> std::io::Result<()> {
+        let text = if as_json { format!("{:#}", self.json) } else { self.text };
+        writeln!(std::io::stdout(), "{text}")
+    }
+}
+
+/// Text from a file or a model, with nothing that a terminal would take as a command.
+pub fn printable(text: &str) -> String {
+    let is_command = |letter: char| letter.is_control() && !"\n\t".contains(letter);
+    text.chars()
+        .map(
+            |letter| {
+                if is_command(letter) { letter.escape_default().to_string() } else { letter.into() }
+            },
+        )
+        .collect()
+}
+
+/// The first column is set left, and the others right.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let escaped = rows.into_iter().map(|row| row.map(|cell| cell.escape_debug().to_string()));
+    let rows: Vec<_> = std::iter::once(header.map(String::from)).chain(escaped).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(200)
+    });
+    let line = |row: &[String; N]| {
+        let others =
+            row.iter().zip(widths).skip(1).map(|(cell, width)| format!("  {cell:>width$}"));
+        format!("{:1$}{2}\n", row[0], widths[0], others.collect::<String>())
+    };
+    rows.iter().map(line).collect()
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+pub fn bytes(count: usize) -> String {
+    indicatif::DecimalBytes(count as u64).to_string()
+}
+
+pub fn shape((rows, cols): (usize, usize)) -> String {
+    format!("{rows}x{cols}")
+}
+
+pub fn sparsity(matrix: &candle_sparse::SparseMatrix) -> f64 {
+    let (rows, cols) = matrix.dims();
+    1.0 - matrix.nnz() as f64 / (rows as f64 * cols as f64).max(1.0)
+}
+
+/// A bar on a terminal, and elsewhere a line now and then.
+pub struct Progress {
+    bar: ProgressBar,
+    last_line: Instant,
+}
+
+impl Progress {
+    pub fn new(what: &'static str, total: usize) -> Self {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}, {eta} left")
+            .expect("the template is valid");
+        let bar = ProgressBar::new(total as u64).with_style(style).with_message(what);
+        bar.tick();
+        Self { bar, last_line: Instant::now() }
+    }
+
+    pub fn advance(&mut self, steps: usize) {
+        self.bar.inc(steps as u64);
+        if self.bar.is_hidden() && self.last_line.elapsed() > Duration::from_secs(15) {
+            let (bar, total) = (&self.bar, self.bar.length().unwrap_or(0));
+            eprintln!(
+                "{} {}/{total}, {} left",
+                bar.message(),
+                bar.position(),
+                HumanDuration(bar.eta())
+            );
+            self.last_line = Instant::now();
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Calibration of one layer of any model.
+
+use super::algebra::{Sum, gram, product};
+use super::{Method, Problem};
+use crate::error::{ensure, fail};
+use crate::ops::mask::check_matrix;
+use crate::ops::storage::{check_device, output_shape};
+use crate::{Pattern, SparseLinear};
+use candle_core::{DType, Result, Tensor};
+use candle_nn::Linear;
+
+/// A dense layer and a summary of its sample inputs, of `inputs²` numbers however many tokens come.
+#[derive(Debug, Clone)]
+pub struct Calibration {
+    linear: Linear,
+    weight: Tensor,
+    gram: Sum,
+    /// `(Y - X Wᵀ)ᵀ X`, over the samples that came with targets `Y`.
+    drift: Sum,
+}
+
+impl Calibration {
+    /// A calibration with no samples yet.
+    ///
+    /// # Errors
+    /// Unless the weight is a matrix of finite f32, f16 or bf16, with at least one element.
+    pub fn new(linear: &Linear) -> Result<Self> {
+        let weight = linear.weight().detach();
+        check_matrix("weights", &weight)?;
+        ensure!(
+            weight.elem_count() > 0,
+            "weights of shape {:?}: expected at least one",
+            weight.dims()
+        );
+        let weight = weight.to_dtype(DType::F32)?.contiguous()?;
+        Ok(Self { linear: linear.clone(), weight, gram: Sum::default(), drift: Sum::default() })
+    }
+
+    /// Adds sample inputs, `[.., inputs]`, on which the layer should give what it gives now.
+    ///
+    /// # Errors
+    /// If they have another width or device, or are not finite. They are then not added.
+    pub fn add(&mut self, inputs: &Tensor) -> Result<()> {
+        self.tokens("sample inputs", inputs, 1)?.map_or(Ok(()), |x| self.gram.add(gram(&x)?))
+    }
+
+    /// Adds sample inputs with the outputs that are wanted for them, `[.., outputs]`. Give the inputs
+    /// of the model as pruned so far and the outputs of the dense one, and [`Method::Refit`] also
+    /// mends what the earlier layers lost. The other methods ignore the targets.
+    ///
+    /// # Errors
+    /// As for [`add`](Self::add), and if the two differ in their tokens.
+    pub fn add_with_targets(&mut self, inputs: &Tensor, targets: &Tensor) -> Result<()> {
+        let expected = output_shape(inputs, self.weight.dims2()?)?;
+        ensure!(
+            targets.shape() == &expected,
+            "targets of shape {:?}: expected {:?}",
+            targets.dims(),
+            expected.dims()
+        );
+        let Some((x, y)) =
+            self.tokens("sample inputs", inputs, 1)?.zip(self.tokens("targets", targets, 0)?)
+        else {
+            return Ok(());
+        };
+        let mut missed = (y - product(&x, &self.weight.t()?)?)?;
+        if let Some(bias) = self.linear.bias() {
+            missed = missed.broadcast_sub(&bias.detach().to_dtype(DType::F32)?)?;
+        }
+        self.drift.add(product(&missed.t()?, &x)?)?;
+        self.gram.add(gram(&x)?)
+    }
+
+    /// The layer pruned to exactly the pattern, in its own dtype. Any number of samples will do, but
+    /// several tokens for each input give a better one.
+    ///
+    /// # Errors
+    /// If there are no samples, unless the method is [`Method::Magnitude`].
+    pub fn prune(&self, pattern: &Pattern, method: Method) -> Result<SparseLinear> {
+        let gram = match &self.gram.0 {
+            _ if method == Method::Magnitude => return SparseLinear::prune(&self.linear, pattern),
+            Some(gram) => gram,
+            None => fail!("0 sample tokens: expected at least 1 for {method}"),
+        };
+        let cross =
+            self.drift.0.as_ref().map(|drift| product(&self.weight, gram)? + drift).transpose()?;
+        let problem =
+            Problem { weight: self.weight.clone(), cross, dtype: self.linear.weight().dtype() };
+        SparseLinear::new(
+            method.prune(gram, &[problem], pattern)?.remove(0),
+            self.linear.bias().cloned(),
+        )
+    }
+
+    /// `[tokens, size]` in f32, where the weight has that size along `axis`, unless there are no tokens.
+    fn tokens(&self, what: &str, tensor: &Tensor, axis: usize) -> Result<Option<Tensor>> {
+        let size = self.weight.dim(axis)?;
+        ensure!(
+            tensor.dims().last() == Some(&size),
+            "{what} of shape {:?}: expected [.., {size}]",
+            tensor.dims()
+        );
+        check_device(what, tensor, self.weight.device())?;
+        if tensor.elem_count() == 0 {
+            return Ok(None);
+        }
+        let tokens = tensor.detach().to_dtype(DType::F32)?.reshape(((), size))?;
+        check_matrix(what, &tokens)?;
+        Ok(Some(tokens))
+    }
+}

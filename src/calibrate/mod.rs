@@ -1,0 +1,23 @@
+//! Pruning that looks at what a layer is fed, for any `candle_nn::Linear` on the CPU or CUDA.
+//!
+//! ```
+//! use candle_core::{Device, Tensor};
+//! use candle_sparse::calibrate::{Calibration, Method};
+//!
+//! let linear = candle_nn::Linear::new(Tensor::randn(0f32, 1., (16, 32), &Device::Cpu)?, None);
+//! let mut calibration = Calibration::new(&linear)?;
+//! calibration.add(&Tensor::randn(0f32, 1., (4, 100, 32), &Device::Cpu)?)?;
+//! let layer = calibration.prune(&"2:4".parse()?, Method::Refit)?;
+//! assert_eq!(layer.weight().nnz(), 256);
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+pub(crate) mod algebra;
+mod layer;
+mod method;
+mod refit;
+mod sparsegpt;
+
+pub use layer::Calibration;
+pub use method::Method;
+pub(crate) use method::{Problem, output_error};

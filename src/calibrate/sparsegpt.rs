@@ -1,0 +1,155 @@
+//! SparseGPT (Frantar and Alistarh, 2023). The products between panels of columns run on the
+//! weights' device, and the short sweep inside a panel on the host.
+
+use super::algebra::{inverse_root, product};
+use crate::ops::storage::with_floats;
+use crate::pattern::{Contest, Pattern};
+use crate::prune::{self, Ranking};
+use candle_core::{DType, Result, Tensor};
+use rayon::prelude::*;
+
+const PANEL: usize = 128;
+/// Of the Gram matrix's mean diagonal, which is one.
+const DAMPING: f64 = 0.01;
+
+/// When a weight's fate is settled.
+enum Choice {
+    /// As its panel begins, against the panel's other weights.
+    ByPanel,
+    /// As its tile of this height and width begins.
+    ByTile(usize, usize),
+    /// Beforehand, where competitors lie in different panels: one byte a weight.
+    Fixed(Vec<u8>),
+}
+
+pub fn prune<'a>(
+    gram: &Tensor,
+    weights: impl Iterator<Item = &'a Tensor>,
+    pattern: &Pattern,
+) -> Result<Vec<Tensor>> {
+    let root = inverse_root(gram, DAMPING)?;
+    weights.map(|weight| prune_one(weight, &root, pattern)).collect()
+}
+
+fn prune_one(weight: &Tensor, root: &Tensor, pattern: &Pattern) -> Result<Tensor> {
+    let ((rows, cols), device) = (weight.dims2()?, weight.device());
+    let (choice, panel_width) = match pattern.contest((rows, cols)) {
+        Contest::Weights => (Choice::ByPanel, PANEL),
+        Contest::InsideTiles(height, width) if width <= PANEL => {
+            (Choice::ByTile(height, width), PANEL / width * width)
+        }
+        _ => {
+            let costs = weight.sqr()?.broadcast_div(&root.sqr()?.sum_keepdim(0)?)?;
+            (
+                Choice::Fixed(
+                    crate::ops::mask::mask(&costs, Ranking::Signed, pattern)?
+                        .flatten_all()?
+                        .to_vec1()?,
+                ),
+                PANEL,
+            )
+        }
+    };
+    // Turned, so that the finished columns' errors are one contiguous piece.
+    let (errors, mut finished) = (Tensor::zeros((cols, rows), DType::F32, device)?, Vec::new());
+    for left in (0..cols).step_by(panel_width) {
+        let width = panel_width.min(cols - left);
+        let (mut values, band) = (weight.narrow(1, left, width)?, root.narrow(1, left, width)?);
+        if left > 0 {
+            values = (values
+                - product(
+                    &errors.narrow(0, 0, left)?.t()?,
+                    &band.narrow(0, 0, left)?.contiguous()?,
+                )?)?;
+        }
+        let on_host = |tensor: &Tensor| with_floats(tensor, |values| Ok(values.to_vec()));
+        let (mut values, mut pushed) = (on_host(&values)?, vec![0.0; rows * width]);
+        let panel = Panel { root: &on_host(&band.narrow(0, left, width)?)?, width, left, cols };
+        panel.sweep(&mut values, &mut pushed, &choice, pattern);
+        errors.slice_set(
+            &Tensor::from_vec(pushed, (rows, width), device)?.t()?.contiguous()?,
+            0,
+            left,
+        )?;
+        finished.push(Tensor::from_vec(values, (rows, width), device)?);
+    }
+    Tensor::cat(&finished, 1)
+}
+
+struct Panel<'a> {
+    /// The root's `[width, width]` block on the diagonal.
+    root: &'a [f32],
+    width: usize,
+    left: usize,
+    cols: usize,
+}
+
+impl Panel<'_> {
+    /// `values` and `errors` are `[rows, width]`.
+    fn sweep(&self, values: &mut [f32], errors: &mut [f32], choice: &Choice, pattern: &Pattern) {
+        let (width, rows) = (self.width, values.len() / self.width);
+        let mut by_rows = |values: &mut [f32], keep: &[u8], stride: usize| {
+            let rows = values
+                .par_chunks_mut(width)
+                .zip(errors.par_chunks_mut(width))
+                .zip(keep.par_chunks(stride));
+            rows.for_each(|((row, errors), keep)| self.remove(row, errors, 0, &keep[..width]));
+        };
+        match *choice {
+            Choice::Fixed(ref keep) => by_rows(values, &keep[self.left..], self.cols),
+            Choice::ByPanel => {
+                let count =
+                    pattern.kept(rows * (self.left + width)) - pattern.kept(rows * self.left);
+                let keep = prune::highest(&self.costs(values, 0..width), count, |cost| {
+                    prune::key(cost.into())
+                });
+                by_rows(values, &keep, width);
+            }
+            Choice::ByTile(height, across) => {
+                let bands = values
+                    .par_chunks_mut(height * width)
+                    .zip(errors.par_chunks_mut(height * width));
+                bands.for_each(|(band, errors)| self.sweep_tiles(band, errors, across, pattern));
+            }
+        }
+    }
+
+    fn sweep_tiles(&self, band: &mut [f32], errors: &mut [f32], across: usize, pattern: &Pattern) {
+        let (mut keep, mut spare) = (Vec::new(), Vec::new());
+        for first in (0..self.width).step_by(across) {
+            let columns = first..self.width.min(first + across);
+            let keys: Vec<u64> = self
+                .costs(band, columns.clone())
+                .into_iter()
+                .map(|cost| prune::key(cost.into()))
+                .collect();
+            keep.clear();
+            prune::mark_highest(&keys, pattern.kept(keys.len()), &mut spare, |kept| {
+                keep.push(u8::from(kept))
+            });
+            let rows = band.chunks_mut(self.width).zip(errors.chunks_mut(self.width));
+            rows.zip(keep.chunks(columns.len()))
+                .for_each(|((row, errors), keep)| self.remove(row, errors, first, keep));
+        }
+    }
+
+    /// The root of what removing each weight of some columns would add to the squared error.
+    fn costs(&self, values: &[f32], columns: std::ops::Range<usize>) -> Vec<f32> {
+        let cost =
+            |row: &[f32], column: usize| (row[column] / self.root[column * (self.width + 1)]).abs();
+        values
+            .chunks(self.width)
+            .flat_map(|row| columns.clone().map(move |column| cost(row, column)))
+            .collect()
+    }
+
+    /// Removes a row's weights from column `first` on where `keep` is zero, and mends the later ones.
+    fn remove(&self, row: &mut [f32], errors: &mut [f32], first: usize, keep: &[u8]) {
+        for (column, _) in (first..).zip(keep).filter(|(_, kept)| **kept == 0) {
+            let root = &self.root[column * self.width..][column..self.width];
+            let error = row[column] / root[0];
+            row[column..].iter_mut().zip(root).for_each(|(value, root)| *value -= error * root);
+            (row[column], errors[column]) = (0.0, error);
+        }
+    }
+}

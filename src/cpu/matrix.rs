@@ -1,0 +1,199 @@
+//! A packed matrix, with the table that picks its layout and its kernel.
+
+use super::csr::Places;
+use super::panels::{COLUMN_BLOCK, Product};
+use super::simd::{InstructionSet, LANES};
+use super::slabs::{Bitmap, Listed, Slabs, Survey};
+use super::steps::Steps;
+use super::threads::Shared;
+use super::{broadcast, skipping};
+use crate::element::{Element, Precision};
+use crate::error::{Result, reserved};
+use crate::format::{Csr, Host, is_hypersparse};
+use half::{bf16, f16};
+
+/// Up to this density, steps take no more bytes than a bitmap of 16-bit values, give or take 6%.
+const STEPS_DENSITY: f64 = 0.15;
+/// Longer inputs go through in pieces, which bounds the scratch space.
+const MOST_TOKENS: usize = 512;
+
+enum Layout<T> {
+    /// `fours` counts the columns of four rows that hold a value.
+    Bitmap {
+        matrix: Bitmap<T>,
+        nnz: usize,
+        fours: usize,
+    },
+    Listed(Listed<T>),
+    Steps(Steps<T>),
+    Csr(Places, Vec<T>),
+}
+
+impl<T: Element> Layout<T> {
+    fn new(host: Host) -> Self {
+        let ((rows, cols), nnz, size) = (host.dims(), host.values().len(), size_of::<T>());
+        if is_hypersparse((rows, cols), nnz) {
+            let (starts, columns, values) = host.into_csr().into_parts();
+            let values = values.iter().map(|&value| T::narrow(value)).collect();
+            return Self::Csr(Places::new(cols, starts, columns), values);
+        }
+        let survey = Survey::new(&host);
+        let bitmap_bytes = nnz * size + 2 * survey.masks.len();
+        let listed_bytes = survey.occupied(LANES) * (LANES * size + 2);
+        let dense_bytes = rows.next_multiple_of(LANES) * cols * size;
+        let fours = survey.occupied(4);
+        let is_sparse = nnz as f64 <= STEPS_DENSITY * (rows * cols) as f64;
+        let least_bytes = if is_sparse { nnz * (size + 1) } else { bitmap_bytes };
+        if listed_bytes.min(dense_bytes) <= least_bytes {
+            Self::Listed(Listed::new(&host, &survey, dense_bytes <= listed_bytes))
+        } else if is_sparse {
+            Self::Steps(Steps::new(&host))
+        } else {
+            Self::Bitmap { matrix: Bitmap::new(&host, survey), nnz, fours }
+        }
+    }
+
+    fn multiply(&self, product: &Product) {
+        match self {
+            Self::Listed(matrix) => broadcast::multiply(matrix, product),
+            Self::Steps(matrix) if product.tokens == 1 => matrix.multiply_one(product),
+            Self::Steps(matrix) => matrix.multiply(product),
+            &Self::Bitmap { ref matrix, nnz, fours } => {
+                let cost = BitmapCost::new(product);
+                let (singly, by_fours) = (cost.skipping(1, nnz), cost.skipping(4, fours));
+                if cost.broadcast() <= singly.min(by_fours) {
+                    broadcast::multiply(matrix, product);
+                } else if singly <= by_fours {
+                    skipping::multiply::<T, 1>(matrix, product);
+                } else {
+                    skipping::multiply::<T, 4>(matrix, product);
+                }
+            }
+            Self::Csr(..) => unreachable!("compressed rows take their tokens as columns"),
+        }
+    }
+
+    fn size_in_bytes(&self) -> usize {
+        match self {
+            Self::Bitmap { matrix, .. } => matrix.size_in_bytes(),
+            Self::Listed(matrix) => matrix.size_in_bytes(),
+            Self::Steps(matrix) => matrix.size_in_bytes(),
+            Self::Csr(places, values) => places.size_in_bytes() + size_of_val(&values[..]),
+        }
+    }
+
+    fn to_csr(&self, dims: (usize, usize)) -> Csr {
+        match self {
+            Self::Bitmap { matrix, .. } => matrix.to_csr(dims),
+            Self::Listed(matrix) => matrix.to_csr(dims),
+            Self::Steps(matrix) => matrix.to_csr(dims),
+            Self::Csr(places, values) => {
+                let (starts, columns) = places.arrays();
+                Csr::from_places(
+                    dims.1,
+                    starts,
+                    columns,
+                    values.iter().map(|v| v.widen()).collect(),
+                )
+            }
+        }
+    }
+}
+
+/// Cycles for one tile of 16 x 64 weights, as measured on Zen 4.
+struct BitmapCost {
+    tiles: f64,
+    tokens: usize,
+    registers: usize,
+}
+
+impl BitmapCost {
+    fn new(product: &Product) -> Self {
+        let tiles = product.rows.div_ceil(LANES) * product.cols.div_ceil(COLUMN_BLOCK);
+        Self { tiles: tiles as f64, tokens: product.tokens, registers: product.set.registers() }
+    }
+
+    fn broadcast(&self) -> f64 {
+        let passes = self.tokens.div_ceil(broadcast::widest_panel(self.registers));
+        64.0 * (self.tokens + 2 * passes) as f64
+    }
+
+    /// `walked` counts the matrix's columns of `height` rows that hold a value.
+    fn skipping(&self, height: usize, walked: usize) -> f64 {
+        let passes = self.tokens.div_ceil(skipping::widest_panel(self.registers, height)) as f64;
+        let products = (height * self.tokens.div_ceil(LANES)) as f64;
+        let per_column = (products + passes / 2.0).max(3.0 * passes);
+        passes * (250.0 + 400.0 / height as f64) + per_column * walked as f64 / self.tiles
+    }
+}
+
+enum Packed {
+    F32(Layout<f32>),
+    F16(Layout<f16>),
+    BF16(Layout<bf16>),
+}
+
+macro_rules! with_layout {
+    ($matrix:expr, $layout:ident => $body:expr) => {
+        match &$matrix.packed {
+            Packed::F32($layout) => $body,
+            Packed::F16($layout) => $body,
+            Packed::BF16($layout) => $body,
+        }
+    };
+}
+
+pub struct Matrix {
+    dims: (usize, usize),
+    packed: Packed,
+}
+
+impl Matrix {
+    /// Holds the values in the narrowest type that loses nothing. Inputs and sums are f32 for all,
+    /// so a model that was saved in 16 bits and loaded as f32 reads half the bytes, to the same result.
+    pub fn new(host: Host) -> Self {
+        let dims = host.dims();
+        let packed = if host.fits(Precision::BF16) {
+            Packed::BF16(Layout::new(host))
+        } else if host.fits(Precision::F16) {
+            Packed::F16(Layout::new(host))
+        } else {
+            Packed::F32(Layout::new(host))
+        };
+        Self { dims, packed }
+    }
+
+    pub fn size_in_bytes(&self) -> usize {
+        with_layout!(self, layout => layout.size_in_bytes())
+    }
+
+    pub fn to_csr(&self) -> Csr {
+        with_layout!(self, layout => layout.to_csr(self.dims))
+    }
+
+    /// Whether `multiply` takes `[cols][tokens]` to `[rows][tokens]`, and not the transposes.
+    pub fn takes_columns(&self) -> bool {
+        with_layout!(self, layout => matches!(layout, Layout::Csr(..)))
+    }
+
+    /// `[tokens][cols]` to `[tokens][rows]`, unless it `takes_columns`. No size is zero.
+    pub fn multiply(&self, x: &[f32], bias: Option<&[f32]>) -> Result<Vec<f32>> {
+        let (rows, cols) = self.dims;
+        let tokens = x.len() / cols;
+        assert!(x.len() == tokens * cols && bias.is_none_or(|bias| bias.len() == rows));
+        with_layout!(self, layout => if let Layout::Csr(places, values) = layout {
+            return places.multiply(values, x, tokens, bias);
+        });
+        let mut result = reserved::<f32>(tokens.saturating_mul(rows))?;
+        let piece = tokens.div_ceil(tokens.div_ceil(MOST_TOKENS)).next_multiple_of(64);
+        for (index, x) in x.chunks(piece * cols).enumerate() {
+            let y = Shared::new(result.as_mut_ptr().wrapping_add(index * piece * rows));
+            let (set, tokens) = (InstructionSet::current(), x.len() / cols);
+            let product = Product { set, x, tokens, rows, cols, bias, y };
+            with_layout!(self, layout => layout.multiply(&product));
+        }
+        // SAFETY: every kernel stores each row of each of its tokens.
+        unsafe { result.set_len(tokens * rows) };
+        Ok(result)
+    }
+}

@@ -1,0 +1,29 @@
+//! Packed layouts and SIMD kernels over slices. Inputs and sums are f32 whatever the weights are.
+
+mod broadcast;
+mod csr;
+mod dense;
+mod gather;
+mod matrix;
+mod panels;
+mod select;
+mod simd;
+mod skipping;
+mod slabs;
+mod steps;
+mod threads;
+
+pub(crate) use csr::Places;
+pub(crate) use dense::multiply_dense;
+pub(crate) use gather::gather_product;
+pub(crate) use matrix::Matrix;
+pub(crate) use select::{Rule, kept_entries, mask, top_k};
+pub use simd::InstructionSet;
+
+use crate::error::{Error, Result};
+
+/// Zeros whose pages are first touched by the threads that write them.
+fn zeroed(count: usize) -> Result<Vec<f32>> {
+    bytemuck::allocation::try_zeroed_vec(count)
+        .map_err(|()| Error::new(format!("no memory for a result of {count} values")))
+}

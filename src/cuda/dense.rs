@@ -1,0 +1,91 @@
+//! Dense weights, held for good or expanded for one product, and cuBLAS on them.
+
+use super::gpu::Gpu;
+use super::memory::{Buffer, Values, aligned_stride};
+use crate::element::Precision;
+use candle_core::Result;
+use candle_core::cuda::WrapErr;
+use cudarc::cublas::{result::gemm_ex, sys};
+use std::ffi::c_void;
+
+/// `y = x Wᵀ + bias`, as `kernels/tiles/tile.cuh` has it.
+#[derive(Debug, Clone, Copy)]
+#[repr(C)]
+pub struct Operands {
+    pub x: u64,
+    /// Or 0.
+    pub bias: u64,
+    pub y: u64,
+    pub tokens: u32,
+    pub stride: u32,
+}
+impl super::gpu::Argument for Operands {}
+
+/// Rows are padded with zeros to `stride`.
+pub struct Dense {
+    pub values: Buffer,
+    pub precision: Precision,
+    pub rows: usize,
+    pub stride: usize,
+}
+
+impl Dense {
+    /// Holds stale values.
+    pub fn new(gpu: &Gpu, (rows, cols): (usize, usize), precision: Precision) -> Result<Self> {
+        let stride = aligned_stride(cols, precision);
+        let values = gpu.buffer(rows * stride * precision.bytes())?;
+        Ok(Self { values, precision, rows, stride })
+    }
+
+    pub fn values(&self) -> Values {
+        Values { at: self.values.at, precision: self.precision }
+    }
+
+    /// # Safety
+    /// The operands fit this matrix.
+    pub unsafe fn multiply(&self, gpu: &Gpu, io: &Operands) -> Result<()> {
+        let (rows, tokens) = (self.rows, io.tokens as usize);
+        if io.bias != 0 {
+            let bias = Values { at: io.bias, precision: self.precision };
+            // SAFETY: the bias is one row of y.
+            unsafe { gpu.copy_rows((bias, 0), (io.y, rows), (tokens, rows)) }?;
+        }
+        // SAFETY: the caller's.
+        unsafe { gemm(gpu, (self.values(), true), (rows, self.stride), io) }
+    }
+}
+
+/// Multiplies by weights that lie `[outputs][inputs]` if `is_output_major`, else the other way.
+/// Where `io` has a bias, y already holds it. Candle's own call may be set to round f32 to TF32.
+///
+/// # Safety
+/// The operands fit the weights.
+pub unsafe fn gemm(
+    gpu: &Gpu,
+    (weights, is_output_major): (Values, bool),
+    (outputs, inputs): (usize, usize),
+    io: &Operands,
+) -> Result<()> {
+    use sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
+    let kind = match weights.precision {
+        Precision::F32 => sys::cudaDataType_t::CUDA_R_32F,
+        Precision::F16 => sys::cudaDataType_t::CUDA_R_16F,
+        Precision::BF16 => sys::cudaDataType_t::CUDA_R_16BF,
+    };
+    let (turn, lead) = if is_output_major { (CUBLAS_OP_T, inputs) } else { (CUBLAS_OP_N, outputs) };
+    let (alpha, beta) = (1f32, f32::from(io.bias != 0));
+    gpu.stream.context().bind_to_thread().w()?;
+    // SAFETY: the caller's.
+    #[rustfmt::skip]
+    let status = unsafe {
+        gemm_ex(
+            *gpu.device.cublas_handle().handle(), turn, CUBLAS_OP_N,
+            outputs as i32, io.tokens as i32, inputs as i32, (&raw const alpha).cast(),
+            weights.at as *const c_void, kind, lead as i32,
+            io.x as *const c_void, kind, io.stride as i32, (&raw const beta).cast(),
+            io.y as *mut c_void, kind, outputs as i32,
+            sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+        )
+    };
+    status.w()
+}

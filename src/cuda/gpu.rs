@@ -1,0 +1,221 @@
+//! Loads the kernels onto a device and launches them.
+
+use crate::error::ensure;
+use candle_core::cuda::WrapErr;
+use candle_core::{CudaDevice, Result};
+use cudarc::driver::sys::{self, CUdevice_attribute as DeviceAttribute, CUlaunchAttributeID};
+use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream};
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// One file of `kernels/`, compiled for Hopper and for every other GPU.
+#[derive(Clone, Copy)]
+pub struct Source {
+    pub name: &'static str,
+    pub hopper: &'static [u8],
+    pub portable: &'static [u8],
+}
+
+macro_rules! source {
+    ($name:literal) => {
+        $crate::cuda::gpu::Source {
+            name: $name,
+            hopper: include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".hopper")),
+            portable: include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".portable")),
+        }
+    };
+}
+pub(super) use source;
+
+thread_local! {
+    static PORTABLE_ONLY: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `body` with this thread's launches on the code for sm_80, whatever the GPU is.
+pub fn with_portable_kernels<R>(body: impl FnOnce() -> R) -> R {
+    let before = PORTABLE_ONLY.replace(true);
+    let result = body();
+    PORTABLE_ONLY.set(before);
+    result
+}
+
+/// What the tile kernels hold besides their dynamic shared memory.
+const STATIC_SHARED_BYTES: usize = 1024;
+
+/// What the choice of a kernel depends on.
+#[derive(Debug, Clone, Copy)]
+pub struct Chip {
+    pub is_hopper: bool,
+    pub processors: usize,
+    /// The most dynamic shared memory that a block may ask for.
+    pub shared_bytes: usize,
+}
+
+struct Library {
+    chip: Chip,
+    context: Arc<CudaContext>,
+    loaded: Mutex<Loaded>,
+}
+
+#[derive(Default)]
+struct Loaded {
+    modules: HashMap<&'static str, Arc<CudaModule>>,
+    functions: HashMap<(&'static str, String), CudaFunction>,
+}
+
+impl Library {
+    /// Libraries last as long as the process, as the captured graphs that name their kernels may.
+    fn of(context: &Arc<CudaContext>) -> Result<&'static Self> {
+        static ALL: Mutex<Vec<((usize, bool), &Library)>> = Mutex::new(Vec::new());
+        let key = (context.cu_ctx() as usize, PORTABLE_ONLY.get());
+        let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&(_, library)) = all.iter().find(|entry| entry.0 == key) {
+            return Ok(library);
+        }
+        let (major, minor) = context.compute_capability().w()?;
+        ensure!(
+            major >= 8,
+            "this GPU is sm_{major}{minor}: expected sm_80 (Ampere) or later. Use a newer GPU, or \
+             move the layer to Device::Cpu"
+        );
+        let attribute = |which| context.attribute(which).w().map(|value| value as usize);
+        let chip = Chip {
+            is_hopper: (major, minor) == (9, 0) && !key.1,
+            processors: attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: attribute(
+                DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )? - STATIC_SHARED_BYTES,
+        };
+        let library = Self { chip, context: context.clone(), loaded: Mutex::default() };
+        let library = &*Box::leak(Box::new(library));
+        all.push((key, library));
+        Ok(library)
+    }
+
+    fn function(&self, source: &Source, name: String, is_dynamic: bool) -> Result<sys::CUfunction> {
+        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (source.name, name);
+        if let Some(function) = loaded.functions.get(&key) {
+            return Ok(function.cu_function());
+        }
+        if !loaded.modules.contains_key(source.name) {
+            let image = if self.chip.is_hopper { source.hopper } else { source.portable };
+            let image = cudarc::nvrtc::Ptx::from_binary(image.to_vec());
+            loaded.modules.insert(source.name, self.context.load_module(image).w()?);
+        }
+        let function = loaded.modules[source.name].load_function(&key.1).w()?;
+        if is_dynamic {
+            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            let room = self.chip.shared_bytes + STATIC_SHARED_BYTES;
+            function.set_attribute(limit, room as i32 - function.shared_size_bytes().w()?).w()?;
+        }
+        Ok(loaded.functions.entry(key).or_insert(function).cu_function())
+    }
+}
+
+/// A value that is passed to a kernel as it lies in memory.
+pub trait Argument {}
+impl Argument for u32 {}
+impl Argument for u64 {}
+impl Argument for f32 {}
+impl<T: Argument, const N: usize> Argument for [T; N] {}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Grid {
+    pub blocks: [usize; 2],
+    pub threads: [usize; 3],
+    pub shared_bytes: usize,
+    pub cluster: usize,
+    /// For kernels that call `await_earlier_kernels` before they touch anything but weights.
+    pub starts_early: bool,
+}
+
+impl Grid {
+    pub fn new(blocks: [usize; 2], threads: [usize; 3]) -> Self {
+        Self { blocks, threads, shared_bytes: 0, cluster: 1, starts_early: false }
+    }
+
+    /// At least `count` threads in a line.
+    pub fn threads(count: usize) -> Self {
+        Self::new([count.div_ceil(256), 1], [256, 1, 1])
+    }
+}
+
+/// The most blocks along a grid's second axis.
+pub const GRID_HEIGHT: usize = 65_535;
+
+pub struct Gpu {
+    pub device: CudaDevice,
+    pub stream: Arc<CudaStream>,
+    library: &'static Library,
+}
+
+impl Gpu {
+    pub fn new(device: &CudaDevice) -> Result<Self> {
+        let stream = device.cuda_stream();
+        Ok(Self { device: device.clone(), library: Library::of(stream.context())?, stream })
+    }
+
+    pub fn chip(&self) -> Chip {
+        self.library.chip
+    }
+
+    /// An empty grid launches nothing.
+    ///
+    /// # Safety
+    /// The arguments are the kernel's, and the memory that they name is as it expects.
+    pub unsafe fn launch(
+        &self,
+        source: &Source,
+        name: impl Into<String>,
+        grid: Grid,
+        arguments: &[&dyn Argument],
+    ) -> Result<()> {
+        if grid.blocks.contains(&0) {
+            return Ok(());
+        }
+        self.stream.context().bind_to_thread().w()?;
+        let function = self.library.function(source, name.into(), grid.shared_bytes > 0)?;
+        let mut attributes = Vec::new();
+        let mut set = |id, words: [u32; 3]| {
+            // SAFETY: the attribute is plain numbers, and its value is a union of at least three words.
+            attributes.push(unsafe {
+                let mut attribute = sys::CUlaunchAttribute { id, ..std::mem::zeroed() };
+                (&raw mut attribute.value).cast::<[u32; 3]>().write(words);
+                attribute
+            });
+        };
+        if grid.cluster > 1 {
+            let size = [grid.cluster as u32, 1, 1];
+            set(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, size);
+        }
+        if grid.starts_early && self.chip().is_hopper {
+            set(
+                CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                [1, 0, 0],
+            );
+        }
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.blocks[0] as u32,
+            gridDimY: grid.blocks[1] as u32,
+            gridDimZ: 1,
+            blockDimX: grid.threads[0] as u32,
+            blockDimY: grid.threads[1] as u32,
+            blockDimZ: grid.threads[2] as u32,
+            sharedMemBytes: grid.shared_bytes as u32,
+            hStream: self.stream.cu_stream(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
+        };
+        let address = |argument: &&dyn Argument| std::ptr::from_ref(*argument) as *mut c_void;
+        let mut addresses: Vec<_> = arguments.iter().map(address).collect();
+        // SAFETY: the caller's; the driver copies the arguments before it returns.
+        unsafe {
+            sys::cuLaunchKernelEx(&config, function, addresses.as_mut_ptr(), std::ptr::null_mut())
+        }
+        .result()
+        .w()
+    }
+}

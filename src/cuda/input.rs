@@ -1,0 +1,50 @@
+//! A tensor's memory, checked once so that the rest of this folder can offer safe calls.
+
+use super::gpu::Gpu;
+use super::memory::Values;
+use crate::element::Precision;
+use crate::error::ensure;
+use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::{CudaStorage, DType, Layout, Result};
+
+/// A storage with the layout of one tensor in it.
+#[derive(Clone, Copy)]
+pub struct Input<'a>(pub &'a CudaStorage, pub &'a Layout);
+
+impl Input<'_> {
+    pub fn gpu(&self) -> Result<Gpu> {
+        Gpu::new(&self.0.device)
+    }
+
+    pub fn count(&self) -> usize {
+        self.1.shape().elem_count()
+    }
+
+    /// The address of exactly `count` contiguous items of a type, on this device.
+    pub(super) fn items(&self, gpu: &Gpu, dtype: DType, count: usize) -> Result<u64> {
+        let Self(storage, layout) = self;
+        ensure!(
+            storage.dtype() == dtype
+                && self.count() == count
+                && (layout.is_contiguous() || count == 0)
+                && storage.device.same_device(&gpu.device),
+            "a kernel got {:?} as {layout:?}: expected {count} contiguous {dtype:?} on its device",
+            storage.dtype()
+        );
+        gpu.address(storage, layout)
+    }
+
+    pub(super) fn values(&self, gpu: &Gpu, precision: Precision, count: usize) -> Result<Values> {
+        Ok(Values { at: self.items(gpu, precision.into(), count)?, precision })
+    }
+
+    /// All of its values, whichever float type they have.
+    pub(super) fn all_values(&self, gpu: &Gpu) -> Result<Values> {
+        self.values(gpu, self.0.dtype().try_into()?, self.count())
+    }
+}
+
+/// The address of an optional input, or 0.
+pub(super) fn optional(input: Option<Input>, gpu: &Gpu, dtype: DType, count: usize) -> Result<u64> {
+    input.map_or(Ok(0), |input| input.items(gpu, dtype, count))
+}

@@ -1,0 +1,23 @@
+//! Packed layouts, module loading and launches. The kernels themselves are in `kernels/`.
+
+pub(crate) mod activations;
+mod csr;
+mod dense;
+mod gpu;
+mod graph;
+mod input;
+mod matrix;
+mod memory;
+mod plan;
+pub(crate) mod prune;
+mod row_bitmap;
+mod structure;
+mod table;
+mod tiles;
+
+pub use gpu::with_portable_kernels;
+pub(crate) use graph::Graph;
+pub(crate) use input::Input;
+pub(crate) use matrix::Matrix;
+pub use plan::Plan;
+pub(crate) use structure::Structure;

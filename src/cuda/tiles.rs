@@ -1,0 +1,193 @@
+//! The 16-bit layouts of `kernels/tiles/`: picks a format, packs it and expands it.
+
+use super::dense::Dense;
+use super::gpu::{Argument, Gpu, Grid, Source, source};
+use super::memory::Buffer;
+use super::row_bitmap::RowBitmap;
+use crate::element::Precision;
+use candle_core::Result;
+
+static KERNELS: Source = source!("tile_pack");
+pub const TILE_ROWS: usize = 16;
+pub const TILE_COLS: usize = 64;
+/// The strips that one warpgroup multiplies.
+pub const BAND: usize = 4;
+/// Up to this density most tiles scatter in one round, which is faster than decoding a bitmap.
+const SCATTER_DENSITY: f64 = 0.14;
+
+/// Its `Debug` name is the one in the kernels' names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    TwoFour,
+    Bitmap,
+    Scatter,
+    Blocks,
+}
+
+/// What the `survey` kernel found in a tile.
+#[derive(Clone, Copy, bytemuck::Zeroable, bytemuck::Pod)]
+#[repr(transparent)]
+struct Summary(u16);
+
+impl Summary {
+    fn steps(self) -> u32 {
+        u32::from(self.0 & 15)
+    }
+
+    fn is_two_four(self) -> bool {
+        self.0 & 16 == 0
+    }
+
+    /// In units of 16 bytes.
+    fn size(self, format: Format) -> u32 {
+        let nnz = u32::from(self.0 >> 5);
+        match format {
+            Format::TwoFour => 72,
+            Format::Bitmap => (128 + 2 * nnz + 2).div_ceil(16),
+            Format::Scatter => (13 * nnz.div_ceil(4)).div_ceil(16),
+            Format::Blocks => 32 * self.steps().count_ones(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+#[repr(C)]
+pub struct View {
+    data: u64,
+    table: u64,
+    pub rows: u32,
+    pub cols: u32,
+    pub strips: u32,
+    pub per_strip: u32,
+    /// Bytes of the largest tile.
+    pub capacity: u32,
+}
+impl Argument for View {}
+
+pub struct Tiles {
+    pub format: Format,
+    pub precision: Precision,
+    pub view: View,
+    /// For each band, the tiles that hold a value, where most hold none. See `kernels/tile_wgmma.cu`.
+    pub lists: Option<Buffer>,
+    /// For `Format::Blocks`, the column of each stored block.
+    pub block_columns: Option<Buffer>,
+    data: Buffer,
+    table: Buffer,
+}
+
+impl Tiles {
+    pub fn pack(gpu: &Gpu, source: &RowBitmap) -> Result<Self> {
+        let (rows, cols) = source.dims;
+        let (strips, per_strip) = (rows.div_ceil(TILE_ROWS), cols.div_ceil(TILE_COLS));
+        let count = strips * per_strip;
+        let mut view = View {
+            data: 0,
+            table: 0,
+            rows: rows as u32,
+            cols: cols as u32,
+            strips: strips as u32,
+            per_strip: per_strip as u32,
+            capacity: 0,
+        };
+        let summaries = gpu.buffer(2 * count)?;
+        // SAFETY: each tile has its summary.
+        unsafe {
+            gpu.launch(
+                &KERNELS,
+                "survey",
+                Grid::threads(count),
+                &[&source.view(), &view, &summaries.at],
+            )
+        }?;
+        let summaries = gpu.download::<Summary>(&summaries, count)?;
+        let format = choose_format(&summaries, source.nnz as f64 / (rows * cols) as f64);
+
+        let (mut table, mut end) = (Vec::with_capacity(count + 1), 0);
+        for summary in &summaries {
+            table.push(if format == Format::Blocks { end | summary.steps() } else { end });
+            end += summary.size(format);
+            view.capacity = view.capacity.max(16 * summary.size(format));
+        }
+        table.push(end);
+        let table = gpu.upload(if format == Format::TwoFour { &[] } else { &table[..] })?;
+        let data = gpu.buffer(16 * end as usize)?;
+        (view.data, view.table) = (data.at, table.at);
+        // SAFETY: the table gives each tile the room that its format needs.
+        unsafe {
+            gpu.launch(
+                &KERNELS,
+                format!("pack_{format:?}"),
+                Grid::threads(32 * count),
+                &[&source.view(), &view, &data.at],
+            )
+        }?;
+
+        let (lists, bands) = (band_lists(&summaries, per_strip), strips.div_ceil(BAND));
+        let listed_share = (lists.len() - bands - 1) as f64 / (bands * per_strip) as f64;
+        let is_worth_it = format == Format::Blocks && listed_share < 0.7;
+        let lists = is_worth_it.then(|| gpu.upload(&lists)).transpose()?;
+        let upload_columns = || gpu.upload(&block_columns(&summaries, per_strip));
+        let block_columns = (format == Format::Blocks).then(upload_columns).transpose()?;
+        Ok(Self { format, precision: source.precision, view, lists, block_columns, data, table })
+    }
+
+    pub fn size_in_bytes(&self) -> usize {
+        let sides = self.lists.iter().chain(&self.block_columns);
+        sides.chain([&self.data, &self.table]).map(Buffer::size).sum()
+    }
+
+    pub fn expand(&self, gpu: &Gpu) -> Result<Dense> {
+        let View { rows, cols, strips, per_strip, .. } = self.view;
+        let dense = Dense::new(gpu, (rows as usize, cols as usize), self.precision)?;
+        let (name, grid) = (
+            format!("expand_{:?}", self.format),
+            Grid::threads(32 * (strips * per_strip) as usize),
+        );
+        // SAFETY: the dense matrix has this one's size.
+        unsafe {
+            gpu.launch(
+                &KERNELS,
+                name,
+                grid,
+                &[&self.view, &dense.values.at, &(dense.stride as u32)],
+            )
+        }?;
+        Ok(dense)
+    }
+}
+
+/// The structured formats need no decoding, so they win even where they are a little larger.
+fn choose_format(summaries: &[Summary], density: f64) -> Format {
+    let size = |format| summaries.iter().map(|tile| f64::from(tile.size(format))).sum::<f64>();
+    let general = if density <= SCATTER_DENSITY { Format::Scatter } else { Format::Bitmap };
+    let allowance = 1.15 * size(general);
+    if size(Format::Blocks) <= allowance {
+        Format::Blocks
+    } else if summaries.iter().all(|tile| tile.is_two_four()) && size(Format::TwoFour) <= allowance
+    {
+        Format::TwoFour
+    } else {
+        general
+    }
+}
+
+/// Where each band's list starts and the last ends, then the lists.
+fn band_lists(summaries: &[Summary], per_strip: usize) -> Vec<u32> {
+    let bands = summaries.chunks(BAND * per_strip);
+    let mut lists = vec![bands.len() as u32 + 1; bands.len() + 1];
+    for (index, band) in bands.enumerate() {
+        let is_used = |&tile: &usize| band.chunks(per_strip).any(|strip| strip[tile].steps() != 0);
+        lists.extend((0..per_strip).filter(is_used).map(|tile| tile as u32));
+        lists[index + 1] = lists.len() as u32;
+    }
+    lists
+}
+
+fn block_columns(summaries: &[Summary], per_strip: usize) -> Vec<u32> {
+    let steps = summaries.iter().enumerate().flat_map(|(index, tile)| {
+        let first = (index % per_strip * TILE_COLS) as u32;
+        (0..4).filter(move |step| tile.steps() >> step & 1 == 1).map(move |step| first + 16 * step)
+    });
+    steps.collect()
+}

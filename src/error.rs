@@ -1,0 +1,58 @@
+//! The error of the parts that name no framework.
+
+/// Says what came, and what was expected in its place.
+///
+/// It converts with `?` into `candle_core::Error`, which the calls on tensors return themselves.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    message: String,
+}
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub(crate) fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into() }
+    }
+}
+
+#[cfg(feature = "candle")]
+impl From<Error> for candle_core::Error {
+    fn from(error: Error) -> Self {
+        Self::Msg(error.message)
+    }
+}
+
+/// Returns a formatted error, of whichever type the function has.
+macro_rules! fail {
+    ($($message:tt)+) => {
+        return Err($crate::Error::new(format!($($message)+)).into())
+    };
+}
+
+/// Fails unless a condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if let false = $condition {
+            $crate::error::fail!($($message)+)
+        }
+    };
+}
+
+pub(crate) use {ensure, fail};
+
+/// `count` copies of `value`, for sizes that come from the user and may not fit in memory.
+pub(crate) fn filled<T: Clone>(value: T, count: usize) -> Result<Vec<T>> {
+    let mut items = reserved(count)?;
+    items.resize(count, value);
+    Ok(items)
+}
+
+/// An empty vector with room for `count` items.
+pub(crate) fn reserved<T>(count: usize) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    let size = size_of::<T>();
+    ensure!(items.try_reserve_exact(count).is_ok(), "no memory for {count} items of {size} bytes");
+    Ok(items)
+}

@@ -1,0 +1,53 @@
+//! Reading and writing files, with errors that name them.
+
+use candle_core::{Error, Result};
+use std::fmt::Display;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+use tempfile::NamedTempFile;
+
+/// Puts a path before an error.
+pub fn at<E: Display>(path: &Path) -> impl Fn(E) -> Error {
+    move |error| Error::Msg(format!("{path:?}: {error}"))
+}
+
+/// UTF-8 text, without the byte order mark and the carriage returns that Windows may add.
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).map_err(at(path))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).map_err(at(path))
+}
+
+pub fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// A whole file under a temporary name. Dropping it removes it.
+pub struct Draft(NamedTempFile, PathBuf);
+
+impl Draft {
+    pub fn write(
+        path: &Path,
+        fill: impl FnOnce(&mut BufWriter<&std::fs::File>) -> Result<()>,
+    ) -> Result<Self> {
+        // A file that is created this way has the user's usual permissions.
+        let create = |name: &Path| std::fs::File::create_new(name);
+        let file = tempfile::Builder::new()
+            .suffix(".partial")
+            .make_in(parent_of(path), create)
+            .map_err(at(path))?;
+        let mut writer = BufWriter::with_capacity(1 << 20, file.as_file());
+        fill(&mut writer).map_err(at(path))?;
+        writer.flush().and_then(|()| file.as_file().sync_all()).map_err(at(path))?;
+        drop(writer);
+        Ok(Self(file, path.into()))
+    }
+
+    /// Gives it its name, in place of any file that had it.
+    pub fn publish(self) -> Result<()> {
+        self.0.persist(&self.1).map(drop).map_err(at(&self.1))
+    }
+}

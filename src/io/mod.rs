@@ -1,0 +1,18 @@
+//! Checkpoints and matrix files. `docs/formats.md` describes them.
+
+mod checkpoint;
+mod destination;
+pub(crate) mod files;
+mod inventory;
+mod market;
+mod matrix;
+mod npy;
+mod npz;
+mod raw;
+mod shard;
+mod writer;
+
+pub use checkpoint::Checkpoint;
+pub use inventory::StoredLayer;
+pub use matrix::Arrays;
+pub use writer::CheckpointWriter;

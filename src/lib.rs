@@ -1,0 +1,47 @@
+//! Sparse layers for Candle: a pruned model that is smaller and faster, on the CPU and on CUDA.
+//!
+//! - [`SparseLinear`] replaces `candle_nn::Linear`, and [`SparseMatrix`] is its weight.
+//! - [`Pattern`] says which weights may go.
+//! - [`nn`] and [`pruned`] prune a whole model as it loads, with one changed import.
+//! - [`SparseActivations`] holds each token's largest entries, and [`SparseInputLinear`] skips the rest.
+//! - [`TrainableSparseLinear`] fine-tunes a pruned layer.
+//! - [`calibrate`] prunes with sample inputs, which loses far less than magnitude does.
+//! - [`io`] reads checkpoints and matrix files, and [`models`] has transformers to run.
+#![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+#![cfg_attr(not(feature = "candle"), allow(dead_code, unused_imports))]
+
+mod element;
+mod error;
+mod pattern;
+
+mod cpu;
+mod format;
+mod prune;
+
+#[cfg(feature = "candle")]
+pub mod calibrate;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "candle")]
+pub mod io;
+#[cfg(feature = "candle")]
+pub mod models;
+#[cfg(feature = "candle")]
+pub mod nn;
+#[cfg(feature = "candle")]
+mod ops;
+#[cfg(feature = "candle")]
+#[doc(hidden)]
+pub mod tuning;
+
+pub use error::Error;
+pub use pattern::Pattern;
+pub use prune::{BlockStats, CubicSchedule};
+#[cfg(feature = "candle")]
+pub use {
+    nn::request::pruned,
+    nn::sparse_input::SparseInputLinear,
+    nn::sparse_linear::SparseLinear,
+    nn::trainable::TrainableSparseLinear,
+    ops::{SparseActivations, SparseMatrix},
+};

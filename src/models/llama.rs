@@ -1,0 +1,229 @@
+//! The decoder of Llama, Mistral, Qwen2 and Qwen3.
+
+use super::attention::{Attention, Cache, Positions};
+use super::config::{Config, Family, Fields};
+use super::sampler::Sampler;
+use super::sublayer::{self, Layer, Mixer, Norm, Sublayer, rms_norm};
+use super::vocabulary::{Head, Table};
+use crate::error::ensure;
+use candle_core::{D, DType, Device, IndexOp, Result, Tensor};
+use candle_nn::{RmsNorm, VarBuilder};
+
+/// A Llama, Mistral, Qwen2 or Qwen3 decoder. On the CPU, load it as f32.
+#[derive(Debug, Clone)]
+pub struct Llama {
+    config: Fields,
+    embedding: Table,
+    sublayers: Vec<Sublayer>,
+    norm: RmsNorm,
+    head: Head,
+    device: Device,
+}
+
+impl Llama {
+    /// Loads the layers one after another, each as its builder asks.
+    ///
+    /// # Errors
+    /// If the config is an encoder's, or a tensor is missing or has another shape.
+    pub fn load(vb: VarBuilder, config: &Config) -> Result<Self> {
+        ensure!(
+            config.is_decoder(),
+            "a BERT model: expected a decoder (llama, mistral, qwen2 or qwen3)"
+        );
+        let config = config.0.clone();
+        let embedding = load_embedding(&vb, &config)?;
+        let sublayers =
+            (0..2 * config.num_hidden_layers).map(|index| load_sublayer(&vb, &config, index));
+        Ok(Self {
+            sublayers: sublayers.collect::<Result<_>>()?,
+            norm: load_final_norm(&vb, &config)?,
+            head: Head::load(&embedding, config.tie_word_embeddings, vb.pp("lm_head"))?,
+            device: vb.device().clone(),
+            embedding,
+            config,
+        })
+    }
+
+    /// The logits after every token. The tokens follow those in the cache, and join them.
+    ///
+    /// # Shapes
+    /// `[batch, tokens]` gives `[batch, tokens, vocabulary]` in f32.
+    ///
+    /// # Errors
+    /// If a token is not in the vocabulary, or the model's context is full.
+    pub fn forward(&self, tokens: &Tensor, cache: &mut Cache) -> Result<Tensor> {
+        let hidden = self.hidden(tokens, cache)?;
+        let (batch, count, _) = hidden.dims3()?;
+        self.head.logits(&hidden.flatten_to(1)?)?.reshape((batch, count, ()))
+    }
+
+    /// As [`forward`](Self::forward), for the last token only: `[batch, vocabulary]`.
+    pub fn next_logits(&self, tokens: &Tensor, cache: &mut Cache) -> Result<Tensor> {
+        let hidden = self.hidden(tokens, cache)?;
+        self.head.logits(&hidden.i((.., hidden.dim(1)? - 1))?.contiguous()?)
+    }
+
+    /// As [`forward`](Self::forward), before the head: `[batch, tokens, hidden]`.
+    pub fn hidden(&self, tokens: &Tensor, cache: &mut Cache) -> Result<Tensor> {
+        let mut stream = self.embedding.look_up(tokens)?;
+        let range = cache.positions..cache.positions + tokens.dim(1)?;
+        let positions = positions(&self.config, range.clone(), stream.dtype(), &self.device)?;
+        cache.layers.resize_with(self.sublayers.len(), Default::default);
+        for (sublayer, cache) in self.sublayers.iter().zip(&mut cache.layers) {
+            stream = sublayer.forward(&stream, &positions, Some(cache))?;
+        }
+        cache.positions = range.end;
+        rms_norm(&self.norm, &stream)
+    }
+
+    /// The tokens that follow a prompt, until the model ends its text or its context is full.
+    pub fn generate(
+        &self,
+        prompt: &[u32],
+        mut sampler: Sampler,
+    ) -> impl Iterator<Item = Result<u32>> + use<'_> {
+        let (mut cache, mut pending) = (Cache::default(), Some(prompt.to_vec()));
+        std::iter::from_fn(move || {
+            let tokens =
+                Tensor::new(pending.take()?, &self.device).and_then(|tokens| tokens.unsqueeze(0));
+            let next = tokens
+                .and_then(|tokens| sampler.sample(&self.next_logits(&tokens, &mut cache)?.get(0)?));
+            match next {
+                Ok(token) if self.config.is_end(token) => return None,
+                Ok(token) if cache.positions < self.config.max_position_embeddings => {
+                    pending = Some(vec![token])
+                }
+                _ => {}
+            }
+            Some(next)
+        })
+    }
+
+    /// Texts that the model writes from nothing, `[count, length]`, for calibration. One that ends is
+    /// followed by the next. `progress` gets the number of tokens that each step adds.
+    ///
+    /// # Errors
+    /// If a size is 0, or `length` is above the model's context.
+    pub fn write_texts(
+        &self,
+        count: usize,
+        length: usize,
+        sampler: &mut Sampler,
+        mut progress: impl FnMut(usize),
+    ) -> Result<Tensor> {
+        /// More texts at once would be faster, but their cache would outgrow a small model.
+        const TOGETHER: usize = 16;
+        let most = self.config.max_position_embeddings;
+        ensure!(
+            count > 0 && (1..=most).contains(&length),
+            "{count} texts of {length} tokens: expected at least one, of 1 to {most}"
+        );
+        let mut texts = Vec::new();
+        for first in (0..count).step_by(TOGETHER) {
+            let (mut cache, mut steps) = (Cache::default(), Vec::new());
+            let mut last = Tensor::new(
+                vec![self.config.first_token(); TOGETHER.min(count - first)],
+                &self.device,
+            )?
+            .unsqueeze(1)?;
+            for _ in 0..length {
+                let logits = self.next_logits(&last, &mut cache)?;
+                let next = (0..logits.dim(0)?)
+                    .map(|text| sampler.sample(&logits.get(text)?))
+                    .collect::<Result<Vec<_>>>()?;
+                progress(next.len());
+                last = Tensor::new(next, &self.device)?.unsqueeze(1)?;
+                steps.push(last.clone());
+            }
+            texts.push(Tensor::cat(&steps, 1)?);
+        }
+        Tensor::cat(&texts, 0)
+    }
+
+    /// The mean negative log-likelihood of each token after the first, given those before it. Its
+    /// exponential is the perplexity.
+    ///
+    /// # Errors
+    /// For fewer than two tokens, and as for [`forward`](Self::forward).
+    pub fn loss(&self, tokens: &[u32]) -> Result<f64> {
+        const PIECE: usize = 256;
+        ensure!(tokens.len() >= 2, "a text of {} tokens: expected at least 2", tokens.len());
+        let hidden =
+            self.hidden(&Tensor::new(tokens, &self.device)?.unsqueeze(0)?, &mut Cache::default())?;
+        let mut total = 0.0;
+        for (index, targets) in tokens[1..].chunks(PIECE).enumerate() {
+            let logits =
+                self.head.logits(&hidden.get(0)?.narrow(0, index * PIECE, targets.len())?)?;
+            let targets = Tensor::new(targets, &self.device)?.unsqueeze(1)?;
+            let losses =
+                (logits.log_sum_exp(D::Minus1)? - logits.gather(&targets, 1)?.squeeze(1)?)?;
+            total += losses.to_vec1::<f32>()?.into_iter().map(f64::from).sum::<f64>();
+        }
+        Ok(total / (tokens.len() - 1) as f64)
+    }
+
+    /// The bytes of its linear layers, its embedding and its head.
+    pub fn size_in_bytes(&self) -> usize {
+        sublayer::size_in_bytes(&self.sublayers)
+            + self.embedding.size_in_bytes()
+            + self.head.size_in_bytes()
+    }
+}
+
+pub(super) fn load_embedding(vb: &VarBuilder, config: &Fields) -> Result<Table> {
+    Table::load((config.vocab_size, config.hidden_size), &vb.pp("model.embed_tokens"))
+}
+
+pub(super) fn load_final_norm(vb: &VarBuilder, config: &Fields) -> Result<RmsNorm> {
+    candle_nn::rms_norm(config.hidden_size, config.epsilon(), vb.pp("model.norm"))
+}
+
+pub(super) fn positions(
+    config: &Fields,
+    range: std::ops::Range<usize>,
+    dtype: DType,
+    device: &Device,
+) -> Result<Positions> {
+    let (end, most) = (range.end, config.max_position_embeddings);
+    ensure!(end <= most, "{end} positions: expected at most {most}, the model's context");
+    let windows = (0..config.num_hidden_layers).map(|block| config.window(block));
+    Positions::causal(range, &config.rope_frequencies(), windows, dtype, device)
+}
+
+/// Even indices are a block's attention, and odd ones its MLP.
+pub(super) fn load_sublayer(vb: &VarBuilder, config: &Fields, index: usize) -> Result<Sublayer> {
+    let (block, hidden) = (vb.pp(format!("model.layers.{}", index / 2)), config.hidden_size);
+    let norm = |size, vb| candle_nn::rms_norm(size, config.epsilon(), vb);
+    if index % 2 == 1 {
+        let (mlp, wide, bias) = (block.pp("mlp"), config.intermediate_size, config.mlp_bias);
+        let reader = |name| Layer::load(hidden, wide, bias, mlp.pp(name));
+        return Ok(Sublayer {
+            norm: Norm::Before(norm(hidden, block.pp("post_attention_layernorm"))?),
+            readers: vec![reader("gate_proj")?, reader("up_proj")?],
+            mixer: Mixer::Activation(config.activation()),
+            writer: Layer::load(wide, hidden, bias, mlp.pp("down_proj"))?,
+        });
+    }
+    let (attention, head_size) = (block.pp("self_attn"), config.head_size());
+    let (queries, keys) = (config.num_attention_heads * head_size, config.key_heads() * head_size);
+    let bias = config.attention_bias || config.model_type == Family::Qwen2;
+    let reader = |name, outputs| Layer::load(hidden, outputs, bias, attention.pp(name));
+    let norms = match config.model_type {
+        Family::Qwen3 => Some([
+            norm(head_size, attention.pp("q_norm"))?,
+            norm(head_size, attention.pp("k_norm"))?,
+        ]),
+        _ => None,
+    };
+    Ok(Sublayer {
+        norm: Norm::Before(norm(hidden, block.pp("input_layernorm"))?),
+        readers: vec![reader("q_proj", queries)?, reader("k_proj", keys)?, reader("v_proj", keys)?],
+        mixer: Mixer::Attention(Attention { head_size, window: config.window(index / 2), norms }),
+        writer: Layer::load(
+            queries,
+            hidden,
+            bias && config.model_type != Family::Qwen2,
+            attention.pp("o_proj"),
+        )?,
+    })
+}

@@ -1,0 +1,18 @@
+//! Transformers that are built on the swap of [`nn`](crate::nn), so that any layer may be sparse.
+
+mod attention;
+mod bert;
+mod config;
+mod llama;
+mod pruning;
+mod sampler;
+mod streams;
+mod sublayer;
+mod vocabulary;
+
+pub use attention::Cache;
+pub use bert::Bert;
+pub use config::Config;
+pub use llama::Llama;
+pub use pruning::Pruner;
+pub use sampler::Sampler;

@@ -1,0 +1,172 @@
+//! The calibration tokens on their way through a model that is pruned as they go.
+
+use super::attention::Positions;
+use super::config::Config;
+use super::pruning::Job;
+use super::sublayer::{Layer, Sublayer};
+use super::{bert, llama};
+use crate::SparseLinear;
+use crate::calibrate::algebra::{Sum, gram, product};
+use crate::calibrate::{Problem, output_error};
+use crate::error::ensure;
+use crate::nn::{Linear, in_layer};
+use crate::ops::mask::check_matrix;
+use candle_core::{D, DType, Module, Result, Tensor};
+use candle_nn::{RmsNorm, VarBuilder};
+
+/// How many tokens go through a layer together, unless one window has more.
+const PIECE_TOKENS: usize = 1024;
+
+/// The residual stream before the next sublayer, in pieces of `[windows, tokens, hidden]`.
+pub struct Streams {
+    pruned: Vec<Tensor>,
+    /// That of the dense model, if layers are fitted to it.
+    dense: Option<Vec<Tensor>>,
+    positions: Positions,
+}
+
+fn rows(x: &Tensor) -> Result<Tensor> {
+    x.flatten_to(D::Minus2)
+}
+
+impl Streams {
+    pub fn embed(
+        vb: &VarBuilder,
+        config: &Config,
+        windows: &Tensor,
+        follows_dense: bool,
+    ) -> Result<Self> {
+        let is_valid = windows.rank() == 2 && windows.elem_count() > 0;
+        ensure!(
+            is_valid,
+            "calibration tokens of shape {:?}: expected [windows, tokens]",
+            windows.dims()
+        );
+        let (count, tokens) = windows.dims2()?;
+        let step = (PIECE_TOKENS / tokens).max(1);
+        let pieces =
+            (0..count).step_by(step).map(|first| windows.narrow(0, first, step.min(count - first)));
+        let (pruned, positions): (Result<Vec<_>>, _) = if config.is_decoder() {
+            let positions = llama::positions(&config.0, 0..tokens, DType::F32, vb.device())?;
+            let table = llama::load_embedding(vb, &config.0)?;
+            (pieces.map(|piece| table.look_up(&piece?)).collect(), positions)
+        } else {
+            let tables = bert::Embeddings::load(vb, &config.0)?;
+            (
+                pieces
+                    .map(|piece| {
+                        piece.and_then(|piece| tables.look_up(&piece, &piece.zeros_like()?))
+                    })
+                    .collect(),
+                Positions::default(),
+            )
+        };
+        let pruned = pruned?;
+        Ok(Self { dense: follows_dense.then(|| pruned.clone()), pruned, positions })
+    }
+
+    /// Prunes a dense sublayer's chosen layers, and moves the streams past it.
+    pub fn prune_sublayer(&mut self, original: Sublayer, job: &mut Job) -> Result<()> {
+        let mut sublayer = original.clone();
+        self.prune_readers(&mut sublayer.readers, |stream| original.input(stream), job)?;
+        let mix = |sublayer: &Sublayer, stream: &Tensor| {
+            sublayer.mix(&sublayer.read(&sublayer.input(stream)?)?, &self.positions, None)
+        };
+        let mixed =
+            self.pruned.iter().map(|stream| mix(&sublayer, stream)).collect::<Result<Vec<_>>>()?;
+        let is_chosen = job.pending.contains_key(&sublayer.writer.name);
+        let (mut squares, mut cross) = (Sum::default(), Sum::default());
+        for (piece, mixed) in mixed.iter().enumerate() {
+            let mut x = rows(mixed)?;
+            if let Some(dense) = &mut self.dense {
+                let sum = (original.writer.linear.forward(&mix(&original, &dense[piece])?)?
+                    + &dense[piece])?;
+                // The writer aims at the dense stream, so that it also mends what earlier layers lost.
+                let mut wanted = rows(&(&sum - &self.pruned[piece])?)?;
+                if let Some(bias) = original.writer.linear.bias() {
+                    wanted = wanted.broadcast_sub(bias)?;
+                }
+                // The next norm divides an error by its token's size, and a few tokens are huge.
+                let importance = (rows(&sum)?.sqr()?.mean_keepdim(1)? + 1e-12)?.sqrt()?.recip()?;
+                x = x.broadcast_mul(&importance)?;
+                if is_chosen {
+                    cross.add(product(&wanted.broadcast_mul(&importance)?.t()?, &x)?)?;
+                }
+                dense[piece] = original.finish(sum)?;
+            }
+            if is_chosen {
+                squares.add(gram(&x)?)?;
+            }
+        }
+        prune_layers(vec![&mut sublayer.writer], squares, |_| Ok(cross.0.clone()), job)?;
+        for (stream, mixed) in self.pruned.iter_mut().zip(&mixed) {
+            *stream = sublayer.finish((sublayer.writer.linear.forward(mixed)? + &*stream)?)?;
+        }
+        Ok(())
+    }
+
+    pub fn prune_head(
+        &self,
+        name: &str,
+        norm: &RmsNorm,
+        weight: Tensor,
+        job: &mut Job,
+    ) -> Result<()> {
+        let head = Layer { name: name.into(), linear: Linear::new(weight, None) };
+        self.prune_readers(&mut [head], |stream| norm.forward(stream), job)
+    }
+
+    /// For layers that all take `input` of the stream.
+    fn prune_readers(
+        &self,
+        readers: &mut [Layer],
+        input: impl Fn(&Tensor) -> Result<Tensor>,
+        job: &mut Job,
+    ) -> Result<()> {
+        let chosen: Vec<_> =
+            readers.iter_mut().filter(|layer| job.pending.contains_key(&layer.name)).collect();
+        // Since the dense outputs are the dense inputs times a weight, one product serves all readers.
+        let (mut squares, mut overlap) = (Sum::default(), Sum::default());
+        for (piece, stream) in self.pruned.iter().enumerate().filter(|_| !chosen.is_empty()) {
+            let x = rows(&input(stream)?)?;
+            squares.add(gram(&x)?)?;
+            if let Some(dense) = &self.dense {
+                overlap.add(product(&rows(&input(&dense[piece])?)?.t()?, &x)?)?;
+            }
+        }
+        prune_layers(
+            chosen,
+            squares,
+            |weight| overlap.0.as_ref().map(|overlap| product(weight, overlap)).transpose(),
+            job,
+        )
+    }
+}
+
+/// Replaces dense layers that share an input by pruned ones, unless there are no samples.
+fn prune_layers(
+    layers: Vec<&mut Layer>,
+    squares: Sum,
+    cross_of: impl Fn(&Tensor) -> Result<Option<Tensor>>,
+    job: &mut Job,
+) -> Result<()> {
+    let Some(gram) = squares.0 else { return Ok(()) };
+    let problem = |layer: &&mut Layer| {
+        let weight =
+            layer.linear.as_dense().expect("calibration loads every layer dense").weight().clone();
+        check_matrix("weights", &weight).map_err(in_layer(&layer.name))?;
+        Ok(Problem { cross: cross_of(&weight)?, weight, dtype: job.pending[&layer.name] })
+    };
+    let problems = layers.iter().map(problem).collect::<Result<Vec<_>>>()?;
+    let pruned =
+        job.method.prune(&gram, &problems, &job.pattern).map_err(in_layer(&layers[0].name))?;
+    for ((layer, problem), weight) in layers.into_iter().zip(&problems).zip(pruned) {
+        let error = output_error(&problem.weight, &weight, Some(&gram))?;
+        let runnable =
+            if gram.device().is_cpu() { weight.clone() } else { weight.to_dtype(DType::F32)? };
+        layer.linear = SparseLinear::new(runnable, layer.linear.bias().cloned())?.into();
+        job.pending.remove(&layer.name);
+        (job.sink)(&layer.name, weight, error)?;
+    }
+    Ok(())
+}

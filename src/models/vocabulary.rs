@@ -1,0 +1,89 @@
+//! The two ends of a model: tokens to vectors, and vectors to logits.
+
+use crate::error::ensure;
+use crate::nn::request::{PATTERN, STORED_DTYPE, request};
+use crate::nn::{Linear, bytes_of, linear_no_bias};
+use crate::ops::widening;
+use candle_core::{DType, Module, Result, Tensor};
+use candle_nn::VarBuilder;
+
+/// A `[vocabulary, hidden]` matrix. For f32 on the CPU it stays in the 16 bits of its file, which
+/// loses nothing: in a small model it is a large part of what each decode step reads.
+#[derive(Debug, Clone)]
+pub(super) struct Table {
+    values: Tensor,
+    dtype: DType,
+}
+
+impl Table {
+    pub fn load(dims: (usize, usize), vb: &VarBuilder) -> Result<Self> {
+        let can_widen = vb.device().is_cpu() && vb.dtype() == DType::F32;
+        let held = match request(vb, STORED_DTYPE)?.as_deref() {
+            Some("bf16") if can_widen => DType::BF16,
+            Some("f16") if can_widen => DType::F16,
+            _ => vb.dtype(),
+        };
+        let init = candle_nn::Init::Randn { mean: 0.0, stdev: 1.0 };
+        Ok(Self { values: vb.get_with_hints_dtype(dims, "weight", init, held)?, dtype: vb.dtype() })
+    }
+
+    /// `[batch, tokens]` gives `[batch, tokens, hidden]`.
+    pub fn look_up(&self, tokens: &Tensor) -> Result<Tensor> {
+        let (batch, count) = tokens.dims2()?;
+        ensure!(batch * count > 0, "tokens of shape {:?}: expected at least one", tokens.dims());
+        // On CUDA an index out of range would end the context, and not give an error.
+        let (ids, size) = (tokens.flatten_all()?.to_dtype(DType::U32)?, self.values.dim(0)?);
+        let highest = ids.to_vec1::<u32>()?.into_iter().max().unwrap_or(0);
+        ensure!((highest as usize) < size, "token {highest}: expected one below {size}");
+        self.values.index_select(&ids, 0)?.to_dtype(self.dtype)?.reshape((batch, count, ()))
+    }
+
+    pub fn size_in_bytes(&self) -> usize {
+        bytes_of(&self.values)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum Head {
+    Tied(Table),
+    Own(Table),
+    Layer(Linear),
+}
+
+impl Head {
+    /// A tied head that is to be pruned gets a copy of its own, so that the embedding stays whole.
+    pub fn load(embedding: &Table, is_tied: bool, vb: VarBuilder) -> Result<Self> {
+        let (vocabulary, hidden) = embedding.values.dims2()?;
+        let is_compressed =
+            crate::nn::stored::Form::of("weight", |name| vb.contains_tensor(name)).is_some();
+        Ok(match (request(&vb, PATTERN)?, is_compressed, is_tied) {
+            (None, false, true) => Self::Tied(embedding.clone()),
+            (None, false, false) => Self::Own(Table::load((vocabulary, hidden), &vb)?),
+            (Some(pattern), false, true) => {
+                let dense = candle_nn::Linear::new(embedding.values.clone(), None);
+                Self::Layer(crate::SparseLinear::prune(&dense, &pattern.parse()?)?.into())
+            }
+            _ => Self::Layer(linear_no_bias(hidden, vocabulary, vb)?),
+        })
+    }
+
+    /// `[tokens, hidden]` gives `[tokens, vocabulary]` in f32.
+    pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
+        let logits = match self {
+            Self::Layer(layer) => layer.forward(x),
+            Self::Tied(table) | Self::Own(table) if table.values.dtype() != x.dtype() => {
+                widening::multiply(x, &table.values)
+            }
+            Self::Tied(table) | Self::Own(table) => x.matmul(&table.values.t()?),
+        };
+        logits?.to_dtype(DType::F32)
+    }
+
+    pub fn size_in_bytes(&self) -> usize {
+        match self {
+            Self::Tied(_) => 0,
+            Self::Own(table) => table.size_in_bytes(),
+            Self::Layer(layer) => layer.size_in_bytes(),
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! The layer of the one-import swap, and its constructors.
+
+use super::request::{INPUT_RATIO, PATTERN, request};
+use super::{SparseInputLinear, SparseLinear, stored};
+use crate::Pattern;
+use candle_core::{Module, Result, Tensor};
+use candle_nn::VarBuilder;
+
+/// A linear layer that is sparse where its builder asked for that, and dense otherwise.
+///
+/// # Shapes
+/// `[.., inputs]` gives `[.., outputs]`.
+#[derive(Debug, Clone)]
+pub struct Linear(Kind);
+
+#[derive(Debug, Clone)]
+enum Kind {
+    Dense(candle_nn::Linear),
+    Sparse(SparseLinear),
+    SparseInput(SparseInputLinear),
+}
+
+impl Linear {
+    /// A dense layer, as `candle_nn::Linear::new` makes.
+    pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
+        candle_nn::Linear::new(weight, bias).into()
+    }
+
+    /// The same as [`new`](Self::new), under the name that candle-transformers' models call.
+    pub fn from_weights(weight: Tensor, bias: Option<Tensor>) -> Self {
+        Self::new(weight, bias)
+    }
+
+    /// The layer, if it is sparse.
+    pub fn as_sparse(&self) -> Option<&SparseLinear> {
+        if let Kind::Sparse(layer) = &self.0 { Some(layer) } else { None }
+    }
+
+    /// The layer, if it is dense.
+    pub fn as_dense(&self) -> Option<&candle_nn::Linear> {
+        if let Kind::Dense(layer) = &self.0 { Some(layer) } else { None }
+    }
+
+    /// The bias, `[outputs]`.
+    pub fn bias(&self) -> Option<&Tensor> {
+        match &self.0 {
+            Kind::Dense(layer) => layer.bias(),
+            Kind::Sparse(layer) => layer.bias(),
+            Kind::SparseInput(layer) => layer.bias(),
+        }
+    }
+
+    /// The bytes that the weight and the bias hold.
+    pub fn size_in_bytes(&self) -> usize {
+        let weight = match &self.0 {
+            Kind::Dense(layer) => bytes_of(layer.weight()),
+            Kind::Sparse(layer) => layer.weight().size_in_bytes(),
+            Kind::SparseInput(layer) => layer.weight_bytes(),
+        };
+        weight + self.bias().map_or(0, bytes_of)
+    }
+}
+
+pub(crate) fn bytes_of(tensor: &Tensor) -> usize {
+    tensor.elem_count() * tensor.dtype().size_in_bytes()
+}
+
+impl From<candle_nn::Linear> for Linear {
+    fn from(layer: candle_nn::Linear) -> Self {
+        Self(Kind::Dense(layer))
+    }
+}
+
+impl From<SparseLinear> for Linear {
+    fn from(layer: SparseLinear) -> Self {
+        Self(Kind::Sparse(layer))
+    }
+}
+
+impl From<SparseInputLinear> for Linear {
+    fn from(layer: SparseInputLinear) -> Self {
+        Self(Kind::SparseInput(layer))
+    }
+}
+
+impl Module for Linear {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        match &self.0 {
+            Kind::Dense(layer) => layer.forward(x),
+            Kind::Sparse(layer) => layer.forward(x),
+            Kind::SparseInput(layer) => layer.forward(x),
+        }
+    }
+}
+
+/// Loads a layer with a bias, as `candle_nn::linear` does. See [`linear_b`].
+pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    linear_b(in_dim, out_dim, true, vb)
+}
+
+/// Loads a layer without a bias, as `candle_nn::linear_no_bias` does. See [`linear_b`].
+pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    linear_b(in_dim, out_dim, false, vb)
+}
+
+/// Loads a layer, as `candle_nn::linear_b` does. It is sparse if [`pruned`](crate::pruned) names it,
+/// or if the checkpoint holds it compressed, in which case no dense copy is made.
+///
+/// # Errors
+/// If a tensor is missing or has another shape, or the weights cannot be pruned. The message names
+/// the layer.
+pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
+    load(in_dim, out_dim, bias, &vb).map_err(in_layer(&vb.prefix()))
+}
+
+fn load(in_dim: usize, out_dim: usize, bias: bool, vb: &VarBuilder) -> Result<Linear> {
+    let pattern = request(vb, PATTERN)?.map(|text| text.parse::<Pattern>()).transpose()?;
+    let ratio = request(vb, INPUT_RATIO)?
+        .map(|text| text.parse::<f64>().map_err(candle_core::Error::msg))
+        .transpose()?;
+    let dense = match stored::layer((out_dim, in_dim), bias, vb)? {
+        Some(stored) if pattern.is_none() && ratio.is_none() => return Ok(stored.into()),
+        Some(stored) => candle_nn::Linear::new(stored.weight().to_dense()?, stored.bias().cloned()),
+        None => candle_nn::linear_b(in_dim, out_dim, bias, vb.clone())?,
+    };
+    Ok(match (pattern, ratio) {
+        (None, None) => dense.into(),
+        (Some(pattern), None) => SparseLinear::prune(&dense, &pattern)?.into(),
+        (None, Some(ratio)) => SparseInputLinear::keep_ratio(&dense, ratio)?.into(),
+        (Some(_), Some(_)) => {
+            crate::error::fail!("both sparse weights and sparse inputs: expected one")
+        }
+    })
+}
+
+/// Puts a layer's name before an error.
+pub(crate) fn in_layer(name: &str) -> impl Fn(candle_core::Error) -> candle_core::Error {
+    move |error| candle_core::Error::Msg(format!("layer {name:?}: {error}"))
+}

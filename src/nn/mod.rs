@@ -1,0 +1,19 @@
+//! The one-import swap: the constructors that Candle models call, giving layers that may be sparse.
+//!
+//! ```diff
+//! -use candle_nn::{linear, linear_b, linear_no_bias, Linear};
+//! +use candle_sparse::nn::{linear, linear_b, linear_no_bias, Linear};
+//! ```
+
+mod linear;
+pub(crate) mod request;
+pub(crate) mod sparse_input;
+pub(crate) mod sparse_linear;
+pub(crate) mod stored;
+pub(crate) mod trainable;
+
+pub use linear::{Linear, linear, linear_b, linear_no_bias};
+pub(crate) use linear::{bytes_of, in_layer};
+pub use request::with_sparse_inputs;
+pub(crate) use sparse_input::SparseInputLinear;
+pub(crate) use sparse_linear::SparseLinear;

@@ -1,0 +1,95 @@
+//! The one copy of a matrix's values, in the packed layout of its device.
+
+use super::storage::{upload, with_floats};
+use crate::element::Precision;
+use crate::format::{Bitmask, Host};
+use candle_core::{DType, Device, Result, Tensor};
+
+pub enum Held {
+    Cpu(crate::cpu::Matrix),
+    #[cfg(feature = "cuda")]
+    Cuda(Box<crate::cuda::Matrix>),
+    /// On a device without kernels, Candle's own operators take the dense matrix.
+    Plain(Tensor),
+}
+
+impl Held {
+    /// `precision` holds the values exactly.
+    pub fn from_host(host: Host, precision: Precision, device: &Device) -> Result<Self> {
+        Ok(match device {
+            Device::Cpu => Self::Cpu(crate::cpu::Matrix::new(host)),
+            #[cfg(feature = "cuda")]
+            Device::Cuda(device) => {
+                Self::Cuda(crate::cuda::Matrix::upload(device, host, precision)?.into())
+            }
+            _ => Self::Plain(dense_from(host, precision.into(), device)?),
+        })
+    }
+
+    /// The non-zeros of `dense` where `keep`, if there is one, is not zero, and how many they are.
+    pub fn from_dense(dense: &Tensor, keep: Option<&Tensor>) -> Result<(Self, usize)> {
+        #[cfg(feature = "cuda")]
+        if dense.device().is_cuda() {
+            use super::storage::{with_input, with_optional_input};
+            let matrix = with_input(dense, |dense| {
+                with_optional_input(keep, |keep| crate::cuda::Matrix::from_dense(dense, keep))
+            })?;
+            let nnz = matrix.nnz;
+            return Ok((Self::Cuda(matrix.into()), nnz));
+        }
+        let host = Host::Bitmask(bitmask_of(dense, keep)?);
+        let nnz = host.values().len();
+        Ok((Self::from_host(host, dense.dtype().try_into()?, dense.device())?, nnz))
+    }
+
+    pub fn to_host(&self) -> Result<Host> {
+        Ok(match self {
+            Self::Cpu(matrix) => Host::Csr(matrix.to_csr()),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(matrix) => Host::Csr(matrix.to_csr()?),
+            Self::Plain(dense) => Host::Bitmask(bitmask_of(dense, None)?),
+        })
+    }
+
+    pub fn to_dense(&self, dtype: DType) -> Result<Tensor> {
+        match self {
+            Self::Cpu(_) => dense_from(self.to_host()?, dtype, &Device::Cpu),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(matrix) => {
+                let storage = candle_core::Storage::Cuda(matrix.to_dense()?);
+                Ok(super::storage::tensor_of(storage, matrix.dims))
+            }
+            Self::Plain(dense) => Ok(dense.clone()),
+        }
+    }
+
+    pub fn size_in_bytes(&self) -> usize {
+        match self {
+            Self::Cpu(matrix) => matrix.size_in_bytes(),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(matrix) => matrix.size_in_bytes(),
+            Self::Plain(dense) => dense.elem_count() * dense.dtype().size_in_bytes(),
+        }
+    }
+
+    /// Whether its kernel takes tokens as the columns of its input and its result.
+    pub fn takes_columns(&self) -> bool {
+        match self {
+            Self::Cpu(matrix) => matrix.takes_columns(),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(matrix) => matrix.takes_columns(),
+            Self::Plain(_) => false,
+        }
+    }
+}
+
+pub fn bitmask_of(dense: &Tensor, keep: Option<&Tensor>) -> Result<Bitmask> {
+    let keep = keep.map(|keep| keep.flatten_all()?.to_vec1::<u8>()).transpose()?;
+    with_floats(dense, |values| Ok(Bitmask::from_dense(values, dense.dims2()?, keep.as_deref())?))
+}
+
+fn dense_from(host: Host, dtype: DType, device: &Device) -> Result<Tensor> {
+    let dims = host.dims();
+    crate::format::check_dense_dims(dims)?;
+    upload(host.into_csr().to_dense()?, dims, dtype, device)
+}

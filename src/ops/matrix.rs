@@ -1,0 +1,238 @@
+//! The sparse matrix: how it is made, inspected and converted.
+
+use super::held::Held;
+use super::mask::{check_matrix, mask};
+use super::storage::{check_device, place};
+use crate::element::Precision;
+use crate::error::ensure;
+use crate::format::{Bitmask, Csr, Host, check_dense_dims};
+use crate::pattern::Pattern;
+use crate::prune::{BlockCounter, BlockStats, Ranking, random_weights};
+use candle_core::{DType, Device, Result, Tensor};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+/// A matrix of f32, f16 or bf16 that holds only its non-zeros, packed for the kernels of its device.
+///
+/// It never changes, and clones share their memory. It is a constant: gradients flow through it to
+/// the other operand, and not back to the tensor that it was made from.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+/// use candle_sparse::{Pattern, SparseMatrix};
+///
+/// let weight = Tensor::new(&[[1f32, -4., 3., 2.]], &Device::Cpu)?;
+/// let pruned = SparseMatrix::prune(&weight, &Pattern::n_of_m(2, 4)?)?;
+/// assert_eq!(pruned.to_dense()?.to_vec2::<f32>()?, [[0., -4., 3., 0.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct SparseMatrix(Arc<Inner>);
+
+struct Inner {
+    held: Held,
+    dims: (usize, usize),
+    nnz: usize,
+    precision: Precision,
+    device: Device,
+    /// Built by the first backward pass.
+    transpose: OnceLock<SparseMatrix>,
+}
+
+impl SparseMatrix {
+    /// Keeps the weights of the largest magnitude that the pattern allows.
+    ///
+    /// # Shapes
+    /// `weight` is `[outputs, inputs]`, as in `candle_nn::Linear`.
+    ///
+    /// # Errors
+    /// Unless `weight` is a matrix of finite f32, f16 or bf16, with fewer than 2³¹ elements.
+    pub fn prune(weight: &Tensor, pattern: &Pattern) -> Result<Self> {
+        let weight = super::storage::contiguous(&weight.detach())?;
+        check_matrix("weights", &weight)?;
+        Self::masked(&weight, Some(&mask(&weight, Ranking::Magnitude, pattern)?))
+    }
+
+    /// Keeps the weights with the highest scores, which may be negative. A block's score is the
+    /// mean of its weights' scores. Scores of another type than f16 or bf16 are compared as f32.
+    ///
+    /// # Shapes
+    /// `weight` and `scores` are both `[outputs, inputs]`.
+    ///
+    /// # Errors
+    /// As for [`prune`](Self::prune), and if the scores differ in shape or device or are not finite.
+    pub fn prune_by(weight: &Tensor, scores: &Tensor, pattern: &Pattern) -> Result<Self> {
+        check_matrix("weights", weight)?;
+        let (got, expected) = (scores.dims(), weight.dims());
+        ensure!(got == expected, "scores of shape {got:?}: expected {expected:?}, as the weights");
+        check_device("scores", scores, weight.device())?;
+        let is_float = Precision::try_from(scores.dtype()).is_ok();
+        let scores = if is_float { scores.clone() } else { scores.to_dtype(DType::F32)? };
+        check_matrix("scores", &scores)?;
+        Self::masked(weight, Some(&mask(&scores, Ranking::Signed, pattern)?))
+    }
+
+    /// Keeps the non-zeros of a matrix that is already pruned. 2:4 and blocks are detected.
+    ///
+    /// # Errors
+    /// As for [`prune`](Self::prune).
+    pub fn from_dense(weight: &Tensor) -> Result<Self> {
+        check_matrix("weights", weight)?;
+        Self::masked(weight, None)
+    }
+
+    /// A matrix with exactly the pattern's zeros, at random places, and the other values drawn
+    /// evenly from a range. A seed gives the same matrix on every device.
+    ///
+    /// # Errors
+    /// If the range holds no non-zero number of `dtype`, or there are 2³¹ elements or more.
+    pub fn random(
+        dims: (usize, usize),
+        pattern: &Pattern,
+        values: Range<f64>,
+        seed: u64,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Self> {
+        check_dense_dims(dims)?;
+        let dense = random_weights(dims, pattern, values, dtype.try_into()?, seed)?;
+        Self::from_host(Host::Bitmask(Bitmask::from_dense(&dense, dims, None)?), dtype, device)
+    }
+
+    fn masked(weight: &Tensor, keep: Option<&Tensor>) -> Result<Self> {
+        let (held, nnz) = Held::from_dense(weight, keep)?;
+        Ok(Self::new(held, weight.dims2()?, nnz, weight.dtype().try_into()?, weight.device()))
+    }
+
+    /// Rounds the values to `dtype`.
+    pub(crate) fn from_host(host: Host, dtype: DType, device: &Device) -> Result<Self> {
+        let precision = dtype.try_into()?;
+        let host = host.rounded(precision)?;
+        let (dims, nnz) = (host.dims(), host.values().len());
+        Ok(Self::new(Held::from_host(host, precision, device)?, dims, nnz, precision, device))
+    }
+
+    fn new(
+        held: Held,
+        dims: (usize, usize),
+        nnz: usize,
+        precision: Precision,
+        device: &Device,
+    ) -> Self {
+        let (device, transpose) = (device.clone(), OnceLock::new());
+        Self(Arc::new(Inner { held, dims, nnz, precision, device, transpose }))
+    }
+
+    /// Rows and columns: outputs and inputs, for a layer's weight.
+    pub fn dims(&self) -> (usize, usize) {
+        self.0.dims
+    }
+
+    /// How many values are not zero.
+    pub fn nnz(&self) -> usize {
+        self.0.nnz
+    }
+
+    /// The type of its values.
+    pub fn dtype(&self) -> DType {
+        self.0.precision.into()
+    }
+
+    /// Where it is held.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The bytes that it holds on its device, with the transpose if a backward pass built one.
+    pub fn size_in_bytes(&self) -> usize {
+        self.0.held.size_in_bytes() + self.0.transpose.get().map_or(0, Self::size_in_bytes)
+    }
+
+    /// Counts what blocks of `outputs × inputs` would store.
+    ///
+    /// # Errors
+    /// If a side is 0.
+    pub fn block_stats(&self, outputs: usize, inputs: usize) -> Result<BlockStats> {
+        let (counter, rows) = (BlockCounter::new(self.dims(), (outputs, inputs))?, self.rows()?);
+        Ok(counter.count(|row| rows.row(row).0))
+    }
+
+    /// The pattern that its zeros follow: N:M in groups of 4, 8 or 16, blocks of a common size, or
+    /// else unstructured.
+    pub fn detect_pattern(&self) -> Result<Pattern> {
+        Ok(crate::prune::detect_pattern(&self.rows()?)?)
+    }
+
+    /// The matrix with its zeros, on its device.
+    ///
+    /// # Errors
+    /// If it has 2³¹ elements or more.
+    pub fn to_dense(&self) -> Result<Tensor> {
+        check_dense_dims(self.dims())?;
+        self.0.held.to_dense(self.dtype())
+    }
+
+    /// The matrix packed for another device.
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        if self.device().same_device(device) {
+            return Ok(self.clone());
+        }
+        Self::from_host(self.0.held.to_host()?, self.dtype(), device)
+    }
+
+    /// The values rounded to another type. Those that become zero are dropped.
+    ///
+    /// # Errors
+    /// If `dtype` is not f32, f16 or bf16, or a value is too large for it.
+    pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype() {
+            return Ok(self.clone());
+        }
+        Self::from_host(self.0.held.to_host()?, dtype, self.device())
+    }
+
+    /// The transpose, packed anew.
+    pub fn t(&self) -> Result<Self> {
+        match self.0.transpose.get() {
+            Some(transpose) => Ok(transpose.clone()),
+            None => self.with_rows(self.rows()?.transpose()?),
+        }
+    }
+
+    /// `len` rows (`dim` 0) or columns (`dim` 1) from `start`, packed anew.
+    ///
+    /// # Errors
+    /// If they are not all inside the matrix.
+    pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Result<Self> {
+        self.with_rows(self.rows()?.narrow(dim, start, len)?)
+    }
+
+    pub(crate) fn rows(&self) -> Result<Csr> {
+        Ok(self.0.held.to_host()?.into_csr())
+    }
+
+    fn with_rows(&self, rows: Csr) -> Result<Self> {
+        Self::from_host(Host::Csr(rows), self.dtype(), self.device())
+    }
+
+    pub(crate) fn held(&self) -> &Held {
+        &self.0.held
+    }
+
+    /// The transpose, which the matrix keeps from now on.
+    pub(super) fn kept_transpose(&self) -> Result<&Self> {
+        let transpose = self.t()?;
+        Ok(self.0.transpose.get_or_init(|| transpose))
+    }
+}
+
+impl std::fmt::Debug for SparseMatrix {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let ((rows, cols), nnz, dtype) = (self.dims(), self.nnz(), self.0.precision.name());
+        write!(
+            f,
+            "SparseMatrix[{rows}, {cols}; {nnz} non-zeros, {dtype}, {}]",
+            place(self.device())
+        )
+    }
+}

@@ -1,0 +1,15 @@
+//! The sparse types as Candle operators, over the kernels of `cpu` and `cuda`.
+
+mod activations;
+mod arrays;
+pub(crate) mod held;
+pub(crate) mod mask;
+mod matrix;
+pub(crate) mod product;
+pub(crate) mod selection;
+pub(crate) mod storage;
+pub(crate) mod structure;
+pub(crate) mod widening;
+
+pub use activations::SparseActivations;
+pub use matrix::SparseMatrix;

@@ -1,0 +1,18 @@
+//! From scores to masks, and random sparse matrices.
+
+mod detect;
+mod mask;
+mod random;
+mod schedule;
+mod select;
+mod stats;
+
+pub(crate) use detect::detect_pattern;
+#[cfg(feature = "cuda")]
+pub(crate) use mask::non_finite;
+pub(crate) use mask::{Ranking, check_finite, mask};
+pub(crate) use random::random_weights;
+pub use schedule::CubicSchedule;
+pub(crate) use select::{highest, key, mark_highest};
+pub(crate) use stats::BlockCounter;
+pub use stats::BlockStats;

@@ -1,0 +1,186 @@
+//! The command line, run as a user runs it, on a tiny model.
+
+use crate::checkpoints::contents;
+use crate::support::assert_same;
+use crate::tiny::{Tiny, VOCABULARY};
+use candle_core::{DType, Device, safetensors};
+use serde_json::{Value, json};
+use std::path::PathBuf;
+use std::process::Command;
+
+struct Workplace(tempfile::TempDir);
+
+impl Workplace {
+    /// With a model in `dense`, and 600 tokens in `text.txt`.
+    fn new(family: &str) -> Self {
+        let place = Self(tempfile::tempdir().unwrap());
+        Tiny::new(family).unwrap().save(&place.path("dense"), DType::BF16).unwrap();
+        let vocab: serde_json::Map<_, _> =
+            (0..VOCABULARY).map(|id| (format!("w{id}"), id.into())).collect();
+        let model = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "w0"});
+        let splitter = json!({"type": "Split", "pattern": {"Regex": "[ \n]"}, "behavior": "Removed", "invert": false});
+        place.write(
+            "dense/tokenizer.json",
+            json!({"version": "1.0", "model": model, "pre_tokenizer": splitter}).to_string(),
+        );
+        place.write(
+            "text.txt",
+            (0..300).map(|at| format!("w{} w{}\n", at * at % 47, at % 50)).collect::<String>(),
+        );
+        place
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    /// What it printed: stdout if it succeeded, and otherwise stderr.
+    fn run(&self, line: &str) -> Result<String, String> {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_candle-sparse"));
+        let output = command
+            .args(line.split(' '))
+            .current_dir(self.0.path())
+            .env("HF_HUB_OFFLINE", "1")
+            .output()
+            .unwrap();
+        assert!(output.status.code().is_some_and(|code| code <= 2), "{line}: {output:?}");
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    }
+
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("{line} --json")).unwrap()).unwrap()
+    }
+
+    #[track_caller]
+    fn refuses(&self, line: &str, words: &[&str]) {
+        crate::support::assert_error(self.run(line), words);
+    }
+}
+
+#[test]
+fn a_model_is_pruned_inspected_evaluated_and_run() {
+    let place = Workplace::new("llama");
+    let report = place.json("prune dense --pattern 2:4 --output out --calibration text.txt --windows 8 --window 64 --prompt w3");
+    assert_eq!(report["layers"].as_array().unwrap().len(), 14);
+    assert!(report["bytes_after"].as_u64() < report["bytes_before"].as_u64());
+    assert!(report["text"].as_str().unwrap().starts_with(" w"));
+    assert_eq!(
+        contents(&place.path("out"))["tokenizer.json"],
+        contents(&place.path("dense"))["tokenizer.json"]
+    );
+    let layers = &place.json("inspect out --plot out.png")["layers"];
+    assert_eq!((&layers[0]["pattern"], &layers[1]["pattern"]), (&json!("0"), &json!("2:4")));
+    assert!(std::fs::read(place.path("out.png")).unwrap().starts_with(b"\x89PNG"));
+
+    let evaluated = place.json("eval out --text text.txt --windows 3 --window 100");
+    assert_eq!(evaluated["tokens"], 300);
+    place.write(
+        "windows.txt",
+        format!(
+            "\u{feff}{}",
+            std::fs::read_to_string(place.path("text.txt")).unwrap().replace('\n', "\r\n")
+        ),
+    );
+    assert_eq!(place.json("eval out --text windows.txt --windows 3 --window 100"), evaluated);
+    let text =
+        place.json("generate out --prompt w3 --tokens 9")["text"].as_str().unwrap().to_string();
+    assert!(
+        place
+            .run("generate out --prompt w3 --tokens 9")
+            .unwrap()
+            .starts_with(&format!("w3{text}\n\n9 tokens, "))
+    );
+
+    place.run("convert out zeros --dense").unwrap();
+    place.run("convert zeros again").unwrap();
+    assert_eq!(contents(&place.path("again")), contents(&place.path("out")));
+}
+
+#[test]
+fn the_same_seed_gives_the_same_file() {
+    let place = Workplace::new("mistral");
+    let [first, second, other] = [1, 1, 2].map(|seed| {
+        place.run(&format!("prune dense --pattern 50% --output out --windows 3 --window 40 --force --seed {seed}")).unwrap();
+        contents(&place.path("out"))
+    });
+    assert!(first == second && first != other);
+}
+
+#[test]
+fn filters_choose_layers_and_a_tied_head_leaves_the_embedding_whole() {
+    let place = Workplace::new("llama");
+    let line = "prune dense --pattern 0.5 --output out --windows 2 --window 50 --include lm_head --include *mlp* --exclude *.0.*";
+    let report = place.json(line);
+    let names: Vec<_> = report["layers"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|layer| layer["name"].as_str().unwrap())
+        .collect();
+    assert_eq!(
+        names,
+        [
+            "model.layers.1.mlp.gate_proj",
+            "model.layers.1.mlp.up_proj",
+            "model.layers.1.mlp.down_proj",
+            "lm_head"
+        ]
+    );
+    let [before, after] = ["dense", "out"].map(|name| {
+        safetensors::load(place.path(name).join("model.safetensors"), &Device::Cpu).unwrap()
+    });
+    assert_same(
+        &after["model.embed_tokens.weight"],
+        &before["model.embed_tokens.weight"],
+        "the embedding",
+    );
+    assert!(
+        place.json("eval out --text text.txt --windows 1")["perplexity"].as_f64().unwrap() > 1.0
+    );
+}
+
+#[test]
+fn mistakes_are_named_and_write_nothing() {
+    let (place, encoder) = (Workplace::new("llama"), Workplace::new("bert"));
+    let prune = |rest: &str| format!("prune dense --pattern 0.5 --output out {rest}");
+    place.refuses(&prune("--calibration text.txt"), &["600 tokens", "4096"]);
+    place.refuses(&prune("--calibration missing.txt"), &["missing.txt"]);
+    place.refuses(&prune("--include *.mpl.*"), &["*.mpl.*", "no layer"]);
+    place.refuses(&prune("--window 500"), &["500", "128"]);
+    place.refuses(&prune("--device tpu"), &["tpu", "cuda"]);
+    place.refuses("prune dense --pattern 5:4 --output out", &["5:4"]);
+    place.refuses("prune ./nowhere --pattern 0.5 --output out", &["nowhere", "folder"]);
+    place.refuses("prune dense --pattern 0.5 --output dense --force", &["holds the input"]);
+    place.refuses("convert dense out", &["zeros"]);
+    encoder.refuses(&prune("--seed 1"), &["--calibration"]);
+    encoder.refuses("generate dense --prompt w1", &["BERT"]);
+    assert_eq!(contents(place.0.path()).len(), 2);
+    encoder.run(&prune("--calibration text.txt --windows 4")).unwrap();
+}
+
+#[test]
+fn matrix_files_convert_and_names_stay_text() {
+    let place = Workplace::new("llama");
+    place.write("a.mtx", "%%MatrixMarket matrix coordinate real general\n2 3 1\n2 3 1.5\n");
+    ["convert a.mtx b.npz", "convert b.npz c.mtx.gz", "convert c.mtx.gz d.mtx"]
+        .map(|line| place.run(line).unwrap());
+    assert_eq!(contents(place.0.path())["d.mtx"], contents(place.0.path())["a.mtx"]);
+    assert_eq!(place.json("inspect b.npz")["layers"][0]["nnz"], 1);
+    place.refuses("convert a.mtx b.npz", &["--force"]);
+
+    let tensor = candle_core::Tensor::ones((2, 2), DType::F32, &Device::Cpu).unwrap();
+    tensor.save_safetensors("<b>&\u{1b}[2J.weight", place.path("odd.safetensors")).unwrap();
+    assert!(
+        place.run("inspect odd.safetensors --plot odd.svg").unwrap().contains("<b>&\\u{1b}[2J")
+    );
+    assert!(
+        std::fs::read_to_string(place.path("odd.svg"))
+            .unwrap()
+            .contains(">&lt;b&gt;&amp;\\u{1b}[2J<")
+    );
+}

@@ -1,0 +1,20 @@
+//! The whole test suite, as one program: it is linked once, and is one file to take to a GPU.
+
+mod support;
+mod tiny;
+
+mod activations;
+mod calibration;
+mod checkpoints;
+#[cfg(feature = "cli")]
+mod command;
+mod errors;
+mod files;
+mod gradients;
+mod layer;
+mod matrix;
+mod models;
+mod pattern;
+mod products;
+mod pruning;
+mod training;

@@ -1,0 +1,173 @@
+//! Our models against candle-transformers' own, fed the same masked weights.
+
+use crate::support::*;
+use crate::tiny::*;
+use candle_core::{DType, Device, IndexOp, Result, Tensor};
+use candle_sparse::io::Checkpoint;
+use candle_sparse::models::{Bert, Cache, Config, Llama, Sampler};
+use candle_sparse::{Pattern, pruned};
+
+on_every_device!(
+    decoders_give_the_oracles_logits_at_every_position,
+    a_cache_changes_nothing,
+    a_sliding_window_forgets,
+    bert_gives_the_oracles_states_and_ignores_padding,
+    generating_follows_the_logits,
+);
+
+fn sparse_decoder(tiny: &Tiny, pattern: Pattern, device: &Device) -> Result<Llama> {
+    Llama::load(
+        pruned(tiny.builder(device), |name| is_in_block(name).then_some(pattern)),
+        &tiny.config()?,
+    )
+}
+
+fn decoders_give_the_oracles_logits_at_every_position(device: &Device) -> Result<()> {
+    for (family, pattern) in DECODERS.into_iter().zip(["0.5", "2:4", "block:4x1:0.5", "0.9"]) {
+        let (tiny, tokens) = (Tiny::new(family)?, tokens(1, 19, device)?);
+        let logits = sparse_decoder(&tiny, pattern.parse()?, device)?
+            .forward(&tokens, &mut Cache::default())?;
+        let masked = tiny.masked(&pattern.parse()?)?;
+        for last in [0, 5, 18] {
+            let expected = masked.oracle(&tokens.narrow(1, 0, last + 1)?)?;
+            assert_within(&logits.i((.., last))?, &expected, 1e-4, (family, last));
+        }
+    }
+    Ok(())
+}
+
+fn a_cache_changes_nothing(device: &Device) -> Result<()> {
+    for family in DECODERS {
+        let (model, tokens) =
+            (sparse_decoder(&Tiny::new(family)?, "2:4".parse()?, device)?, tokens(2, 72, device)?);
+        let (whole, mut cache) = (model.forward(&tokens, &mut Cache::default())?, Cache::default());
+        for count in [3, 1, 1, 58, 1, 1, 6, 1] {
+            let start = cache.positions();
+            let piece = model.forward(&tokens.narrow(1, start, count)?, &mut cache)?;
+            assert_within(&piece, &whole.narrow(1, start, count)?, 1e-4, (family, start));
+        }
+    }
+    Ok(())
+}
+
+fn a_sliding_window_forgets(device: &Device) -> Result<()> {
+    let (mut tiny, tokens) = (Tiny::new("mistral")?, tokens(1, 12, device)?);
+    // The oracle's window leaves out the token itself, where that of transformers counts it.
+    tiny.config["sliding_window"] = 3.into();
+    let expected = tiny.oracle(&tokens)?;
+    tiny.config["sliding_window"] = 4.into();
+    let (model, mut cache) =
+        (Llama::load(tiny.builder(device), &tiny.config()?)?, Cache::default());
+    assert_within(&model.next_logits(&tokens, &mut Cache::default())?, &expected, 1e-4, "at once");
+    model.forward(&tokens.narrow(1, 0, 11)?, &mut cache)?;
+    assert_within(
+        &model.next_logits(&tokens.narrow(1, 11, 1)?, &mut cache)?,
+        &expected,
+        1e-4,
+        "cached",
+    );
+    Ok(())
+}
+
+fn bert_gives_the_oracles_states_and_ignores_padding(device: &Device) -> Result<()> {
+    let (tiny, pattern, tokens) = (Tiny::new("bert")?, "0.5".parse()?, tokens(2, 11, device)?);
+    let model = Bert::load(pruned(tiny.builder(device), |_| Some(pattern)), &tiny.config()?)?;
+    let (masked, types) = (tiny.masked(&pattern)?, tokens.zeros_like()?);
+    assert_within(&model.forward(&tokens, &types, None)?, &masked.oracle(&tokens)?, 1e-4, "whole");
+    let attended = Tensor::arange(0u32, 11, device)?.lt(7u32)?.unsqueeze(0)?.repeat((2, 1))?;
+    let padded = model.forward(&tokens, &types, Some(&attended))?.narrow(1, 0, 7)?;
+    assert_within(&padded, &masked.oracle(&tokens.narrow(1, 0, 7)?.contiguous()?)?, 1e-4, "padded");
+    Ok(())
+}
+
+fn generating_follows_the_logits(device: &Device) -> Result<()> {
+    let model = sparse_decoder(&Tiny::new("mistral")?, "0.5".parse()?, device)?;
+    let written: Vec<u32> =
+        model.generate(&[4, 9], Sampler::new(0.0, 0.0, 0)?).collect::<Result<_>>()?;
+    assert_eq!(written.len(), 127, "it stops when the context is full");
+    let text = Tensor::new([&[4, 9], &written[..126]].concat(), device)?.unsqueeze(0)?;
+    let best = model.forward(&text, &mut Cache::default())?.i((0, 1..))?.argmax(1)?;
+    assert_eq!(best.to_vec1::<u32>()?, written);
+    Ok(())
+}
+
+#[test]
+fn the_loss_is_the_cross_entropy_of_the_next_token() -> Result<()> {
+    let (tiny, tokens) = (Tiny::new("llama")?, tokens(1, 20, &Device::Cpu)?);
+    let model = Llama::load(tiny.builder(&Device::Cpu), &tiny.config()?)?;
+    let logits = model.forward(&tokens, &mut Cache::default())?.i((0, ..19))?;
+    let expected =
+        candle_nn::loss::cross_entropy(&logits, &tokens.i((0, 1..))?)?.to_scalar::<f32>()?;
+    assert!((model.loss(&tokens.get(0)?.to_vec1()?)? - f64::from(expected)).abs() < 1e-4);
+    Ok(())
+}
+
+#[test]
+fn bad_configs_and_tokens_are_refused() -> Result<()> {
+    let tiny = Tiny::new("llama")?;
+    let changed = |key: &str, value: serde_json::Value| {
+        let mut config = tiny.config.clone();
+        config[key] = value;
+        Config::from_json(&config.to_string())
+    };
+    assert_error(changed("model_type", "gpt2".into()), &["gpt2", "llama, mistral"]);
+    assert_error(
+        changed("quantization_config", serde_json::json!({"quant_method": "gptq"})),
+        &["gptq", "bf16"],
+    );
+    assert_error(changed("num_attention_heads", 0.into()), &["num_attention_heads is 0"]);
+    assert_error(Bert::load(tiny.builder(&Device::Cpu), &tiny.config()?), &["Llama", "BERT"]);
+    let model = Llama::load(tiny.builder(&Device::Cpu), &tiny.config()?)?;
+    assert_error(model.loss(&[1, 50]), &["token 50", "below 50"]);
+    assert_error(model.loss(&[1; 129]), &["129", "128"]);
+    Ok(())
+}
+
+/// `CANDLE_SPARSE_MINILM` is a folder with sentence-transformers/all-MiniLM-L6-v2.
+#[cfg(feature = "cuda")]
+#[test]
+#[ignore = "needs a GPU and a model"]
+fn minilm_pruned_on_the_gpu_gives_the_embeddings_of_the_cpu() -> Result<()> {
+    let checkpoint = Checkpoint::open(std::env::var("CANDLE_SPARSE_MINILM").unwrap())?;
+    for pattern in ["2:4", "0.5"] {
+        let pattern: Pattern = pattern.parse()?;
+        let embed = |dtype, device: &Device| {
+            let vb = pruned(checkpoint.var_builder(dtype, device), |_| Some(pattern));
+            let tokens =
+                (Tensor::arange(0u32, 96, device)?.affine(211.0, 2000.0))?.reshape((3, 32))?;
+            let model = Bert::load(vb, &Config::from_json(&checkpoint.config()?)?)?;
+            model.forward(&tokens, &tokens.zeros_like()?, None)?.to_dtype(DType::F32)?.mean(1)
+        };
+        let (expected, gpu) = (embed(DType::F32, &Device::Cpu)?, Device::new_cuda(0)?);
+        assert_within(&embed(DType::F32, &gpu)?, &expected, 1e-4, pattern);
+        assert_within(&embed(DType::F16, &gpu)?, &expected, 1e-2, pattern);
+    }
+    Ok(())
+}
+
+#[test]
+fn sixteen_bit_files_run_in_f32_without_a_wider_copy() -> Result<()> {
+    let (mut tiny, folder) = (Tiny::new("llama")?, tempfile::tempdir()?);
+    tiny.save(folder.path(), DType::BF16)?;
+    tiny.tensors
+        .values_mut()
+        .try_for_each(|t| t.to_dtype(DType::BF16)?.to_dtype(DType::F32).map(|r| *t = r))?;
+    let model = Llama::load(
+        Checkpoint::open(folder.path())?.var_builder(DType::F32, &Device::Cpu),
+        &tiny.config()?,
+    )?;
+    for batch in [1, 9] {
+        let tokens = tokens(batch, 5, &Device::Cpu)?;
+        assert_within(
+            &model.next_logits(&tokens, &mut Cache::default())?,
+            &tiny.oracle(&tokens)?,
+            1e-4,
+            batch,
+        );
+    }
+    assert!(
+        model.size_in_bytes()
+            < Llama::load(tiny.builder(&Device::Cpu), &tiny.config()?)?.size_in_bytes()
+    );
+    Ok(())
+}

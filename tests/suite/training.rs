@@ -1,0 +1,95 @@
+//! The trainable layer against dense autograd, and under an optimiser.
+
+use crate::gradients::{exact_variable, gradients_of};
+use crate::support::*;
+use candle_core::{DType, Device, Module, Result, Var};
+use candle_nn::{AdamW, Linear, Optimizer};
+use candle_sparse::{CubicSchedule, Pattern, SparseLinear, SparseMatrix, TrainableSparseLinear};
+
+on_every_device!(
+    gradients_equal_dense_autograd,
+    training_keeps_the_zeros_and_freezes,
+    gradual_pruning_reaches_its_pattern
+);
+
+fn layer(
+    dims: (usize, usize),
+    pattern: &str,
+    dtype: DType,
+    device: &Device,
+) -> Result<SparseLinear> {
+    let weight = SparseMatrix::random(dims, &pattern.parse()?, -1.0..1.0, 1, dtype, device)?;
+    SparseLinear::new(weight, Some(random(&mut seeded(2), &[dims.0], 1.0, dtype, device)?))
+}
+
+fn gradients_equal_dense_autograd(device: &Device) -> Result<()> {
+    for (case, (pattern, dtype)) in
+        PATTERNS.into_iter().flat_map(|pattern| DTYPES.map(|dtype| (pattern, dtype))).enumerate()
+    {
+        let frozen = layer((130, 200), pattern, dtype, device)?;
+        let trainable = TrainableSparseLinear::new(&frozen)?;
+        let x = Var::from_tensor(&random(
+            &mut seeded(3),
+            &[[1, 2][case % 2], [1, 5, 8, 35][case % 4], 200],
+            1.0,
+            dtype,
+            device,
+        )?)?;
+        let (weight, bias, exact_x) = (
+            exact_variable(&frozen.weight().to_dense()?)?,
+            exact_variable(frozen.bias().unwrap())?,
+            exact_variable(&x)?,
+        );
+        let dense = Linear::new(weight.as_tensor().clone(), Some(bias.as_tensor().clone()))
+            .forward(&exact_x)?;
+        let mut expected = gradients_of(&dense, &[&exact_x, &bias, &weight])?;
+        let (rows, cols, _) = frozen.weight().to_coo()?;
+        let places = candle_core::Tensor::from_iter(
+            rows.iter().zip(cols).map(|(row, column)| row * 200 + column),
+            &Device::Cpu,
+        )?;
+        expected[2] = expected[2].flatten_all()?.index_select(&places, 0)?;
+
+        let y = trainable.forward(&x)?;
+        assert_close(&y, &dense, (pattern, dtype));
+        for (got, expected) in
+            gradients_of(&y, &[&x, trainable.bias().unwrap(), trainable.values()])?
+                .iter()
+                .zip(&expected)
+        {
+            assert_close(got, expected, (pattern, dtype));
+        }
+    }
+    Ok(())
+}
+
+fn training_keeps_the_zeros_and_freezes(device: &Device) -> Result<()> {
+    let start = layer((20, 48), "2:4", DType::F32, device)?;
+    let trainable = TrainableSparseLinear::new(&start)?;
+    let x = random(&mut seeded(4), &[64, 48], 1.0, DType::F32, device)?;
+    let wanted = start.forward(&x)?.affine(0.5, 0.2)?;
+    let loss = || candle_nn::loss::mse(&trainable.forward(&x)?, &wanted);
+    let (first, mut optimiser) =
+        (loss()?.to_scalar::<f32>()?, AdamW::new_lr(trainable.vars(), 0.02)?);
+    (0..80).try_for_each(|_| optimiser.backward_step(&loss()?))?;
+    assert!(loss()?.to_scalar::<f32>()? < first / 50.0);
+    let frozen = trainable.freeze()?;
+    assert_eq!(frozen.weight().to_csr()?.1, start.weight().to_csr()?.1);
+    assert_close(&frozen.forward(&x)?, &trainable.forward(&x)?, "frozen");
+    Ok(())
+}
+
+fn gradual_pruning_reaches_its_pattern(device: &Device) -> Result<()> {
+    let mut trainable = TrainableSparseLinear::new(&layer((20, 50), "0", DType::F32, device)?)?;
+    let (schedule, mut optimiser) =
+        (CubicSchedule::new(0.0..0.8, 0..10)?, AdamW::new_lr(trainable.vars(), 0.05)?);
+    let x = random(&mut seeded(5), &[16, 50], 1.0, DType::F32, device)?;
+    for step in 0..15 {
+        let pattern = Pattern::unstructured(schedule.sparsity_at(step))?;
+        trainable.prune(&pattern)?;
+        optimiser.backward_step(&trainable.forward(&x)?.sin()?.sum_all()?)?;
+        assert_follows(trainable.freeze()?.weight(), &pattern, step);
+    }
+    assert_eq!(trainable.freeze()?.weight().nnz(), 200);
+    Ok(())
+}
