@@ -78,5 +78,12 @@ INLINE void broadcast_box(u32 to, const TensorMap& map, u32 row, u32 column, u32
                : "memory");
 }
 
+// Copies a box of whole tiles, from a map of [strips][tiles][a tile's words].
+INLINE void copy_tile_box(u32 to, const TensorMap& map, u32 strip, u32 tile, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3}], [%4];" ::"r"(to),
+               "l"(&map), "r"(tile), "r"(strip), "r"(barrier)
+               : "memory");
+}
+
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

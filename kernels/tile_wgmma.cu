@@ -64,6 +64,30 @@ template <class Format, int TOKENS> struct Ring {
   }
 };
 
+// Tiles of one size arrive as one box. A copy for each strip keeps the feeding warp too busy.
+template <class Format, int TOKENS>
+INLINE void feed_boxes(const Tiles& w, const Schedule& s, const TensorMap& x, const TensorMap& tiles, Ring<Format, TOKENS> ring, u32 rank) {
+  if (lane_id() > 0) return;
+  const u32 cluster = s.split * s.share, skipped = rank * (TOKENS / s.share);
+  prefetch_map(tiles), prefetch_map(x);
+  await_earlier_kernels();
+  for (u32 index = blockIdx.x / cluster; index < s.job_rows * s.job_columns; index += gridDim.x / cluster) {
+    const Job job(w, s, index, rank, TOKENS);
+    for (u32 at = job.begin; at < job.end; at += s.depth, ring.advance()) {
+      const u32 levels = min(s.depth, job.end - at), full = ring.full(ring.stage);
+      barrier_wait(ring.empty(ring.stage), ring.parity ^ 1);
+      barrier_arrive_expecting(full, s.strips * ring.strip_bytes + levels * ring.X_BYTES);
+      copy_tile_box(ring.strip(0), tiles, job.first_strip, at, full);
+#pragma unroll 1
+      for (u32 level = 0; level < levels; level++) {
+        const u32 to = ring.x(ring.stage, level), column = (at + level) * TILE_COLS;
+        if (s.share == 1) copy_box(to, x, job.first_token, column, full);
+        else broadcast_box(to + 128 * skipped, x, job.first_token + skipped, column, full, s.share);
+      }
+    }
+  }
+}
+
 // Lane `strip x depth + level` looks after one tile of each stage.
 template <class Format, int TOKENS>
 INLINE void feed(const Tiles& w, const Schedule& s, const TensorMap& x, Ring<Format, TOKENS> ring, u32 rank) {
@@ -84,7 +108,7 @@ INLINE void feed(const Tiles& w, const Schedule& s, const TensorMap& x, Ring<For
       else broadcast_box(ring.x(stage, lane) + 128 * skipped, x, job.first_token + skipped, column, ring.full(stage), s.share);
     };
     Extent next = extent_at(job.begin);
-    if (!Format::FIXED_BYTES && strip < s.strips)
+    if (strip < s.strips)
       for (u32 tile = (s.lists ? 0 : job.begin) + 16 * level; tile < (s.lists ? w.per_strip : job.end); tile += 16 * s.depth)
         prefetch_line(w.table + first_tile + tile);
 
@@ -95,7 +119,7 @@ INLINE void feed(const Tiles& w, const Schedule& s, const TensorMap& x, Ring<For
       const u32 size = __shfl_sync(ALL_LANES, own.start + own.size, lane - level + levels - 1) - start;
       const u32 bytes = 16 * __reduce_add_sync(ALL_LANES, own.size) + levels * ring.X_BYTES;
       barrier_wait(ring.empty(ring.stage), ring.parity ^ 1);
-      if (!Format::FIXED_BYTES) store_shared_u32(ring.note(lane), (own.start - start) << 20 | own.note);
+      store_shared_u32(ring.note(lane), (own.start - start) << 20 | own.note);
       __syncwarp();
       if (lane == 0) barrier_arrive_expecting(ring.full(ring.stage), bytes);
       __syncwarp();
@@ -182,7 +206,7 @@ INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring
 }
 
 template <class Format, class T, int TOKENS>
-INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const TensorMap& x) {
+INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const TensorMap& x, const TensorMap& tiles) {
   // The widest jobs need more registers than an even share, and take them from a whole feeding warpgroup.
   constexpr bool TRADE_REGISTERS = TOKENS == 256;
   extern __shared__ u8 memory[];
@@ -200,7 +224,11 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
 
   if (warp >= s.strips) {
     if (TRADE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    if (warp == s.strips) feed(w, s, x, ring, rank);
+    if (warp == s.strips) {
+      if constexpr (Format::FIXED_BYTES) feed_boxes(w, s, x, tiles, ring, rank);
+      else feed(w, s, x, ring, rank);
+      __syncwarp();
+    }
     if (s.split > 1) sync_cluster();
     if (cluster > 1) meet_cluster();
   } else {
@@ -211,10 +239,11 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
   }
 }
 
-#define DEFINE_ONE(FORMAT, T, TOKENS, THREADS, BLOCKS)                                                    \
-  KERNEL __launch_bounds__(THREADS, BLOCKS)                                                               \
-      wgmma_##FORMAT##_##T##_##TOKENS(Tiles w, Operands io, Schedule s, const __grid_constant__ TensorMap x) { \
-    product<FORMAT, T, TOKENS>(w, io, s, x);                                                              \
+#define MAP const __grid_constant__ TensorMap
+#define DEFINE_ONE(FORMAT, T, TOKENS, THREADS, BLOCKS)                                      \
+  KERNEL __launch_bounds__(THREADS, BLOCKS)                                                 \
+      wgmma_##FORMAT##_##T##_##TOKENS(Tiles w, Operands io, Schedule s, MAP x, MAP tiles) { \
+    product<FORMAT, T, TOKENS>(w, io, s, x, tiles);                                         \
   }
 #define DEFINE_SIZES(FORMAT, T)                                                                      \
   DEFINE_ONE(FORMAT, T, 16, 288, 3) DEFINE_ONE(FORMAT, T, 32, 544, 1) \

@@ -66,3 +66,9 @@ impl Timer<'_> {
         Ok(seconds[seconds.len() / 2])
     }
 }
+
+/// The most bytes that the device's pool held for tensors and scratch while `body` ran.
+#[cfg(feature = "cuda")]
+pub fn peak_bytes(device: &Device, body: impl FnOnce() -> Result<()>) -> Result<usize> {
+    crate::cuda::peak_bytes(device.as_cuda_device()?, body)
+}

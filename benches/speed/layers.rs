@@ -5,7 +5,7 @@ use crate::support::*;
 use anyhow::Result;
 use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::Linear;
-use candle_sparse::{Pattern, SparseMatrix};
+use candle_sparse::SparseMatrix;
 use std::time::Instant;
 
 /// The speed-up for each shape.
@@ -45,22 +45,21 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
                 if device.is_cuda() {
                     cell.eager.push(time_eagerly(&dense, &x)? / time_eagerly(&sparse, &x)?);
                 }
-                if options.times {
-                    println!("time,{pattern},{outputs},{inputs},{batch},{theirs:.4e},{ours:.4e}");
-                }
+                record(options, &format!("layer {pattern} {outputs} {inputs} {batch}"), ours)?;
+                record(options, &format!("dense {pattern} {outputs} {inputs} {batch}"), theirs)?;
             }
         }
     }
     let eager = if device.is_cuda() { " in graph replays / launched eagerly" } else { "" };
     let title = format!("Speed-up over Linear in {}: mean (lowest shape){eager}", dtype.as_str());
-    print_header(&title, "batch", batches.iter().map(usize::to_string));
+    print_header(&title, "batch", &batches);
     for (pattern, cells) in patterns.iter().zip(&cells) {
         println!(
             "| {pattern} | {} |",
             cells.iter().map(Cell::text).collect::<Vec<_>>().join(" | ")
         );
     }
-    print_packing(&patterns, device)
+    Ok(())
 }
 
 fn time_eagerly(layers: &[impl Module], x: &Tensor) -> Result<f64> {
@@ -69,11 +68,11 @@ fn time_eagerly(layers: &[impl Module], x: &Tensor) -> Result<f64> {
     Ok(timer(x.device(), calls).eager(|call| layers[call % layers.len()].forward(x))?)
 }
 
-fn print_packing(patterns: &[Pattern], device: &Device) -> Result<()> {
+pub fn print_packing(options: &Options, device: &Device) -> Result<()> {
     let weight = normal((14336, 4096), DType::BF16, device)?;
     let columns = ["bytes held, of dense", "seconds to prune and pack"];
-    print_header("14336 x 4096 in bf16", "pattern", columns.into_iter().map(String::from));
-    for pattern in patterns {
+    print_header("14336 x 4096 in bf16", "pattern", columns);
+    for pattern in &patterns(options, device)? {
         device.synchronize()?;
         let start = Instant::now();
         let matrix = SparseMatrix::prune(&weight, pattern)?;

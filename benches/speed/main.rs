@@ -1,6 +1,12 @@
 //! `cargo bench --bench speed`, with `--features cuda` on a GPU. `docs/performance.md` has the method.
 
+mod activations;
+mod calibration;
+mod graphs;
 mod layers;
+mod loading;
+mod model;
+mod quantised;
 mod support;
 #[cfg(feature = "cuda")]
 mod sweep;
@@ -9,11 +15,30 @@ use anyhow::Result;
 use candle_core::Device;
 use candle_sparse::{Pattern, tuning::InstructionSet};
 use clap::{Parser, ValueEnum};
+use std::path::PathBuf;
+
+#[path = "../../src/bin/candle-sparse/source.rs"]
+#[allow(dead_code, reason = "the benchmark uses a part")]
+mod source;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Table {
-    /// `SparseLinear` against `Linear`: speed, bytes, and the time to prune.
+    /// `SparseLinear` against `Linear`.
     Layers,
+    /// Bytes held, and the time to prune.
+    Packing,
+    /// Top-k, the layer that skips inputs, and an autoencoder's decoder.
+    Activations,
+    /// Graphs of 20M edges, times 1 and 64 columns.
+    Graphs,
+    /// The time to read Matrix Market.
+    Loading,
+    /// Candle's Q8_0 on the CPU. With --model and --text, its perplexity too.
+    Quantised,
+    /// Decoding: --model on the CPU, and random weights of Llama-3-8B's shape on a GPU.
+    Model,
+    /// The time to prune one block of Llama-3-8B's shape by refit.
+    Calibration,
     /// The time of every CUDA plan, as CSV.
     #[cfg(feature = "cuda")]
     Sweep,
@@ -21,7 +46,7 @@ enum Table {
 
 #[derive(Parser)]
 struct Options {
-    #[arg(default_value = "layers")]
+    #[arg(default_values = ["layers", "packing"])]
     tables: Vec<Table>,
     /// Use the CPU although there is a GPU.
     #[arg(long)]
@@ -36,9 +61,14 @@ struct Options {
     /// The weights' type.
     #[arg(long)]
     dtype: Option<candle_core::DType>,
-    /// Also print each single time, as `time,...` lines of CSV.
+    /// A Llama model: a name on the Hugging Face hub, or a folder.
     #[arg(long)]
-    times: bool,
+    model: Option<String>,
+    #[arg(long)]
+    text: Option<PathBuf>,
+    /// Leave each single time, and the graphs, in this folder for `benches/peers.py`.
+    #[arg(long)]
+    record: Option<PathBuf>,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -52,6 +82,13 @@ fn main() -> Result<()> {
         println!("{}", support::describe(&device)?);
         options.tables.iter().try_for_each(|table| match table {
             Table::Layers => layers::print(&options, &device),
+            Table::Packing => layers::print_packing(&options, &device),
+            Table::Activations => activations::print(&options, &device),
+            Table::Graphs => graphs::print(&options, &device),
+            Table::Loading => loading::print(),
+            Table::Quantised => quantised::print(&options),
+            Table::Model => model::print(&options, &device),
+            Table::Calibration => calibration::print(&device),
             #[cfg(feature = "cuda")]
             Table::Sweep => sweep::print(&options, &device),
         })

@@ -6,6 +6,7 @@ use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::Linear;
 use candle_sparse::tuning::{InstructionSet, Timer, copies_for};
 use candle_sparse::{Pattern, SparseLinear};
+use std::io::Write;
 use std::time::Duration;
 
 pub fn describe(device: &Device) -> Result<String> {
@@ -87,11 +88,27 @@ pub fn geometric_mean(ratios: &[f64]) -> f64 {
 }
 
 /// Starts a Markdown table.
-pub fn print_header(title: &str, corner: &str, columns: impl Iterator<Item = String>) {
-    let columns: Vec<_> = columns.collect();
+pub fn print_header(title: &str, corner: &str, columns: impl IntoIterator<Item: ToString>) {
+    let columns: Vec<_> = columns.into_iter().map(|column| column.to_string()).collect();
     println!(
         "\n{title}\n\n| {corner} | {} |\n|{}",
         columns.join(" | "),
         "---|".repeat(columns.len() + 1)
     );
+}
+
+/// Adds a time to those that `benches/peers.py` reads.
+pub fn record(options: &Options, case: &str, seconds: f64) -> Result<()> {
+    let Some(folder) = &options.record else { return Ok(()) };
+    let mut file = std::fs::File::options().create(true).append(true).open(folder.join("times"))?;
+    Ok(writeln!(file, "{case}\t{seconds:e}")?)
+}
+
+/// The config of Llama-3-8B, with other sizes where they do not matter.
+pub fn llama_3_8b(layers: usize, vocabulary: usize) -> String {
+    format!(
+        r#"{{"model_type": "llama", "vocab_size": {vocabulary}, "hidden_size": 4096,
+        "intermediate_size": 14336, "num_hidden_layers": {layers}, "num_attention_heads": 32,
+        "num_key_value_heads": 8, "max_position_embeddings": 8192, "rope_theta": 500000.0}}"#
+    )
 }

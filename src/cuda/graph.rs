@@ -4,10 +4,23 @@ use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, Result};
 use cudarc::driver::CudaGraph;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use std::sync::{Mutex, PoisonError};
 
-pub struct Graph(Option<CudaGraph>);
+pub struct Graph(Mutex<Option<CudaGraph>>);
+
+// SAFETY: CUDA lets any thread use a graph, one at a time, and the mutex sees to that.
+unsafe impl Send for Graph {}
+// SAFETY: as above.
+unsafe impl Sync for Graph {}
 
 impl Graph {
+    /// Where cudarc orders several streams by events, a recording would have to wait for some that
+    /// are not part of it.
+    pub fn is_possible(device: &CudaDevice) -> bool {
+        let stream = device.cuda_stream();
+        !stream.context().is_managing_stream_synchronization()
+    }
+
     /// `body` has run before, so that its kernels are loaded, and frees all that it allocates.
     pub fn capture(device: &CudaDevice, body: impl FnOnce() -> Result<()>) -> Result<Self> {
         let stream = device.cuda_stream();
@@ -15,10 +28,11 @@ impl Graph {
         let recorded = body();
         let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY;
         let graph = stream.end_capture(flags).w();
-        recorded.and(graph.map(Self))
+        recorded.and(graph.map(|graph| Self(Mutex::new(graph))))
     }
 
     pub fn replay(&self) -> Result<()> {
-        self.0.as_ref().map_or(Ok(()), |graph| graph.launch().w())
+        let graph = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        graph.as_ref().map_or(Ok(()), |graph| graph.launch().w())
     }
 }

@@ -1,6 +1,7 @@
 //! Packed layouts, module loading and launches. The kernels themselves are in `kernels/`.
 
 pub(crate) mod activations;
+mod boxes;
 mod csr;
 mod dense;
 mod gpu;
@@ -19,5 +20,6 @@ pub use gpu::with_portable_kernels;
 pub(crate) use graph::Graph;
 pub(crate) use input::Input;
 pub(crate) use matrix::Matrix;
+pub(crate) use memory::peak_bytes;
 pub use plan::Plan;
 pub(crate) use structure::Structure;

@@ -1,12 +1,11 @@
 //! The ways to multiply by tiles, and their launches.
 
+use super::boxes;
 use super::dense::Operands;
 use super::gpu::{Argument, Chip, GRID_HEIGHT, Gpu, Grid, Source, source};
 use super::memory::ROWS;
 use super::tiles::{BAND, Format, Tiles};
 use candle_core::Result;
-use candle_core::cuda::WrapErr;
-use cudarc::driver::sys;
 
 static TILE_STREAM: Source = source!("tile_stream");
 static BLOCK_STREAM: Source = source!("block_stream");
@@ -170,7 +169,6 @@ struct Schedule {
     sizes: [u32; 7],
 }
 impl Argument for Schedule {}
-impl Argument for sys::CUtensorMap {}
 
 impl Warpgroups {
     pub(super) const TOKENS: [usize; 5] = [16, 32, 64, 128, 256];
@@ -235,40 +233,19 @@ impl Warpgroups {
             cluster: split * share,
             starts_early: true,
         };
-        let x = describe_x(io, tokens / share)?;
+        let x = boxes::of_x(io, tokens / share)?;
+        let weights = match tiles.format {
+            Format::TwoFour => boxes::of_tiles(&tiles.view, strips, depth)?,
+            _ => x,
+        };
         // SAFETY: the caller's.
         unsafe {
             gpu.launch(
                 &WGMMA,
                 kernel_name("wgmma", tiles, tokens),
                 grid,
-                &[&tiles.view, io, &schedule, &x],
+                &[&tiles.view, io, &schedule, &x, &weights],
             )
         }
-    }
-}
-
-/// Tells the copy engine to fetch x in swizzled boxes of one tile's columns.
-fn describe_x(io: &Operands, box_tokens: usize) -> Result<sys::CUtensorMap> {
-    let mut map = std::mem::MaybeUninit::uninit();
-    // SAFETY: each array has the length that two dimensions need, and success fills the map.
-    unsafe {
-        sys::cuTensorMapEncodeTiled(
-            map.as_mut_ptr(),
-            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            2,
-            io.x as *mut _,
-            [u64::from(io.stride), u64::from(io.tokens)].as_ptr(),
-            [2 * u64::from(io.stride)].as_ptr(),
-            [super::tiles::TILE_COLS as u32, box_tokens as u32].as_ptr(),
-            [1, 1].as_ptr(),
-            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-        .result()
-        .w()?;
-        Ok(map.assume_init())
     }
 }

@@ -53,7 +53,7 @@ impl Summary {
 #[derive(Debug, Clone, Copy)]
 #[repr(C)]
 pub struct View {
-    data: u64,
+    pub data: u64,
     table: u64,
     pub rows: u32,
     pub cols: u32,

@@ -8,6 +8,10 @@ use candle_nn::RmsNorm;
 pub struct Cache {
     pub(super) positions: usize,
     pub(super) layers: Vec<LayerCache>,
+    /// It holds on to the layers whose memory the recording names.
+    #[cfg(feature = "cuda")]
+    pub(super) recorded:
+        Option<(super::replay::Replay, std::sync::Arc<[super::sublayer::Sublayer]>)>,
 }
 
 impl Cache {
@@ -21,24 +25,31 @@ impl Cache {
 #[derive(Debug, Default)]
 pub(super) struct LayerCache([Option<Tensor>; 2]);
 
-/// Writes `new` behind the first `start` positions, and returns them all.
-fn append(held: &mut Option<Tensor>, new: &Tensor, start: usize) -> Result<Tensor> {
-    let (batch, heads, tokens, size) = new.dims4()?;
+/// How many positions a cache has room for when it holds `positions`.
+pub(super) fn capacity(positions: usize) -> usize {
+    positions.next_power_of_two().max(64)
+}
+
+/// Writes `new` behind the earlier positions, and returns all that are attended to.
+fn append(held: &mut Option<Tensor>, new: &Tensor, positions: &Positions) -> Result<Tensor> {
+    let ((batch, heads, tokens, size), start) = (new.dims4()?, positions.start);
+    let room = (batch, heads, capacity(start + tokens), size);
     let all = match held.take() {
-        Some(all) if all.dim(2)? >= start + tokens => all,
+        Some(all) if all.dim(2)? >= room.2 => all,
         old => {
-            let capacity = (start + tokens).next_power_of_two().max(64);
-            let all = Tensor::zeros((batch, heads, capacity, size), new.dtype(), new.device())?;
+            let all = Tensor::zeros(room, new.dtype(), new.device())?;
             old.map_or(Ok(()), |old| all.slice_set(&old, 2, 0))?;
             all
         }
     };
-    held.insert(all).slice_set(&new.detach(), 2, start)?;
-    // A first pass needs nothing from the cache, which keeps its gradients whole.
-    match held {
-        Some(all) if start > 0 => all.narrow(2, 0, start + tokens),
-        _ => Ok(new.clone()),
+    let all = held.insert(all);
+    if let Some(slots) = &positions.slots {
+        all.scatter_set(slots, new, 2)?;
+        return all.narrow(2, 0, room.2);
     }
+    all.slice_set(&new.detach(), 2, start)?;
+    // A first pass needs nothing from the cache, which keeps its gradients whole.
+    if start > 0 { all.narrow(2, 0, start + tokens) } else { Ok(new.clone()) }
 }
 
 /// Where the tokens of one pass stand.
@@ -49,12 +60,17 @@ pub(super) struct Positions {
     rotation: Option<(Tensor, Tensor)>,
     /// Added to the scores, to which it broadcasts as `[batch, heads, group, tokens, keys]`.
     masks: Vec<(Option<usize>, Tensor)>,
+    /// For a step that is replayed: `start`, in the shape of a layer's new keys. Such a step attends
+    /// to the cache's whole capacity, so that no shape changes from one position to the next.
+    slots: Option<Tensor>,
 }
 
 impl Positions {
-    /// For a decoder whose layers have the given `windows`.
+    /// For a decoder whose layers have the given `windows`. `replayed_keys` is the shape of the
+    /// slots, for a step that has any.
     pub fn causal(
         range: std::ops::Range<usize>,
+        replayed_keys: Option<&[usize]>,
         frequencies: &[f64],
         windows: impl Iterator<Item = Option<usize>>,
         dtype: DType,
@@ -67,23 +83,29 @@ impl Positions {
             let values: Vec<_> = range.clone().flat_map(row).collect();
             crate::ops::storage::upload(values, (range.len(), frequencies.len()), dtype, device)
         };
+        let slots = replayed_keys.map(|dims| Tensor::full(range.start as u32, dims, device));
+        let keys = if slots.is_some() { capacity(range.end) } else { range.end };
         let mut masks = Vec::new();
         for window in windows.collect::<std::collections::BTreeSet<_>>() {
             let reach = window.unwrap_or(usize::MAX);
-            if range.len() > 1 || range.end > reach {
+            if slots.is_some() || range.len() > 1 || range.end > reach {
                 let score = |query: usize, key| {
                     if key <= query && query - key < reach { 0f32 } else { f32::NEG_INFINITY }
                 };
-                let rows = range
-                    .clone()
-                    .flat_map(|query| (0..range.end).map(move |key| score(query, key)));
-                masks.push((
-                    window,
-                    Tensor::from_iter(rows, device)?.reshape((range.len(), range.end))?,
-                ));
+                let rows =
+                    range.clone().flat_map(|query| (0..keys).map(move |key| score(query, key)));
+                masks
+                    .push((window, Tensor::from_iter(rows, device)?.reshape((range.len(), keys))?));
             }
         }
-        Ok(Self { start: range.start, rotation: Some((table(f64::cos)?, table(f64::sin)?)), masks })
+        let rotation = Some((table(f64::cos)?, table(f64::sin)?));
+        Ok(Self { start: range.start, rotation, masks, slots: slots.transpose()? })
+    }
+
+    #[cfg(feature = "cuda")]
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let rotation = self.rotation.iter().flat_map(|(cos, sin)| [cos, sin]);
+        rotation.chain(self.masks.iter().map(|mask| &mask.1)).chain(&self.slots)
     }
 
     /// For an encoder. `attended` is `[batch, tokens]`, and zero for padding.
@@ -133,7 +155,7 @@ impl Attention {
                 positions.start == 0 || !q.track_op(),
                 "gradients do not pass through a cache: expected an empty one"
             );
-            (k, v) = (append(keys, &k, positions.start)?, append(values, &v, positions.start)?);
+            (k, v) = (append(keys, &k, positions)?, append(values, &v, positions)?);
         }
         // The queries of a group become more rows for their one head of keys, which is not repeated.
         let (key_heads, keys) = (k.dim(1)?, k.dim(2)?);

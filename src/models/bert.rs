@@ -131,6 +131,7 @@ pub(super) fn load_sublayer(vb: &VarBuilder, config: &Fields, index: usize) -> R
             .iter()
             .map(|name| Layer::load(hidden, width, true, block.pp(name)))
             .collect::<Result<_>>()?,
+        joined_widths: Vec::new(),
         mixer,
         writer: Layer::load(width, hidden, true, block.pp(output).pp("dense"))?,
     })

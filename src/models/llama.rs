@@ -1,6 +1,6 @@
 //! The decoder of Llama, Mistral, Qwen2 and Qwen3.
 
-use super::attention::{Attention, Cache, Positions};
+use super::attention::{Attention, Cache, LayerCache, Positions};
 use super::config::{Config, Family, Fields};
 use super::sampler::Sampler;
 use super::sublayer::{self, Layer, Mixer, Norm, Sublayer, rms_norm};
@@ -8,13 +8,14 @@ use super::vocabulary::{Head, Table};
 use crate::error::ensure;
 use candle_core::{D, DType, Device, IndexOp, Result, Tensor};
 use candle_nn::{RmsNorm, VarBuilder};
+use std::sync::Arc;
 
 /// A Llama, Mistral, Qwen2 or Qwen3 decoder. On the CPU, load it as f32.
 #[derive(Debug, Clone)]
 pub struct Llama {
     config: Fields,
     embedding: Table,
-    sublayers: Vec<Sublayer>,
+    sublayers: Arc<[Sublayer]>,
     norm: RmsNorm,
     head: Head,
     device: Device,
@@ -32,8 +33,10 @@ impl Llama {
         );
         let config = config.0.clone();
         let embedding = load_embedding(&vb, &config)?;
-        let sublayers =
-            (0..2 * config.num_hidden_layers).map(|index| load_sublayer(&vb, &config, index));
+        let sublayers = (0..2 * config.num_hidden_layers).map(|index| {
+            let sublayer = load_sublayer(&vb, &config, index)?;
+            if vb.device().is_cuda() { sublayer.with_joined_readers() } else { Ok(sublayer) }
+        });
         Ok(Self {
             sublayers: sublayers.collect::<Result<_>>()?,
             norm: load_final_norm(&vb, &config)?,
@@ -65,15 +68,69 @@ impl Llama {
 
     /// As [`forward`](Self::forward), before the head: `[batch, tokens, hidden]`.
     pub fn hidden(&self, tokens: &Tensor, cache: &mut Cache) -> Result<Tensor> {
-        let mut stream = self.embedding.look_up(tokens)?;
+        let stream = self.embedding.look_up(tokens)?;
         let range = cache.positions..cache.positions + tokens.dim(1)?;
-        let positions = positions(&self.config, range.clone(), stream.dtype(), &self.device)?;
         cache.layers.resize_with(self.sublayers.len(), Default::default);
-        for (sublayer, cache) in self.sublayers.iter().zip(&mut cache.layers) {
-            stream = sublayer.forward(&stream, &positions, Some(cache))?;
-        }
+        let stream = match &self.device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(device)
+                if range.len() == 1
+                    && range.start > 0
+                    && crate::cuda::Graph::is_possible(device) =>
+            {
+                self.replay_blocks(device, &stream, cache)?
+            }
+            device => {
+                // This pass may move the cache, whose memory a recording names.
+                #[cfg(feature = "cuda")]
+                drop(cache.recorded.take());
+                let positions =
+                    positions(&self.config, range.clone(), None, stream.dtype(), device)?;
+                self.blocks(&stream, &positions, &mut cache.layers)?
+            }
+        };
         cache.positions = range.end;
         rms_norm(&self.norm, &stream)
+    }
+
+    fn blocks(
+        &self,
+        stream: &Tensor,
+        positions: &Positions,
+        caches: &mut [LayerCache],
+    ) -> Result<Tensor> {
+        self.sublayers.iter().zip(caches).try_fold(stream.clone(), |stream, (sublayer, cache)| {
+            sublayer.forward(&stream, positions, Some(cache))
+        })
+    }
+
+    /// One token for each text. It is recorded anew whenever the cache has grown.
+    #[cfg(feature = "cuda")]
+    fn replay_blocks(
+        &self,
+        device: &candle_core::CudaDevice,
+        stream: &Tensor,
+        cache: &mut Cache,
+    ) -> Result<Tensor> {
+        let (config, at) = (&self.config, cache.positions);
+        let keys = [stream.dim(0)?, config.key_heads(), 1, config.head_size()];
+        let positions = positions(config, at..at + 1, Some(&keys), stream.dtype(), &self.device)?;
+        let replay = match cache.recorded.take() {
+            Some((replay, layers))
+                if Arc::ptr_eq(&layers, &self.sublayers) && replay.fits(stream, &positions) =>
+            {
+                replay
+            }
+            _ => super::replay::Replay::record(device, stream, &positions, |stream, positions| {
+                let result = self.blocks(stream, positions, &mut cache.layers)?;
+                ensure!(
+                    !result.track_op(),
+                    "gradients do not pass through a cache: expected an empty one"
+                );
+                Ok(result)
+            })?,
+        };
+        cache.recorded.insert((replay, self.sublayers.clone())).0.run(stream, &positions)
     }
 
     /// The tokens that follow a prompt, until the model ends its text or its context is full.
@@ -181,13 +238,14 @@ pub(super) fn load_final_norm(vb: &VarBuilder, config: &Fields) -> Result<RmsNor
 pub(super) fn positions(
     config: &Fields,
     range: std::ops::Range<usize>,
+    replayed_keys: Option<&[usize]>,
     dtype: DType,
     device: &Device,
 ) -> Result<Positions> {
     let (end, most) = (range.end, config.max_position_embeddings);
     ensure!(end <= most, "{end} positions: expected at most {most}, the model's context");
     let windows = (0..config.num_hidden_layers).map(|block| config.window(block));
-    Positions::causal(range, &config.rope_frequencies(), windows, dtype, device)
+    Positions::causal(range, replayed_keys, &config.rope_frequencies(), windows, dtype, device)
 }
 
 /// Even indices are a block's attention, and odd ones its MLP.
@@ -200,6 +258,7 @@ pub(super) fn load_sublayer(vb: &VarBuilder, config: &Fields, index: usize) -> R
         return Ok(Sublayer {
             norm: Norm::Before(norm(hidden, block.pp("post_attention_layernorm"))?),
             readers: vec![reader("gate_proj")?, reader("up_proj")?],
+            joined_widths: Vec::new(),
             mixer: Mixer::Activation(config.activation()),
             writer: Layer::load(wide, hidden, bias, mlp.pp("down_proj"))?,
         });
@@ -218,6 +277,7 @@ pub(super) fn load_sublayer(vb: &VarBuilder, config: &Fields, index: usize) -> R
     Ok(Sublayer {
         norm: Norm::Before(norm(hidden, block.pp("input_layernorm"))?),
         readers: vec![reader("q_proj", queries)?, reader("k_proj", keys)?, reader("v_proj", keys)?],
+        joined_widths: Vec::new(),
         mixer: Mixer::Attention(Attention { head_size, window: config.window(index / 2), norms }),
         writer: Layer::load(
             queries,

@@ -5,6 +5,8 @@ mod bert;
 mod config;
 mod llama;
 mod pruning;
+#[cfg(feature = "cuda")]
+mod replay;
 mod sampler;
 mod streams;
 mod sublayer;

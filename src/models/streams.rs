@@ -47,7 +47,7 @@ impl Streams {
         let pieces =
             (0..count).step_by(step).map(|first| windows.narrow(0, first, step.min(count - first)));
         let (pruned, positions): (Result<Vec<_>>, _) = if config.is_decoder() {
-            let positions = llama::positions(&config.0, 0..tokens, DType::F32, vb.device())?;
+            let positions = llama::positions(&config.0, 0..tokens, None, DType::F32, vb.device())?;
             let table = llama::load_embedding(vb, &config.0)?;
             (pieces.map(|piece| table.look_up(&piece?)).collect(), positions)
         } else {

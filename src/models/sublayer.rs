@@ -49,11 +49,23 @@ pub(super) enum Mixer {
 pub(super) struct Sublayer {
     pub norm: Norm,
     pub readers: Vec<Layer>,
+    /// If one layer stands for all readers, how many outputs each has.
+    pub joined_widths: Vec<usize>,
     pub mixer: Mixer,
     pub writer: Layer,
 }
 
 impl Sublayer {
+    /// Has the readers run as one launch, where they are of one kind.
+    pub fn with_joined_readers(mut self) -> Result<Self> {
+        let readers: Vec<_> = self.readers.iter().map(|reader| &reader.linear).collect();
+        if let Some((linear, widths)) = Linear::stacked(&readers)? {
+            self.readers = vec![Layer { name: self.readers[0].name.clone(), linear }];
+            self.joined_widths = widths;
+        }
+        Ok(self)
+    }
+
     pub fn forward(
         &self,
         stream: &Tensor,
@@ -74,7 +86,15 @@ impl Sublayer {
     }
 
     pub fn read(&self, input: &Tensor) -> Result<Vec<Tensor>> {
-        self.readers.iter().map(|reader| reader.linear.forward(input)).collect()
+        if self.joined_widths.is_empty() {
+            return self.readers.iter().map(|reader| reader.linear.forward(input)).collect();
+        }
+        let (all, mut end) = (self.readers[0].linear.forward(input)?, 0);
+        let part = |&width: &usize| {
+            end += width;
+            all.narrow(candle_core::D::Minus1, end - width, width)
+        };
+        self.joined_widths.iter().map(part).collect()
     }
 
     /// What the writer takes.

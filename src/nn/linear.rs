@@ -2,7 +2,7 @@
 
 use super::request::{INPUT_RATIO, PATTERN, request};
 use super::{SparseInputLinear, SparseLinear, stored};
-use crate::Pattern;
+use crate::{Pattern, SparseMatrix};
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
@@ -58,6 +58,39 @@ impl Linear {
             Kind::SparseInput(layer) => layer.weight_bytes(),
         };
         weight + self.bias().map_or(0, bytes_of)
+    }
+
+    /// One layer with the outputs of several, and how many each gives. There is none unless all are
+    /// constant, and all dense or all of about one density: others need different layouts.
+    pub(crate) fn stacked(layers: &[&Self]) -> Result<Option<(Self, Vec<usize>)>> {
+        let sparse: Option<Vec<_>> =
+            layers.iter().map(|layer| Some(layer.as_sparse()?.weight())).collect();
+        let dense: Option<Vec<_>> =
+            layers.iter().map(|layer| Some(layer.as_dense()?.weight().clone())).collect();
+        let share = |matrix: &SparseMatrix| {
+            matrix.size_in_bytes() as f64 / (matrix.dims().0 * matrix.dims().1) as f64
+        };
+        let weights = match (&sparse, dense) {
+            (Some(all), _)
+                if all.iter().all(|one| (0.9..1.1).contains(&(share(one) / share(all[0])))) =>
+            {
+                all.iter().map(|one| one.to_dense()).collect::<Result<_>>()?
+            }
+            (_, Some(all)) => all,
+            _ => return Ok(None),
+        };
+        let biases: Vec<_> = layers.iter().filter_map(|layer| layer.bias()).collect();
+        let is_constant = !weights.iter().chain(biases.iter().copied()).any(Tensor::track_op);
+        if !is_constant || ![0, layers.len()].contains(&biases.len()) {
+            return Ok(None);
+        }
+        let widths = weights.iter().map(|weight| weight.dims()[0]).collect();
+        let bias = (!biases.is_empty()).then(|| Tensor::cat(&biases, 0)).transpose()?;
+        let whole = candle_nn::Linear::new(Tensor::cat(&weights, 0)?, bias);
+        drop(weights);
+        let whole =
+            if sparse.is_some() { SparseLinear::from_linear(&whole)?.into() } else { whole.into() };
+        Ok(Some((whole, widths)))
     }
 }
 

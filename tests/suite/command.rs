@@ -167,8 +167,9 @@ fn mistakes_are_named_and_write_nothing() {
 fn matrix_files_convert_and_names_stay_text() {
     let place = Workplace::new("llama");
     place.write("a.mtx", "%%MatrixMarket matrix coordinate real general\n2 3 1\n2 3 1.5\n");
-    ["convert a.mtx b.npz", "convert b.npz c.mtx.gz", "convert c.mtx.gz d.mtx"]
-        .map(|line| place.run(line).unwrap());
+    for line in ["convert a.mtx b.npz", "convert b.npz c.mtx.gz", "convert c.mtx.gz d.mtx"] {
+        place.run(line).unwrap();
+    }
     assert_eq!(contents(place.0.path())["d.mtx"], contents(place.0.path())["a.mtx"]);
     assert_eq!(place.json("inspect b.npz")["layers"][0]["nnz"], 1);
     place.refuses("convert a.mtx b.npz", &["--force"]);

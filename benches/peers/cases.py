@@ -1,0 +1,117 @@
+"""What other libraries take for each case that the benchmark records."""
+
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import timing
+import torch
+from torch import Tensor
+
+warnings.filterwarnings("ignore", message="Sparse .* support is in beta")
+
+Seconds = dict[str, float]
+# Past this batch cuSPARSE is so slow that timing it would take most of the run.
+MOST_CSR_TOKENS = 512
+
+
+class Peers:
+    def __init__(self, device: str, folder: Path, openblas: Path | None) -> None:
+        self.device, self.folder, self.openblas = device, folder, openblas
+        self.on_gpu = device == "cuda"
+        if not self.on_gpu and not torch.backends.mkl.is_available():
+            sys.exit("this PyTorch has no MKL: expected conda-forge's pytorch-cpu")
+        self.dtype = torch.bfloat16 if self.on_gpu else torch.float32
+        self.timed = timing.on_gpu if self.on_gpu else timing.on_cpu
+        self.csr_library = "cuSPARSE" if self.on_gpu else "MKL CSR"
+        self.dense_times: dict[tuple[int, int, int], Seconds] = {}
+
+    def time(self, case: str) -> Seconds:
+        match case.split():
+            case ["top-k", *sizes]:
+                return self.top_k(*map(int, sizes))
+            case ["graph", kind, columns]:
+                return self.graph(kind, int(columns))
+            case [kind, pattern, *sizes]:
+                outputs, inputs, batch = map(int, sizes)
+                sparse = self.sparse(pattern, outputs, inputs, batch) if kind == "layer" else {}
+                return self.dense(outputs, inputs, batch) | sparse
+        raise ValueError(f"the case {case!r} is unknown")
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+    def rotating(self, weight: Tensor, size: float, product: Callable[[Tensor], Tensor]) -> float:
+        return self.timed([partial(product, weight.clone()) for _ in range(timing.copies_for(size))])
+
+    def dense(self, outputs: int, inputs: int, batch: int) -> Seconds:
+        key = outputs, inputs, batch
+        if key not in self.dense_times:
+            weight, x = self.normal(outputs, inputs), self.normal(batch, inputs)
+            times = {"cuBLAS" if self.on_gpu else "MKL": self.rotating(weight, weight.nbytes, lambda w: x @ w.T)}
+            if self.openblas:
+                times["OpenBLAS"] = float(subprocess.check_output([self.openblas, timing.__file__, *map(str, key)]))
+            self.dense_times[key] = times
+        return self.dense_times[key]
+
+    def pruned(self, pattern: str, outputs: int, inputs: int) -> Tensor:
+        if pattern == "2:4":
+            scores = torch.rand(outputs * inputs // 4, 4, device=self.device)
+            keep = (scores > scores.median(1, keepdim=True).values).view(outputs, inputs)
+        else:
+            _, sides, sparsity = pattern.split(":") if ":" in pattern else ("", "1x1", pattern)
+            height, width = map(int, sides.split("x"))
+            keep = torch.rand(outputs // height, inputs // width, device=self.device) > float(sparsity)
+            keep = keep.repeat_interleave(height, 0).repeat_interleave(width, 1)
+        return self.normal(outputs, inputs) * keep
+
+    def sparse(self, pattern: str, outputs: int, inputs: int, batch: int) -> Seconds:
+        weight, x = self.pruned(pattern, outputs, inputs), self.normal(inputs, batch)
+        if self.on_gpu and pattern == "2:4":
+            return {"cuSPARSELt": self.two_four(weight, batch)}
+        if self.on_gpu and pattern.startswith("block"):
+            return {"PyTorch BSR": self.blocks(weight, x, int(pattern.split(":")[1].split("x")[0]))}
+        if batch > MOST_CSR_TOKENS:
+            return {}
+        rows = weight.to_sparse_csr()
+        narrow = torch.sparse_csr_tensor(rows.crow_indices().int(), rows.col_indices().int(), rows.values(), rows.shape)
+        operand, size = x.squeeze(1), narrow.values().nbytes + narrow.col_indices().nbytes
+        return {self.csr_library: self.rotating(narrow, size, lambda w: w @ operand)}
+
+    def two_four(self, weight: Tensor, batch: int) -> float:
+        """The faster of its default and what its own search finds. It takes no fewer than 8 tokens."""
+        packed, x = torch._cslt_compress(weight), self.normal(max(batch, 8), weight.shape[1]).T
+        algorithm, split, mode, _ = torch._C._cusparselt.mm_search(packed, x, None, None, None, False)
+        choices = [{}, {"alg_id": algorithm, "split_k": split, "split_k_mode": mode}]
+        products = [partial(torch._cslt_sparse_mm, dense_B=x, **choice) for choice in choices]
+        return min(self.rotating(packed, packed.nbytes, product) for product in products)
+
+    def blocks(self, weight: Tensor, x: Tensor, side: int) -> float:
+        """PyTorch's Triton kernel, which takes no fewer than 16 tokens."""
+        from torch.sparse._triton_ops import bsr_dense_mm
+
+        blocks, wide = weight.to_sparse_bsr((side, side)), self.normal(x.shape[0], max(x.shape[1], 16))
+        return self.rotating(blocks, blocks.values().nbytes, lambda w: bsr_dense_mm(w, wide))
+
+    def top_k(self, tokens: int, width: int, k: int) -> Seconds:
+        def select(x: Tensor) -> Tensor:
+            return x.gather(1, x.abs().topk(k, 1, sorted=False).indices)
+
+        return {"torch.topk": self.timed([partial(select, self.normal(tokens, width)) for _ in range(8)])}
+
+    def graph(self, kind: str, columns: int) -> Seconds:
+        def array(name: str, dtype: torch.dtype) -> Tensor:
+            return torch.frombuffer(bytearray((self.folder / f"{kind}.{name}").read_bytes()), dtype=dtype).to(
+                self.device
+            )
+
+        starts = array("starts", torch.int32)
+        nodes = len(starts) - 1
+        matrix = torch.sparse_csr_tensor(
+            starts, array("columns", torch.int32), array("values", torch.float32), (nodes, nodes)
+        )
+        x = torch.randn(nodes, columns, device=self.device).squeeze(1)
+        return {self.csr_library: self.timed([lambda: matrix @ x])}

@@ -1,0 +1,74 @@
+"""The benchmark's own method of timing, for NumPy and PyTorch.
+
+As a script it prints the seconds of NumPy's product for OUTPUTS INPUTS BATCH, so that it can run
+under a Python whose NumPy has another BLAS.
+"""
+
+import math
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+Call = Callable[[], object]
+
+
+def copies_for(size: float) -> int:
+    """How many copies of some weights it takes to exceed every cache."""
+    return min(max(math.ceil(200e6 / size), 2), 1024)
+
+
+def median(one_round: Call, effort: float) -> float:
+    one_round()
+    begun = time.perf_counter()
+    seconds: list[float] = []
+    while len(seconds) < 3 or time.perf_counter() - begun < effort:
+        start = time.perf_counter()
+        one_round()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def run_all(calls: Sequence[Call]) -> None:
+    for call in calls:
+        call()
+
+
+def on_cpu(calls: Sequence[Call]) -> float:
+    return median(partial(run_all, calls), 0.3) / len(calls)
+
+
+def on_gpu(calls: Sequence[Call]) -> float:
+    """The seconds of one call, in replays of a graph that lasts at least 2 ms."""
+    import torch
+
+    def finished(work: Call) -> None:
+        work()
+        torch.cuda.synchronize()
+
+    def replayed(calls: Sequence[Call], effort: float) -> float:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            finished(calls[0])
+            graph.capture_begin()
+            run_all(calls)
+            graph.capture_end()
+        return median(partial(finished, graph.replay), effort) / len(calls)
+
+    torch.cuda.synchronize()
+    estimate = replayed(calls, 0.0)
+    rounds = math.ceil(2e-3 / (estimate * len(calls)))
+    return estimate if rounds == 1 else replayed([*calls] * rounds, 0.02)
+
+
+def numpy_product(outputs: int, inputs: int, batch: int) -> float:
+    import numpy as np
+
+    draw = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    weight, x = draw((outputs, inputs)), draw((batch, inputs))
+    return on_cpu([partial(np.matmul, x, weight.copy().T) for _ in range(copies_for(weight.nbytes))])
+
+
+if __name__ == "__main__":
+    print(numpy_product(*map(int, sys.argv[1:])))

@@ -1,0 +1,149 @@
+//! A whole decoder, dense and pruned.
+
+use crate::support::*;
+use crate::{Options, source};
+use anyhow::{Context, Result};
+use candle_core::{DType, Device, Shape, Tensor};
+use candle_nn::{Init, VarBuilder, var_builder::SimpleBackend};
+use candle_sparse::io::Checkpoint;
+use candle_sparse::models::{Cache, Config, Llama};
+use candle_transformers::models::llama as stock;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+const PROMPT: usize = 160;
+const STEPS: usize = 64;
+
+/// Makes each tensor when it is asked for.
+#[derive(Clone, Default)]
+pub struct RandomWeights(Option<Arc<Mutex<HashMap<String, Tensor>>>>);
+
+impl RandomWeights {
+    /// Also keeps them, to be saved.
+    pub fn kept() -> Self {
+        Self(Some(Arc::default()))
+    }
+
+    pub fn builder(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
+        VarBuilder::from_backend(Box::new(self.clone()), dtype, device.clone())
+    }
+
+    pub fn save(&self, path: &std::path::Path) -> Result<()> {
+        let tensors =
+            self.0.as_ref().context("they were not kept")?.lock().expect("no user panics");
+        Ok(candle_core::safetensors::save(&tensors, path)?)
+    }
+}
+
+impl SimpleBackend for RandomWeights {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        _: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> candle_core::Result<Tensor> {
+        let mean = f32::from(shape.rank() == 1);
+        let tensor = Tensor::randn(mean, 0.02, shape, device)?.to_dtype(dtype)?;
+        if let Some(kept) = &self.0 {
+            kept.lock().expect("no user panics").insert(name.into(), tensor.clone());
+        }
+        Ok(tensor)
+    }
+
+    fn get_unchecked(&self, name: &str, _: DType, _: &Device) -> candle_core::Result<Tensor> {
+        candle_core::bail!("{name} has no shape")
+    }
+
+    fn contains_tensor(&self, _: &str) -> bool {
+        false
+    }
+}
+
+/// Tokens a second for a prompt, and then one at a time. `step` gets tokens and their position.
+fn speeds(
+    device: &Device,
+    mut step: impl FnMut(&Tensor, usize) -> candle_core::Result<Tensor>,
+) -> Result<[f64; 2]> {
+    let text = Tensor::arange(0, (PROMPT + STEPS) as u32, device)?.unsqueeze(0)?;
+    let mut median = |pieces: Vec<(usize, usize)>| -> Result<f64> {
+        let mut speeds = Vec::new();
+        for (first, count) in pieces {
+            let start = Instant::now();
+            step(&text.narrow(1, first, count)?, first)?.to_device(&Device::Cpu)?;
+            speeds.push(count as f64 / start.elapsed().as_secs_f64());
+        }
+        speeds.sort_by(f64::total_cmp);
+        Ok(speeds[speeds.len() / 2])
+    };
+    Ok([
+        median(vec![(0, PROMPT); 5])?,
+        median((PROMPT..PROMPT + STEPS).map(|at| (at, 1)).collect())?,
+    ])
+}
+
+fn our_speeds(model: &Llama, device: &Device) -> Result<[f64; 2]> {
+    let mut cache = Cache::default();
+    speeds(device, |tokens, at| {
+        if at == 0 {
+            cache = Cache::default();
+        }
+        model.next_logits(tokens, &mut cache)
+    })
+}
+
+fn load_pruned(vb: &VarBuilder<'static>, config: &Config, pattern: Option<&str>) -> Result<Llama> {
+    let pattern = pattern.map(str::parse).transpose()?;
+    let vb = candle_sparse::pruned(vb.clone(), |name| pattern.filter(|_| name.contains("layers")));
+    Ok(Llama::load(vb, config)?)
+}
+
+fn print_row(name: &str, bytes: Option<usize>, [prefill, decoding]: [f64; 2]) {
+    let megabytes = bytes.map_or("-".into(), |bytes| (bytes / 1_000_000).to_string());
+    println!("| {name} | {megabytes} | {prefill:.0} | {decoding:.1} |");
+}
+
+pub fn print(options: &Options, device: &Device) -> Result<()> {
+    let header =
+        |title: &str| print_header(title, "model", ["MB", "prefill, tokens/s", "decode, tokens/s"]);
+    #[cfg(feature = "cuda")]
+    if device.is_cuda() {
+        header("Llama-3-8B's shape in bf16. MB is the peak while it runs, with a prompt of 1024");
+        let vb = RandomWeights::default().builder(DType::BF16, device);
+        for pattern in [None, Some("2:4"), Some("0.5")] {
+            let model = load_pruned(&vb, &Config::from_json(&llama_3_8b(32, 128256))?, pattern)?;
+            let long = Tensor::zeros((1, 1024), DType::U32, device)?;
+            let prefill = || model.next_logits(&long, &mut Cache::default()).map(drop);
+            let peak = candle_sparse::tuning::peak_bytes(device, prefill)?;
+            print_row(pattern.unwrap_or("dense"), Some(peak), our_speeds(&model, device)?);
+        }
+        return Ok(());
+    }
+    let name = options.model.as_deref().unwrap_or("HuggingFaceTB/SmolLM2-360M-Instruct");
+    let checkpoint = Checkpoint::open(source::locate(name)?)?;
+    let (config, vb) = (checkpoint.config()?, checkpoint.var_builder(DType::F32, device));
+    header(name);
+    let stock_config = serde_json::from_str::<stock::LlamaConfig>(&config)?.into_config(false);
+    let stock_model = stock::Llama::load(vb.clone(), &stock_config)?;
+    let empty = stock::Cache::new(true, DType::F32, &stock_config, device)?;
+    let mut cache = empty.clone();
+    let stock_speeds = speeds(device, |tokens, at| {
+        if at == 0 {
+            cache = empty.clone();
+        }
+        stock_model.forward(tokens, at, &mut cache)
+    })?;
+    drop(stock_model);
+    print_row("candle-transformers, f32", None, stock_speeds);
+    for pattern in [None, Some("0.5")] {
+        let model = load_pruned(&vb, &Config::from_json(&config)?, pattern)?;
+        print_row(
+            pattern.unwrap_or("dense"),
+            Some(model.size_in_bytes()),
+            our_speeds(&model, device)?,
+        );
+    }
+    Ok(())
+}
