@@ -18,6 +18,8 @@ mod cpu;
 mod format;
 mod prune;
 
+#[cfg(feature = "burn")]
+pub mod burn;
 #[cfg(feature = "candle")]
 pub mod calibrate;
 #[cfg(feature = "cuda")]

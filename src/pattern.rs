@@ -105,6 +105,24 @@ impl Pattern {
         }
     }
 
+    /// The most weights that stay, whatever their scores are.
+    #[cfg(feature = "burn")]
+    pub(crate) fn most_kept(&self, (rows, cols): (usize, usize)) -> usize {
+        match self.contest((rows, cols)) {
+            Contest::Weights => self.kept(rows * cols),
+            Contest::Blocks(height, width) => {
+                (self.kept(rows.div_ceil(height) * cols.div_ceil(width)) * height * width)
+                    .min(rows * cols)
+            }
+            Contest::InsideTiles(height, width) => {
+                let band = |height: usize| {
+                    cols / width * self.kept(height * width) + self.kept(height * (cols % width))
+                };
+                rows / height * band(height) + band(rows % height)
+            }
+        }
+    }
+
     /// How many of `count` competitors stay.
     pub(crate) fn kept(&self, count: usize) -> usize {
         match self.0 {
@@ -183,4 +201,19 @@ fn parse(text: &str) -> Option<Result<Pattern>> {
         }
         _ => return None,
     })
+}
+
+/// As its text, for Burn's configs.
+#[cfg(feature = "burn")]
+impl serde::Serialize for Pattern {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> std::result::Result<S::Ok, S::Error> {
+        to.collect_str(self)
+    }
+}
+
+#[cfg(feature = "burn")]
+impl<'de> serde::Deserialize<'de> for Pattern {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> std::result::Result<Self, D::Error> {
+        String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+    }
 }

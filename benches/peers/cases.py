@@ -11,7 +11,7 @@ import timing
 import torch
 from torch import Tensor
 
-warnings.filterwarnings("ignore", message="Sparse .* support is in beta")
+warnings.filterwarnings("ignore", message="Sparse ")
 
 Seconds = dict[str, float]
 # Past this batch cuSPARSE is so slow that timing it would take most of the run.

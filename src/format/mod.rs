@@ -7,6 +7,8 @@ mod bitmask;
 mod csr;
 mod entries;
 mod partition;
+#[cfg(any(feature = "candle", feature = "burn"))]
+pub(crate) mod tensor_files;
 
 #[cfg(feature = "cuda")]
 pub(crate) use activations::index_bytes;
@@ -15,6 +17,8 @@ pub(crate) use bitmask::{Bitmask, StoredBits, visit_bits};
 pub(crate) use csr::{Axis, Csr, entry_rows, transpose_places};
 pub(crate) use entries::{Entries, check_pointers};
 pub(crate) use partition::{Partition, TASK_ENTRIES, WHOLE_ROWS};
+#[cfg(any(feature = "candle", feature = "burn"))]
+pub(crate) use tensor_files::TensorFiles;
 
 use crate::element::Precision;
 use crate::error::{Result, ensure};

@@ -1,8 +1,8 @@
 //! A model's folder that appears whole or not at all.
 
-use super::checkpoint::{INDEX_FILE, SINGLE_FILE};
 use super::files::{at, parent_of};
 use crate::error::{ensure, fail};
+use crate::format::tensor_files::{INDEX_FILE, SINGLE_FILE};
 use candle_core::Result;
 use std::ffi::OsString;
 use std::fs;

@@ -1,7 +1,6 @@
 //! What a checkpoint holds: its tensors under the names that a model asks for, and its layers.
 
 use super::Checkpoint;
-use super::checkpoint::PATTERN_KEY;
 use crate::error::fail;
 use crate::nn::in_layer;
 use crate::nn::stored::{BITMASK_PARTS, Form, Parts};
@@ -88,7 +87,7 @@ impl Checkpoint {
     /// Each tensor's name, with those of the tensors that store it.
     pub(crate) fn tensors(&self) -> BTreeMap<String, Vec<String>> {
         let mut tensors = BTreeMap::new();
-        for stored in self.stored_names() {
+        for stored in self.files().names() {
             let (name, parts) = if let Some(start) = stored.strip_suffix(".bitmask") {
                 let is_whole = start.ends_with(".weight") || start.ends_with(".bias");
                 let name = if is_whole { start.into() } else { format!("{start}.weight") };
@@ -107,7 +106,8 @@ impl Checkpoint {
         }
         let parts: BTreeSet<String> = tensors.values().flatten().cloned().collect();
         tensors.extend(
-            self.stored_names()
+            self.files()
+                .names()
                 .filter(|name| !parts.contains(*name))
                 .map(|name| (name.into(), vec![name.into()])),
         );
@@ -150,7 +150,7 @@ impl Checkpoint {
             dtype,
             bytes: parts.iter().map(|part| Ok(self.view(part)?.data().len())).sum::<Result<_>>()?,
             is_compressed: matches!(form, Some(Form::Bitmask(_))),
-            pattern: self.note(&format!("{PATTERN_KEY}{name}")).and_then(|text| text.parse().ok()),
+            pattern: self.files().pattern(name),
         }))
     }
 }

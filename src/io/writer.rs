@@ -1,11 +1,12 @@
 //! Writes a checkpoint of format version 1, a layer at a time.
 
 use super::Checkpoint;
-use super::checkpoint::{CONFIG_FILE, INDEX_FILE, PATTERN_KEY, SINGLE_FILE, VERSION, VERSION_KEY};
+use super::checkpoint::CONFIG_FILE;
 use super::destination::Destination;
 use super::files::{Draft, at};
 use crate::element::{Element, with_element};
 use crate::error::ensure;
+use crate::format::tensor_files::{INDEX_FILE, PATTERN_KEY, SINGLE_FILE, VERSION, VERSION_KEY};
 use crate::nn::stored::Parts;
 use crate::{Pattern, SparseMatrix};
 use candle_core::{Device, Result};
@@ -64,7 +65,7 @@ impl CheckpointWriter {
     /// If the folder is anything else, or holds the source.
     pub fn new(source: &Checkpoint, folder: impl AsRef<Path>, replace: bool) -> Result<Self> {
         source.config_json()?;
-        let destination = Destination::new(folder.as_ref(), replace, &source.paths())?;
+        let destination = Destination::new(folder.as_ref(), replace, &source.files().paths())?;
         let spool =
             tempfile::tempfile_in(destination.parent()).map_err(at(destination.parent()))?;
         Ok(Self {

@@ -1,0 +1,99 @@
+//! `cargo bench --bench burn --features burn`: Flex against Candle, or with `-- --wgpu`, the GPU
+//! kernel against Burn's dense layer.
+
+use anyhow::{Result, ensure};
+use burn::nn::LinearConfig;
+use burn::prelude::*;
+use burn::tensor::{DeviceKind, Distribution};
+use candle_core::Module as _;
+use candle_sparse::burn::SparseLinear;
+use candle_sparse::tuning::copies_for;
+use std::time::{Duration, Instant};
+
+fn seconds(mut round: impl FnMut() -> Result<()>) -> Result<f64> {
+    round()?;
+    let (begun, mut seconds) = (Instant::now(), Vec::new());
+    while seconds.len() < 5 || begun.elapsed() < Duration::from_millis(500) {
+        let start = Instant::now();
+        round()?;
+        seconds.push(start.elapsed().as_secs_f64());
+    }
+    seconds.sort_by(f64::total_cmp);
+    Ok(seconds[seconds.len() / 2])
+}
+
+fn normal(batch: usize, inputs: usize, device: &Device) -> Tensor<2> {
+    Tensor::random([batch, inputs], Distribution::Normal(0.0, 1.0), device)
+}
+
+fn on_flex() -> Result<()> {
+    let (device, cpu, pattern) = (Device::flex(), candle_core::Device::Cpu, "0.5".parse()?);
+    println!(
+        "Time under Flex over time under Candle, f32 at 50%\n\n| batch | 1 | 16 | 256 |\n|---|---|---|---|"
+    );
+    for (outputs, inputs) in [(4096, 4096), (1536, 576)] {
+        let dense = LinearConfig::new(inputs, outputs).with_bias(false).init(&device);
+        let random = |rows| candle_core::Tensor::randn(0f32, 1.0, (rows, inputs), &cpu);
+        let (twin, mut layers) = (candle_nn::Linear::new(random(outputs)?, None), Vec::new());
+        for _ in 0..copies_for(2 * outputs * inputs) {
+            layers.push((
+                SparseLinear::prune(&dense, &pattern)?,
+                candle_sparse::SparseLinear::prune(&twin, &pattern)?,
+            ));
+        }
+        print!("| {outputs} x {inputs} |");
+        for batch in [1, 16, 256] {
+            let (x, twin_x) = (normal(batch, inputs, &device), random(batch)?);
+            let ours = seconds(|| {
+                Ok(layers.iter().try_for_each(|pair| pair.0.try_forward(x.clone()).map(drop))?)
+            })?;
+            let theirs = seconds(|| {
+                Ok(layers.iter().try_for_each(|pair| pair.1.forward(&twin_x).map(drop))?)
+            })?;
+            print!(" {:.2} |", ours / theirs);
+        }
+        println!();
+    }
+    Ok(())
+}
+
+fn on_wgpu() -> Result<()> {
+    const CALLS: usize = 48;
+    let (device, outputs, inputs) = (Device::wgpu(DeviceKind::DefaultDevice), 14336, 4096);
+    println!(
+        "{:?}\n\nMicroseconds, and speed-up over Linear, f32\n\n| batch | 1 | 16 |\n|---|---|---|",
+        device.identity()
+    );
+    let dense = LinearConfig::new(inputs, outputs).with_bias(false).init(&device);
+    let time = |forward: &dyn Fn(usize) -> Tensor<2>| {
+        // Burn skips work whose result has been dropped.
+        let round = || {
+            let _results: Vec<_> = (0..CALLS).map(forward).collect();
+            Ok(device.sync()?)
+        };
+        Ok::<_, anyhow::Error>(1e6 * seconds(round)? / CALLS as f64)
+    };
+    for pattern in ["0.9", "0.5"] {
+        let first = SparseLinear::prune(&dense, &pattern.parse()?)?;
+        let (masked, copies) = (first.to_linear()?, copies_for(first.size_in_bytes()));
+        let layers = (0..copies)
+            .map(|_| SparseLinear::from_linear(&masked))
+            .collect::<Result<Vec<_>, _>>()?;
+        print!("| {pattern} |");
+        for x in [1, 16].map(|batch| normal(batch, inputs, &device)) {
+            let expected = masked.forward(x.clone());
+            let error = (first.forward(x.clone()) - expected.clone()).square().sum()
+                / expected.square().sum();
+            ensure!(error.into_scalar::<f32>() < 1e-5, "a wrong result");
+            let theirs = time(&|_| masked.forward(x.clone()))?;
+            let ours = time(&|call| layers[call % copies].forward(x.clone()))?;
+            print!(" {ours:.0}, {:.2} |", theirs / ours);
+        }
+        println!();
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    if std::env::args().any(|flag| flag == "--wgpu") { on_wgpu() } else { on_flex() }
+}

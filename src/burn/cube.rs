@@ -1,0 +1,133 @@
+//! The operations on the CubeCL backends: launches of `kernels`.
+
+use super::kernels::{self, TEAM, UNITS};
+use super::ops::{SparseOps, product_shape};
+use super::structure::{Arrays, Structure};
+use burn::backend::TensorMetadata;
+use burn::backend::cubecl::dtype_to_storage_type;
+use burn::backend::ops::{FloatTensorOps, IntTensorOps};
+use burn::tensor::{DType, Shape, TensorData};
+use burn_cubecl::ops::numeric::{empty_device_contiguous_dtype, zeros_client};
+use burn_cubecl::{CubeBackend, kernel::into_contiguous, tensor::CubeTensor};
+use cubecl::{CubeCount, CubeDim, calculate_cube_count_elemwise};
+
+const CUBE: CubeDim = CubeDim::new_1d(UNITS as u32);
+
+/// A structure's arrays on a device.
+#[derive(Clone)]
+pub struct Indices {
+    starts: CubeTensor,
+    columns: CubeTensor,
+    order: CubeTensor,
+    narrow: bool,
+}
+
+impl Indices {
+    pub fn are_narrow(cols: usize) -> bool {
+        cols <= 1 << 16
+    }
+
+    fn of(structure: &Structure, is_turned: bool, beside: &CubeTensor) -> Self {
+        let upload = |mut words: Vec<u32>| {
+            // A buffer cannot be empty.
+            words.push(0);
+            let shape = [words.len()];
+            CubeBackend::int_from_data(TensorData::new(words, shape), &beside.device)
+        };
+        let build = |Arrays { cols, starts, mut columns, order }| {
+            let narrow = Self::are_narrow(cols);
+            if narrow {
+                columns =
+                    columns.chunks(2).map(|pair| pair[0] | pair[pair.len() - 1] << 16).collect();
+            }
+            Self { starts: upload(starts), columns: upload(columns), order: upload(order), narrow }
+        };
+        structure.on_gpu(is_turned, build).clone()
+    }
+}
+
+fn empty(beside: &CubeTensor, shape: Shape, dtype: DType) -> CubeTensor {
+    empty_device_contiguous_dtype(beside.client.clone(), beside.device.clone(), shape, dtype)
+}
+
+fn cubes_for(beside: &CubeTensor, units: usize) -> CubeCount {
+    calculate_cube_count_elemwise(&beside.client, units, CUBE)
+}
+
+impl SparseOps for CubeBackend {
+    fn sparse_product(
+        x: CubeTensor,
+        values: CubeTensor,
+        structure: Structure,
+        is_turned: bool,
+    ) -> CubeTensor {
+        let y = empty(&x, product_shape(&x.shape(), &structure, is_turned), x.dtype);
+        let ([tokens, rows], indices) = (y.shape().dims(), Indices::of(&structure, is_turned, &x));
+        let span = tokens.next_power_of_two().min(TEAM);
+        kernels::product::launch(
+            &y.client,
+            cubes_for(&y, rows * tokens.div_ceil(span) * TEAM),
+            CUBE,
+            indices.starts.into_tensor_arg(),
+            indices.columns.into_tensor_arg(),
+            indices.order.into_tensor_arg(),
+            into_contiguous(values).into_tensor_arg(),
+            into_contiguous(if tokens == 1 { x } else { Self::float_transpose(x) })
+                .into_tensor_arg(),
+            y.clone().into_tensor_arg(),
+            rows,
+            tokens,
+            span,
+            indices.narrow,
+            is_turned,
+            dtype_to_storage_type(y.dtype),
+        );
+        y
+    }
+
+    fn sampled_product(
+        left: CubeTensor,
+        right: CubeTensor,
+        structure: Structure,
+        count: usize,
+    ) -> CubeTensor {
+        let sums =
+            zeros_client(left.client.clone(), left.device.clone(), Shape::new([count]), left.dtype);
+        let ((rows, cols), tokens) = (structure.dims(), left.shape()[0]);
+        let indices = Indices::of(&structure, false, &left);
+        kernels::sampled::launch(
+            &sums.client,
+            cubes_for(&sums, rows * TEAM),
+            CUBE,
+            indices.starts.into_tensor_arg(),
+            indices.columns.into_tensor_arg(),
+            into_contiguous(left).into_tensor_arg(),
+            into_contiguous(right).into_tensor_arg(),
+            sums.clone().into_tensor_arg(),
+            rows,
+            cols,
+            tokens,
+            indices.narrow,
+            dtype_to_storage_type(sums.dtype),
+        );
+        sums
+    }
+
+    fn top_k_indices(x: CubeTensor, k: usize, is_signed: bool) -> CubeTensor {
+        let ([tokens, width], dtype) = (x.shape().dims(), x.dtype);
+        let indices = empty(&x, Shape::new([tokens, k]), DType::I32);
+        kernels::top_k::launch(
+            &indices.client,
+            cubes_for(&indices, tokens * UNITS),
+            CUBE,
+            into_contiguous(x).into_tensor_arg(),
+            indices.clone().into_tensor_arg(),
+            tokens,
+            width,
+            k as u32,
+            is_signed,
+            dtype_to_storage_type(dtype),
+        );
+        indices
+    }
+}

@@ -1,0 +1,38 @@
+//! The operations that each backend provides. No size is zero, and all tensors share a dtype.
+
+use super::structure::Structure;
+use burn::backend::tensor::{FloatTensor, IntTensor};
+use burn::backend::{Backend, backend_extension};
+use burn::tensor::{DType, Shape};
+
+#[backend_extension(Flex, Cube, Fusion, Autodiff)]
+pub trait SparseOps: Backend {
+    /// `[tokens, inputs]` to `[tokens, outputs]`, or the other way if `is_turned`. There may be
+    /// more values than places.
+    #[fusion(dtype = x, shape = product_shape(x, structure, *is_turned))]
+    fn sparse_product(
+        x: FloatTensor<Self>,
+        values: FloatTensor<Self>,
+        structure: Structure,
+        is_turned: bool,
+    ) -> FloatTensor<Self>;
+
+    /// `[tokens, outputs]` and `[tokens, inputs]` to their product at each place, with zeros
+    /// after those up to `[count]`.
+    #[fusion(dtype = left, shape = Shape::new([*count]))]
+    fn sampled_product(
+        left: FloatTensor<Self>,
+        right: FloatTensor<Self>,
+        structure: Structure,
+        count: usize,
+    ) -> FloatTensor<Self>;
+
+    /// `[tokens, width]` to the rising `[tokens, k]` indices of the entries that stay, in i32.
+    #[fusion(dtype = { let _ = x; DType::I32 }, shape = Shape::new([x[0], *k]))]
+    fn top_k_indices(x: FloatTensor<Self>, k: usize, is_signed: bool) -> IntTensor<Self>;
+}
+
+pub fn product_shape(x: &Shape, structure: &Structure, is_turned: bool) -> Shape {
+    let (outputs, inputs) = structure.dims();
+    Shape::new([x[0], if is_turned { inputs } else { outputs }])
+}

@@ -1,0 +1,115 @@
+//! Where a layer has its weights, in the form that each backend's kernels take.
+
+use super::cube::Indices;
+use crate::cpu::Places;
+use crate::error::{Result, ensure};
+use crate::format::{Csr, transpose_places, visit_bits};
+use std::sync::{Arc, OnceLock};
+
+/// It serves one device, for which it builds its forms when they are first needed.
+#[derive(Clone)]
+pub struct Structure(Arc<Inner>);
+
+struct Inner {
+    dims: (usize, usize),
+    nnz: usize,
+    /// Column `c` of a row is bit `c % 32` of its word `c / 32`.
+    bits: Vec<i32>,
+    /// For the matrix, and for its transpose.
+    on_cpu: [OnceLock<(Places, Vec<u32>)>; 2],
+    on_gpu: [OnceLock<Indices>; 2],
+}
+
+/// Compressed rows, without values.
+pub struct Arrays {
+    pub cols: usize,
+    pub starts: Vec<u32>,
+    pub columns: Vec<u32>,
+    /// For a transpose, where each entry has its value. Otherwise empty.
+    pub order: Vec<u32>,
+}
+
+impl Structure {
+    /// `bits` has a row of whole words for each output.
+    pub fn new(dims: (usize, usize), bits: Vec<i32>) -> Result<Self> {
+        let (cols, words) = (dims.1, dims.1.div_ceil(32));
+        let spills = |row: &[i32]| cols % 32 != 0 && row[words - 1] >> (cols % 32) != 0;
+        ensure!(!bits.chunks(words).any(spills), "a mask with a bit set past its {cols} inputs");
+        let nnz = bits.iter().map(|word| word.count_ones() as usize).sum();
+        Ok(Self(Arc::new(Inner {
+            dims,
+            nnz,
+            bits,
+            on_cpu: Default::default(),
+            on_gpu: Default::default(),
+        })))
+    }
+
+    pub fn of(matrix: &Csr) -> Self {
+        let ((rows, cols), words) = (matrix.dims(), matrix.dims().1.div_ceil(32));
+        let mut bits = vec![0; rows * words];
+        for (row, bits) in bits.chunks_mut(words).enumerate() {
+            matrix
+                .row(row)
+                .0
+                .iter()
+                .for_each(|&column| bits[column as usize / 32] |= 1 << (column % 32));
+        }
+        Self::new((rows, cols), bits).expect("the columns lie inside the matrix")
+    }
+
+    /// Outputs and inputs.
+    pub fn dims(&self) -> (usize, usize) {
+        self.0.dims
+    }
+
+    pub fn nnz(&self) -> usize {
+        self.0.nnz
+    }
+
+    pub fn bits(&self) -> &[i32] {
+        &self.0.bits
+    }
+
+    pub fn arrays(&self, is_turned: bool) -> Arrays {
+        let ((rows, cols), mut starts, mut columns) =
+            (self.dims(), vec![0], Vec::with_capacity(self.nnz()));
+        for row in self.0.bits.chunks(cols.div_ceil(32)) {
+            let wide = |pair: &[i32]| {
+                pair.iter().rev().fold(0, |wide, &word| wide << 32 | u64::from(word as u32))
+            };
+            visit_bits(row.chunks(2).map(wide), |column| columns.push(column as u32));
+            starts.push(columns.len() as u32);
+        }
+        if !is_turned {
+            return Arrays { cols, starts, columns, order: Vec::new() };
+        }
+        let (starts, columns, order) =
+            transpose_places(cols, &starts, &columns, 0u32..).expect("memory for the transpose");
+        Arrays { cols: rows, starts, columns, order }
+    }
+
+    /// With the order of its values, as in [`Arrays`].
+    pub fn on_cpu(&self, is_turned: bool) -> &(Places, Vec<u32>) {
+        self.0.on_cpu[usize::from(is_turned)].get_or_init(|| {
+            let Arrays { cols, starts, columns, order } = self.arrays(is_turned);
+            (Places::new(cols, starts, columns), order)
+        })
+    }
+
+    pub fn on_gpu(&self, is_turned: bool, upload: impl FnOnce(Arrays) -> Indices) -> &Indices {
+        self.0.on_gpu[usize::from(is_turned)].get_or_init(|| upload(self.arrays(is_turned)))
+    }
+
+    /// The bytes of the indices that a forward pass reads.
+    pub fn size_in_bytes(&self, is_on_cpu: bool) -> usize {
+        let narrow = !is_on_cpu && Indices::are_narrow(self.dims().1);
+        4 * (self.dims().0 + 1) + self.nnz() * if narrow { 2 } else { 4 }
+    }
+}
+
+impl std::fmt::Debug for Structure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Structure[{:?}, {} places]", self.dims(), self.nnz())
+    }
+}
