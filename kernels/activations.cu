@@ -97,6 +97,7 @@ INLINE void add_rows(const Weights<T>& w, u32 count, IndexOf index_of, ValueOf v
 extern __shared__ float partial[];
 
 template <class T, int N> INLINE void product(Indices indices, const T* values, u32 k, const Weights<T>& w) {
+  admit_next_kernel(), await_earlier_kernels();
   const size_t first = size_t(blockIdx.x) * k;
   add_rows<T, N>(
       w, k, [&](u32 entry) { return indices.at(first + entry); }, [&](u32 entry, u32) { return float(values[first + entry]); }, partial);
@@ -104,6 +105,7 @@ template <class T, int N> INLINE void product(Indices indices, const T* values, 
 
 // Every block selects for itself: that takes less time than a second launch would.
 template <class T, int N> INLINE void fused_product(const T* all_x, u32 width, Rule rule, const Weights<T>& w) {
+  admit_next_kernel(), await_earlier_kernels();
   u16* list = reinterpret_cast<u16*>(partial + blockDim.x * N);
   const T* x = all_x + size_t(blockIdx.x) * width;
   const u32 count = Token<T>{x, width, rule}.select([&](u32 index, T, bool stays, u32 slot) {

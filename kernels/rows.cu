@@ -16,6 +16,7 @@ KERNEL copy_rows(const u16* from, u32 from_stride, u32 width, u16* to, u32 to_st
 // `to_stride` is a multiple of 4.
 KERNEL interleave_runs(const uint4* from, u32 from_stride, uint4* to, u32 to_stride, u32 rows) {
   admit_next_kernel();
+  await_earlier_kernels();
   const size_t row = thread_index() / (to_stride / 4);
   const u32 first = thread_index() % (to_stride / 4) * 4;
   if (row >= rows) return;

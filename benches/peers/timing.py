@@ -65,8 +65,8 @@ def on_gpu(calls: Sequence[Call]) -> float:
 def numpy_product(outputs: int, inputs: int, batch: int) -> float:
     import numpy as np
 
-    draw = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    weight, x = draw((outputs, inputs)), draw((batch, inputs))
+    rng = np.random.default_rng(0)
+    weight, x = (rng.standard_normal((rows, inputs), np.float32) for rows in (outputs, batch))
     return on_cpu([partial(np.matmul, x, weight.copy().T) for _ in range(copies_for(weight.nbytes))])
 
 

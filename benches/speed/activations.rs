@@ -4,7 +4,6 @@ use crate::Options;
 use crate::support::*;
 use anyhow::Result;
 use candle_core::{Device, Module, Tensor};
-use candle_nn::Linear;
 use candle_sparse::tuning::copies_for;
 use candle_sparse::{SparseActivations, SparseInputLinear};
 

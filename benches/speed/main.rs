@@ -66,7 +66,7 @@ struct Options {
     model: Option<String>,
     #[arg(long)]
     text: Option<PathBuf>,
-    /// Leave each single time, and the graphs, in this folder for `benches/peers.py`.
+    /// Leave each single time, and the graphs, in this folder for `benches/peers`.
     #[arg(long)]
     record: Option<PathBuf>,
     /// Cargo passes this.

@@ -97,7 +97,7 @@ pub fn print_header(title: &str, corner: &str, columns: impl IntoIterator<Item: 
     );
 }
 
-/// Adds a time to those that `benches/peers.py` reads.
+/// Adds a time to those that `benches/peers` reads.
 pub fn record(options: &Options, case: &str, seconds: f64) -> Result<()> {
     let Some(folder) = &options.record else { return Ok(()) };
     let mut file = std::fs::File::options().create(true).append(true).open(folder.join("times"))?;

@@ -18,14 +18,10 @@ const STEPS_DENSITY: f64 = 0.15;
 const MOST_TOKENS: usize = 512;
 
 enum Layout<T> {
-    /// `fours` counts the columns of four rows that hold a value.
-    Bitmap {
-        matrix: Bitmap<T>,
-        nnz: usize,
-        fours: usize,
-    },
+    Bitmap(Bitmap<T>),
     Listed(Listed<T>),
-    Steps(Steps<T>),
+    Steps(Steps<T, 1>),
+    Fours(Steps<T, 4>),
     Csr(Places, Vec<T>),
 }
 
@@ -41,52 +37,49 @@ impl<T: Element> Layout<T> {
         let bitmap_bytes = nnz * size + 2 * survey.masks.len();
         let listed_bytes = survey.occupied(LANES) * (LANES * size + 2);
         let dense_bytes = rows.next_multiple_of(LANES) * cols * size;
-        let fours = survey.occupied(4);
+        let fours_bytes = survey.occupied(4) * (4 * size + 1);
         let is_sparse = nnz as f64 <= STEPS_DENSITY * (rows * cols) as f64;
-        let least_bytes = if is_sparse { nnz * (size + 1) } else { bitmap_bytes };
-        if listed_bytes.min(dense_bytes) <= least_bytes {
+        let single_bytes = if is_sparse { nnz * (size + 1) } else { bitmap_bytes };
+        if listed_bytes.min(dense_bytes) <= single_bytes.min(fours_bytes) {
             Self::Listed(Listed::new(&host, &survey, dense_bytes <= listed_bytes))
+        } else if fours_bytes <= single_bytes {
+            Self::Fours(Steps::new(&host))
         } else if is_sparse {
             Self::Steps(Steps::new(&host))
         } else {
-            Self::Bitmap { matrix: Bitmap::new(&host, survey), nnz, fours }
+            Self::Bitmap(Bitmap::new(&host, survey))
         }
     }
 
     fn multiply(&self, product: &Product) {
         match self {
-            Self::Listed(matrix) => broadcast::multiply(matrix, product),
-            Self::Steps(matrix) if product.tokens == 1 => matrix.multiply_one(product),
-            Self::Steps(matrix) => matrix.multiply(product),
-            &Self::Bitmap { ref matrix, nnz, fours } => {
-                let cost = BitmapCost::new(product);
-                let (singly, by_fours) = (cost.skipping(1, nnz), cost.skipping(4, fours));
-                if cost.broadcast() <= singly.min(by_fours) {
-                    broadcast::multiply(matrix, product);
-                } else if singly <= by_fours {
-                    skipping::multiply::<T, 1>(matrix, product);
-                } else {
-                    skipping::multiply::<T, 4>(matrix, product);
-                }
+            Self::Bitmap(matrix) if skipping_wins(matrix.nnz(), product) => {
+                skipping::multiply(matrix, product)
             }
+            Self::Bitmap(matrix) => broadcast::multiply(matrix, product),
+            Self::Listed(matrix) => broadcast::multiply(matrix, product),
+            Self::Steps(matrix) => matrix.multiply(product),
+            Self::Fours(matrix) => matrix.multiply(product),
             Self::Csr(..) => unreachable!("compressed rows take their tokens as columns"),
         }
     }
 
     fn size_in_bytes(&self) -> usize {
         match self {
-            Self::Bitmap { matrix, .. } => matrix.size_in_bytes(),
+            Self::Bitmap(matrix) => matrix.size_in_bytes(),
             Self::Listed(matrix) => matrix.size_in_bytes(),
             Self::Steps(matrix) => matrix.size_in_bytes(),
+            Self::Fours(matrix) => matrix.size_in_bytes(),
             Self::Csr(places, values) => places.size_in_bytes() + size_of_val(&values[..]),
         }
     }
 
     fn to_csr(&self, dims: (usize, usize)) -> Csr {
         match self {
-            Self::Bitmap { matrix, .. } => matrix.to_csr(dims),
+            Self::Bitmap(matrix) => matrix.to_csr(dims),
             Self::Listed(matrix) => matrix.to_csr(dims),
             Self::Steps(matrix) => matrix.to_csr(dims),
+            Self::Fours(matrix) => matrix.to_csr(dims),
             Self::Csr(places, values) => {
                 let (starts, columns) = places.arrays();
                 Csr::from_places(
@@ -100,31 +93,12 @@ impl<T: Element> Layout<T> {
     }
 }
 
-/// Cycles for one tile of 16 x 64 weights, as measured on Zen 4.
-struct BitmapCost {
-    tiles: f64,
-    tokens: usize,
-    registers: usize,
-}
-
-impl BitmapCost {
-    fn new(product: &Product) -> Self {
-        let tiles = product.rows.div_ceil(LANES) * product.cols.div_ceil(COLUMN_BLOCK);
-        Self { tiles: tiles as f64, tokens: product.tokens, registers: product.set.registers() }
-    }
-
-    fn broadcast(&self) -> f64 {
-        let passes = self.tokens.div_ceil(broadcast::widest_panel(self.registers));
-        64.0 * (self.tokens + 2 * passes) as f64
-    }
-
-    /// `walked` counts the matrix's columns of `height` rows that hold a value.
-    fn skipping(&self, height: usize, walked: usize) -> f64 {
-        let passes = self.tokens.div_ceil(skipping::widest_panel(self.registers, height)) as f64;
-        let products = (height * self.tokens.div_ceil(LANES)) as f64;
-        let per_column = (products + passes / 2.0).max(3.0 * passes);
-        passes * (250.0 + 400.0 / height as f64) + per_column * walked as f64 / self.tiles
-    }
+/// Compares the cycles for one tile of 16 x 64 weights, as measured on Zen 4 and Zen 5.
+fn skipping_wins(nnz: usize, &Product { set, tokens, rows, cols, .. }: &Product) -> bool {
+    let in_tile = nnz / (rows.div_ceil(LANES) * cols.div_ceil(COLUMN_BLOCK));
+    let broadcast = 64 * (tokens + 2 * tokens.div_ceil(broadcast::widest_panel(set.registers())));
+    let passes = tokens.div_ceil(skipping::widest_panel(set.registers()));
+    650 * passes + in_tile * (tokens.div_ceil(LANES) + passes / 2).max(3 * passes) < broadcast
 }
 
 enum Packed {

@@ -11,6 +11,8 @@ mod simd;
 mod skipping;
 mod slabs;
 mod steps;
+#[cfg(test)]
+mod tests;
 mod threads;
 
 pub(crate) use csr::Places;

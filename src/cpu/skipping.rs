@@ -1,12 +1,11 @@
 //! The bitmap's kernel for many tokens, which lie in the lanes, so that zeros cost nothing.
 //!
 //! A tile of 16 rows x 64 columns is expanded into L1. Each row then walks the set bits of its mask:
-//! one broadcast weight against that column of a panel, which is in L1 too. Where the non-zeros
-//! come in columns of four, four rows walk together and share the loads of x.
+//! one broadcast weight against that column of a panel, which is in L1 too.
 
 use super::panels::{COLUMN_BLOCK, Line, Panel, Panels, Product, Scratch, with_constant};
 use super::simd::{LANES, Lanes, vectorized};
-use super::slabs::{Bitmap, Columns};
+use super::slabs::{Bitmap, BitmapColumns, Columns};
 use super::threads;
 use crate::element::Element;
 use std::ops::Range;
@@ -15,13 +14,12 @@ use std::ops::Range;
 const MOST_SLABS: usize = 16;
 
 /// The most tokens that one expansion of a tile serves.
-pub fn widest_panel(registers: usize, height: usize) -> usize {
-    LANES * (registers / 2 / height).clamp(1, 4)
+pub fn widest_panel(registers: usize) -> usize {
+    LANES * (registers / 2).min(4)
 }
 
-/// `HEIGHT` rows walk together.
-pub fn multiply<T: Element, const HEIGHT: usize>(matrix: &Bitmap<T>, product: &Product) {
-    let vectors = widest_panel(product.set.registers(), HEIGHT) / LANES;
+pub fn multiply<T: Element>(matrix: &Bitmap<T>, product: &Product) {
+    let vectors = widest_panel(product.set.registers()) / LANES;
     let panels = Panels::new(product, &[16, 32, 48, 64][..vectors]);
     let (panels, slabs) = (&panels.all, product.rows.div_ceil(LANES));
     let height = threads::items_per_task(slabs * panels.len(), product.cols * 16).min(MOST_SLABS);
@@ -30,20 +28,20 @@ pub fn multiply<T: Element, const HEIGHT: usize>(matrix: &Bitmap<T>, product: &P
         with_constant!(panel.width / LANES, [1, 2, 3, 4], VECTORS => {
             // SAFETY: the panel has this width, and no other task has these slabs with it.
             vectorized!(product.set, V => unsafe {
-                band::<V, T, HEIGHT, VECTORS>(matrix, product, panel, first..slabs.min(first + height))
+                band::<V, T, VECTORS>(matrix, product, panel, first..slabs.min(first + height))
             })
         });
     });
 }
 
 #[inline(always)]
-unsafe fn band<V: Lanes, T: Element, const HEIGHT: usize, const VECTORS: usize>(
+unsafe fn band<V: Lanes, T: Element, const VECTORS: usize>(
     matrix: &Bitmap<T>,
     product: &Product,
     panel: &Panel,
     slabs: Range<usize>,
 ) {
-    assert!(VECTORS == 1 || 2 * HEIGHT * VECTORS <= V::REGISTERS, "this width is never chosen");
+    assert!(2 * VECTORS <= V::REGISTERS, "this width is never chosen");
     let slab_sums = LANES * VECTORS * LANES;
     let mut scratch = Scratch::for_sums(slabs.len() * slab_sums);
     let sums = scratch.floats().as_mut_ptr();
@@ -56,14 +54,11 @@ unsafe fn band<V: Lanes, T: Element, const HEIGHT: usize, const VECTORS: usize>(
             for (slab, stored_walk) in walks.iter_mut().enumerate() {
                 let mut walk = *stored_walk;
                 let masks = V::transpose_bits(walk.next_masks());
-                for four in tile.as_chunks_mut::<4>().0 {
-                    walk.look_ahead(4);
-                    for line in four {
-                        walk.next::<V>().0.store(line.0.as_mut_ptr());
-                    }
+                for line in &mut tile {
+                    walk.next::<V>().0.store(line.0.as_mut_ptr());
                 }
                 *stored_walk = walk;
-                add_tile::<V, HEIGHT, VECTORS>(&masks, &tile, x, sums.add(slab * slab_sums));
+                add_tile::<V, T, VECTORS>(&masks, &tile, x, sums.add(slab * slab_sums), &walk);
             }
         }
         product.store_turned::<V>(panel, slabs.start * LANES..slabs.end * LANES, sums);
@@ -71,35 +66,33 @@ unsafe fn band<V: Lanes, T: Element, const HEIGHT: usize, const VECTORS: usize>(
 }
 
 #[inline(always)]
-unsafe fn add_tile<V: Lanes, const HEIGHT: usize, const VECTORS: usize>(
+unsafe fn add_tile<V: Lanes, T, const VECTORS: usize>(
     masks: &[u64; LANES],
     tile: &[Line; COLUMN_BLOCK],
     x: *const f32,
     all_sums: *mut f32,
+    next: &BitmapColumns<T>,
 ) {
-    for (group, masks) in masks.as_chunks::<HEIGHT>().0.iter().enumerate() {
-        let mut bits = masks.iter().fold(0, |bits, mask| bits | mask);
-        // SAFETY: the bits name columns of the tile and of the block of x; the rows are the slab's.
+    for (row, mut bits) in masks.iter().copied().enumerate() {
+        next.request_part_of_tile(row);
+        // SAFETY: the bits name columns of the tile and of the block of x; the row is the slab's.
         unsafe {
-            let weights = tile.as_ptr().cast::<f32>().add(group * HEIGHT);
-            let stored = all_sums.add(group * HEIGHT * VECTORS * LANES);
-            let mut sums = [[V::splat(0.0); VECTORS]; HEIGHT];
-            for (at, sum) in sums.as_flattened_mut().iter_mut().enumerate() {
-                *sum = V::load(stored.add(at * LANES));
+            let weights = tile.as_ptr().cast::<f32>().add(row);
+            let stored = all_sums.add(row * VECTORS * LANES);
+            let mut sums = [V::splat(0.0); VECTORS];
+            for (vector, sum) in sums.iter_mut().enumerate() {
+                *sum = V::load(stored.add(vector * LANES));
             }
             while bits != 0 {
                 let at = bits.trailing_zeros() as usize * LANES;
                 bits &= bits - 1;
-                for (row, sums) in sums.iter_mut().enumerate() {
-                    let weight = V::splat(*weights.add(at + row));
-                    for (vector, sum) in sums.iter_mut().enumerate() {
-                        *sum =
-                            sum.add_product(weight, V::load(x.add(at * VECTORS + vector * LANES)));
-                    }
+                let weight = V::splat(*weights.add(at));
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    *sum = sum.add_product(weight, V::load(x.add(at * VECTORS + vector * LANES)));
                 }
             }
-            for (at, sum) in sums.as_flattened().iter().enumerate() {
-                sum.store(stored.add(at * LANES));
+            for (vector, sum) in sums.iter().enumerate() {
+                sum.store(stored.add(vector * LANES));
             }
         }
     }

@@ -123,6 +123,10 @@ impl<T: Element> Bitmap<T> {
         Self { masks, padded_cols, starts, values }
     }
 
+    pub fn nnz(&self) -> usize {
+        self.starts[self.starts.len() - 1]
+    }
+
     pub fn walk(&self, slab: usize) -> BitmapColumns<T> {
         let masks = self.masks[slab * self.padded_cols..].as_ptr();
         BitmapColumns { masks, values: self.values[self.starts[slab]..].as_ptr(), column: 0 }
@@ -170,6 +174,17 @@ impl<T> BitmapColumns<T> {
     pub unsafe fn next_masks<'a>(&self) -> &'a [u16; COLUMN_BLOCK] {
         // SAFETY: the masks are padded to whole blocks.
         unsafe { &*self.masks.add(self.column).cast() }
+    }
+
+    /// Asks for one of sixteen parts of the next block of columns. All at once, they would stall.
+    #[inline(always)]
+    pub fn request_part_of_tile(&self, part: usize) {
+        // Enough lines for a matrix that is three quarters full.
+        let lines = (3 * size_of::<T>()).div_ceil(4);
+        for line in 0..lines {
+            prefetch(self.values.wrapping_byte_add(64 * (part * lines + line)));
+        }
+        prefetch(self.masks.wrapping_add(self.column + part * COLUMN_BLOCK / LANES + 3));
     }
 }
 

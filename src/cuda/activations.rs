@@ -214,7 +214,7 @@ impl Product {
         let grid = Grid::new([tokens, blocks(lanes).min(GRID_HEIGHT)], [threads, 1, 1]);
         Ok(Self {
             weights: Weights { rows, bias, y: y.at, outputs: outputs as u32, lanes: lanes as u32 },
-            grid: Grid { shared_bytes: 4 * threads * each, ..grid },
+            grid: Grid { shared_bytes: 4 * threads * each, starts_early: true, ..grid },
             variant: format!("{kind}_{}", precision.name()),
             y,
         })

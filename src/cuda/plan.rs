@@ -81,8 +81,9 @@ unsafe fn in_tile_order(
     let count = io.tokens as usize * stride as usize;
     let x = gpu.buffer(2 * count)?;
     let arguments: [&dyn Argument; _] = [&io.x, &(io.stride / 8), &x.at, &(stride / 8), &io.tokens];
+    let grid = Grid { starts_early: true, ..Grid::threads(count / 32) };
     // SAFETY: the caller vouches for x, and its copy was just sized.
-    unsafe { gpu.launch(&ROWS, "interleave_runs", Grid::threads(count / 32), &arguments) }?;
+    unsafe { gpu.launch(&ROWS, "interleave_runs", grid, &arguments) }?;
     product(&Operands { x: x.at, stride, ..*io })
 }
 

@@ -96,41 +96,72 @@ impl Job<'_> {
         matches!(self.tiles.format, Format::TwoFour | Format::Blocks)
     }
 
+    /// Whether jobs of eight strips fill the chip without splitting the inputs.
+    fn is_tall(&self) -> bool {
+        4 * self.strips().div_ceil(8) * self.tokens.div_ceil(256) >= 3 * self.chip.processors
+    }
+
     /// Memory binds, so the inputs are split until every multiprocessor has warps enough.
     fn for_decoding(&self) -> Option<Plan> {
         let (tokens, per_strip) =
             (width_for(&Warps::TOKENS, self.tokens), self.tiles.view.per_strip as usize);
-        let is_tall = self.strips() > 4 * self.chip.processors;
         let warps = (24 * self.chip.processors)
             .div_ceil(self.strips())
             .clamp(4, 12)
             .min(per_strip.div_ceil(2));
-        (self.tokens <= STREAM_TOKENS).then_some(match self.tiles.format {
-            Format::TwoFour if is_tall => {
+        Some(match self.tiles.format {
+            _ if self.tokens > STREAM_TOKENS => return None,
+            Format::TwoFour if !self.is_tall() => {
+                Plan::Warps(Warps { tokens, strips: 1, slices: 8 })
+            }
+            Format::TwoFour if tokens == 16 && self.chip.is_hopper => return None,
+            Format::TwoFour => {
                 Plan::Warps(Warps { tokens, strips: tokens / 4, slices: 32 / tokens })
             }
-            Format::TwoFour => Plan::Warps(Warps { tokens, strips: 1, slices: 8 }),
             _ if warps > 8 && per_strip <= 64 => Plan::Stream(8),
             _ => Plan::Stream(warps),
         })
     }
 
-    fn on_warpgroups(&self) -> Option<Plan> {
+    /// The winners of a sweep on an H100, for a short matrix and for a tall one. Each is a job's
+    /// tokens and strips, a stage's depth, the resident blocks, and the blocks to split up to for
+    /// each multiprocessor.
+    fn warpgroup_shapes(&self) -> Option<[[usize; 5]; 2]> {
+        use Format::{Bitmap, Blocks, Scatter, TwoFour};
         let is_listed = self.tiles.lists.is_some();
-        let tokens =
-            width_for(&Warpgroups::TOKENS, self.tokens).min(if is_listed { 128 } else { 256 });
-        let (strips, depth, resident) = match tokens {
-            ..=64 => (4, 2, 3),
-            _ if is_listed => (4, 1, 3),
-            _ => (8, 256 / tokens, 1),
-        };
+        Some(match (self.tiles.format, self.tokens) {
+            (_, ..=32) if is_listed => [[32, 4, 2, 3, 2], [32, 4, 4, 2, 1]],
+            (_, ..=64) if is_listed => [[64, 4, 2, 3, 2], [64, 4, 2, 2, 1]],
+            (_, ..=128) if is_listed => [[128, 4, 1, 3, 2], [128, 4, 2, 2, 1]],
+            (_, _) if is_listed => [[128, 4, 2, 2, 2], [128, 4, 1, 3, 1]],
+            (TwoFour, ..=16) => [[16, 4, 2, 4, 2], [16, 8, 2, 2, 1]],
+            (TwoFour, ..=32) => [[32, 4, 2, 4, 2], [32, 8, 2, 2, 1]],
+            (TwoFour, ..=64) => [[64, 4, 4, 1, 1], [64, 8, 4, 1, 1]],
+            (TwoFour, ..=128) => [[128, 4, 2, 1, 1], [128, 8, 2, 1, 1]],
+            (Blocks, ..=32) => [[32, 4, 2, 3, 2], [32, 4, 2, 4, 4]],
+            (_, ..=32) => [[32, 4, 2, 4, 3], [32, 8, 2, 2, 2]],
+            (_, ..=64) => [[64, 4, 2, 3, 2], [64, 8, 2, 2, 2]],
+            (Bitmap, ..=128) => [[128, 4, 1, 3, 2], [128, 8, 2, 1, 1]],
+            (_, ..=128) => [[128, 8, 2, 1, 1]; 2],
+            (_, ..=256) => [[128, 8, 2, 1, 1], [256, 8, 1, 1, 1]],
+            (Scatter, ..=1024) => [[256, 8, 2, 1, 1]; 2],
+            (Bitmap, ..=768) | (TwoFour | Blocks, _) => [[256, 8, 1, 1, 1]; 2],
+            (Bitmap | Scatter, _) => return None,
+        })
+    }
+
+    fn on_warpgroups(&self) -> Option<Plan> {
+        let [tokens, strips, depth, resident, fill] =
+            self.warpgroup_shapes()?[usize::from(self.is_tall())];
         let plan = Warpgroups { tokens, strips, depth, split: 1, share: 1, resident };
         let (down, across) = plan.jobs(self.tiles, self.tokens);
-        let room = (resident * self.chip.processors / (down * across))
-            .min(self.tiles.view.per_strip as usize / 4);
-        let is_faster =
-            self.is_structured() && self.tokens <= 1024 || is_listed || self.tokens <= 384;
-        is_faster.then_some(Plan::Warpgroups(Warpgroups { split: room.clamp(1, 6), ..plan }))
+        // Clusters of four lone blocks leave multiprocessors unused, and spill into a second wave.
+        let split = (fill * self.chip.processors / (down * across))
+            .min(self.tiles.view.per_strip as usize / 4)
+            .clamp(1, if resident == 1 { 3 } else { 6 });
+        // Uneven weights have some large tiles, which leave room for fewer blocks.
+        let plans = (1..=resident).rev().map(|resident| Warpgroups { split, resident, ..plan });
+        plans.map(Plan::Warpgroups).find(|plan| plan.can_run(self.tiles, self.tokens, self.chip))
     }
 
     fn on_warps(&self) -> Option<Plan> {

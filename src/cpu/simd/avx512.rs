@@ -26,6 +26,20 @@ fn first(count: usize) -> u16 {
     ((1u32 << count) - 1) as u16
 }
 
+/// On AMD the instruction is slow from memory, and waits for its destination's old value. The
+/// compiler would fold the load into it, and chain a loop's expansions through one register.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn expand_in_place(mask: u16, mut values: __m512) -> __m512 {
+    std::arch::asm!(
+        "vexpandps {values}{{{mask}}}{{z}}, {values}",
+        values = inout(zmm_reg) values,
+        mask = in(kreg) mask,
+        options(pure, nomem, nostack, preserves_flags),
+    );
+    values
+}
+
 impl Lanes for Avx512 {
     const REGISTERS: usize = 32;
 
@@ -79,8 +93,7 @@ impl Lanes for Avx512 {
 
     #[inline(always)]
     unsafe fn expand<T: Element>(mask: u16, from: *const T) -> Self {
-        // The form that expands straight from memory is slow on AMD.
-        Self(_mm512_maskz_expand_ps(mask, Self::load(from).0))
+        Self(expand_in_place(mask, Self::load(from).0))
     }
 
     #[inline(always)]
@@ -96,19 +109,6 @@ impl Lanes for Avx512 {
     #[inline(always)]
     unsafe fn gather(table: *const f32, indices: *const u32) -> Self {
         Self(_mm512_i32gather_ps::<4>(_mm512_loadu_si512(indices.cast()), table))
-    }
-
-    #[inline(always)]
-    unsafe fn walk(at: &mut *const f32, steps: *const u8) -> Self {
-        let (steps, zero) = (_mm_loadu_si128(steps.cast()), _mm512_setzero_si512());
-        let mut sums = _mm512_cvtepu8_epi32(steps);
-        sums = _mm512_add_epi32(sums, _mm512_alignr_epi32::<15>(sums, zero));
-        sums = _mm512_add_epi32(sums, _mm512_alignr_epi32::<14>(sums, zero));
-        sums = _mm512_add_epi32(sums, _mm512_alignr_epi32::<12>(sums, zero));
-        sums = _mm512_add_epi32(sums, _mm512_alignr_epi32::<8>(sums, zero));
-        let taken = _mm512_i32gather_ps::<4>(sums, *at);
-        *at = at.add(_mm_extract_epi32::<3>(_mm512_extracti32x4_epi32::<3>(sums)) as usize);
-        Self(taken)
     }
 
     #[inline(always)]

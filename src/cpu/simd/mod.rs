@@ -169,15 +169,15 @@ pub trait Lanes: Copy {
         }
     }
 
-    /// Moves `at` on by each of sixteen steps in turn, and takes what it then points to.
+    /// Moves `at` on by one step after another, and fills `HEIGHT` lanes from where each one leads.
     #[inline(always)]
-    unsafe fn walk(at: &mut *const f32, steps: *const u8) -> Self {
+    unsafe fn walk<const HEIGHT: usize>(at: &mut *const f32, steps: *const u8) -> Self {
         let mut array = [0f32; LANES];
         // SAFETY: the caller's.
         unsafe {
-            for (lane, value) in array.iter_mut().enumerate() {
-                *at = at.add(usize::from(*steps.add(lane)));
-                *value = **at;
+            for (step, lanes) in array.as_chunks_mut::<HEIGHT>().0.iter_mut().enumerate() {
+                *at = at.add(usize::from(*steps.add(step)));
+                *lanes = [**at; HEIGHT];
             }
             Self::load(array.as_ptr())
         }
