@@ -19,6 +19,11 @@ use_python() {
   pip install -q --disable-pip-version-check -r .ci/requirements.txt
 }
 
+# Clippy as the compiler lints what it builds, which spares a second pass over every dependency.
+use_clippy() {
+  export RUSTC_WORKSPACE_WRAPPER=clippy-driver CLIPPY_ARGS=-Dwarnings
+}
+
 use_cuda() {
   export CUDA_HOME="$cache/cuda-13.0"
   [ -x "$CUDA_HOME/bin/nvcc" ] || conda_env "$CUDA_HOME" cuda-version=13.0 \
@@ -35,4 +40,10 @@ use_arm() {
   export CARGO_BUILD_TARGET=aarch64-unknown-linux-gnu
   export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
   export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu"
+}
+
+# A Cargo config that optimises little of this crate, and nothing of Burn's, which takes half an hour.
+quick_build() {
+  echo 'profile.release.package.candle-sparse.opt-level = 1'
+  sed -En 's/^name = "(ash|(burn|cube|naga|pliron|wgpu).*)"/profile.release.package.\1.opt-level = 0/p' Cargo.lock | uniq
 }

@@ -51,7 +51,7 @@ fn compare_decoders(model: &Source, builders: Builders, prompt: &str) -> Result<
     let mut samples = Vec::new();
     println!("{:>18} {:>8} {:>10} {:>12}", "", "MB", "tokens/s", "perplexity");
     for (name, vb) in builders {
-        let llama = Llama::load(vb, &model.config)?;
+        let llama = Llama::load(vb, &model.config)?.with_cuda_graphs();
         let (speed, perplexity) = (model.tokens_a_second(&llama)?, model.perplexity(&llama)?);
         println!(
             "{name:>18} {:>8.1} {speed:>10.1} {perplexity:>12.1}",

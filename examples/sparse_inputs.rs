@@ -23,7 +23,7 @@ fn main() -> Result<()> {
     for ratio in std::iter::once(None).chain(options.keep.into_iter().map(Some)) {
         let vb =
             with_sparse_inputs(source.vb.clone(), |name| ratio.filter(|_| name.contains("layers")));
-        let model = Llama::load(vb, &source.config)?;
+        let model = Llama::load(vb, &source.config)?.with_cuda_graphs();
         let name = ratio.map_or("dense".into(), |ratio| format!("{:.0}%", 100.0 * ratio));
         println!(
             "{name:>6} {:>10.1} {:>12.1}",

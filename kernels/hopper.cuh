@@ -36,10 +36,6 @@ INLINE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-INLINE void barrier_arrive_in(u32 barrier, u32 rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
-}
-
 INLINE float4 load_floats_in(u32 address, u32 rank) {
   float4 v;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
@@ -67,14 +63,6 @@ INLINE void copy_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
 INLINE void copy_box(u32 to, const TensorMap& map, u32 row, u32 column, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
                "l"(&map), "r"(column), "r"(row), "r"(barrier)
-               : "memory");
-}
-
-// The same, into each of the cluster's first `blocks` blocks.
-INLINE void broadcast_box(u32 to, const TensorMap& map, u32 row, u32 column, u32 barrier, u32 blocks) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-               "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(u16(bits_below(blocks)))
                : "memory");
 }
 

@@ -5,8 +5,10 @@
 //             tiles  [strips][depth x capacity]    a strip's tiles arrive in one copy, without gaps
 //             notes  [strips][depth]               each tile's offset there, and its format's note
 //
-// A job is `strips` strips x TOKENS tokens. The blocks of a cluster either split one job's inputs
-// and add up in rank order, or take neighbouring strips and share the copies of x.
+// A job is `strips` strips x `height` tokens, at most TOKENS. The copy engine is slow to fill a box
+// that overhangs x, so the last job starts early and repeats a few tokens, and a stage's rows past
+// `height` stay stale: they reach only sums that are not stored. The blocks of a cluster split one
+// job's inputs, and add up in rank order.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "hopper.cuh"
 #include "tiles/formats.cuh"
@@ -18,21 +20,21 @@ constexpr u32 PANEL_STRIPS = 128;  // jobs run through this many strips for all 
 struct Schedule {
   // If not null, job row i visits only the tiles listed from lists[lists[i]] to lists[lists[i + 1]].
   const u32* lists;
-  u32 strips, depth, stages, split, share;
+  u32 strips, depth, stages, split, height;
   u32 job_rows, job_columns;
 };
 
 struct Job {
   u32 first_strip, first_token, begin, end;
 
-  INLINE Job(const Tiles& w, const Schedule& s, u32 index, u32 rank, u32 tokens) {
+  INLINE Job(const Tiles& w, const Schedule& s, const Operands& io, u32 index, u32 rank) {
     u32 row = index, column = 0;
     if (s.job_columns > 1) {
-      const u32 panel = PANEL_STRIPS / (s.strips * s.share), first = index / (panel * s.job_columns) * panel;
+      const u32 panel = PANEL_STRIPS / s.strips, first = index / (panel * s.job_columns) * panel;
       const u32 height = min(panel, s.job_rows - first), within = index - first * s.job_columns;
       row = first + within % height, column = within / height;
     }
-    first_strip = (s.share > 1 ? row * s.share + rank : row) * s.strips, first_token = column * tokens;
+    first_strip = row * s.strips, first_token = min(column * s.height, io.tokens - s.height);
     begin = s.lists ? __ldg(s.lists + row) : 0, end = s.lists ? __ldg(s.lists + row + 1) : w.per_strip;
     if (s.split > 1) {
       const u32 first = begin, length = end - begin;
@@ -66,36 +68,32 @@ template <class Format, int TOKENS> struct Ring {
 
 // Tiles of one size arrive as one box. A copy for each strip keeps the feeding warp too busy.
 template <class Format, int TOKENS>
-INLINE void feed_boxes(const Tiles& w, const Schedule& s, const TensorMap& x, const TensorMap& tiles, Ring<Format, TOKENS> ring, u32 rank) {
+INLINE void feed_boxes(const Tiles& w, const Operands& io, const Schedule& s, const TensorMap& x, const TensorMap& tiles, Ring<Format, TOKENS> ring, u32 rank) {
   if (lane_id() > 0) return;
-  const u32 cluster = s.split * s.share, skipped = rank * (TOKENS / s.share);
   prefetch_map(tiles), prefetch_map(x);
   await_earlier_kernels();
-  for (u32 index = blockIdx.x / cluster; index < s.job_rows * s.job_columns; index += gridDim.x / cluster) {
-    const Job job(w, s, index, rank, TOKENS);
+  for (u32 index = blockIdx.x / s.split; index < s.job_rows * s.job_columns; index += gridDim.x / s.split) {
+    const Job job(w, s, io, index, rank);
     for (u32 at = job.begin; at < job.end; at += s.depth, ring.advance()) {
       const u32 levels = min(s.depth, job.end - at), full = ring.full(ring.stage);
       barrier_wait(ring.empty(ring.stage), ring.parity ^ 1);
-      barrier_arrive_expecting(full, s.strips * ring.strip_bytes + levels * ring.X_BYTES);
+      barrier_arrive_expecting(full, s.strips * ring.strip_bytes + levels * s.height * 128);
       copy_tile_box(ring.strip(0), tiles, job.first_strip, at, full);
 #pragma unroll 1
-      for (u32 level = 0; level < levels; level++) {
-        const u32 to = ring.x(ring.stage, level), column = (at + level) * TILE_COLS;
-        if (s.share == 1) copy_box(to, x, job.first_token, column, full);
-        else broadcast_box(to + 128 * skipped, x, job.first_token + skipped, column, full, s.share);
-      }
+      for (u32 level = 0; level < levels; level++)
+        copy_box(ring.x(ring.stage, level), x, job.first_token, (at + level) * TILE_COLS, full);
     }
   }
 }
 
 // Lane `strip x depth + level` looks after one tile of each stage.
 template <class Format, int TOKENS>
-INLINE void feed(const Tiles& w, const Schedule& s, const TensorMap& x, Ring<Format, TOKENS> ring, u32 rank) {
-  const u32 lane = lane_id(), level = lane & (s.depth - 1), strip = lane / s.depth, cluster = s.split * s.share;
+INLINE void feed(const Tiles& w, const Operands& io, const Schedule& s, const TensorMap& x, Ring<Format, TOKENS> ring, u32 rank) {
+  const u32 lane = lane_id(), level = lane & (s.depth - 1), strip = lane / s.depth;
   bool x_is_ready = false;
   if (lane == 0) prefetch_map(x);
-  for (u32 index = blockIdx.x / cluster; index < s.job_rows * s.job_columns; index += gridDim.x / cluster) {
-    const Job job(w, s, index, rank, TOKENS);
+  for (u32 index = blockIdx.x / s.split; index < s.job_rows * s.job_columns; index += gridDim.x / s.split) {
+    const Job job(w, s, io, index, rank);
     const u32 first_tile = min(job.first_strip + strip, w.strips - 1) * w.per_strip;
     auto tile_at = [&](u32 at) { return s.lists ? __ldg(s.lists + at) : at; };
     auto extent_at = [&](u32 at) {
@@ -103,9 +101,7 @@ INLINE void feed(const Tiles& w, const Schedule& s, const TensorMap& x, Ring<For
     };
     auto fetch_x = [&](u32 stage, u32 at) {
       if (lane >= s.depth || at + lane >= job.end) return;
-      const u32 column = tile_at(at + lane) * TILE_COLS, skipped = rank * (TOKENS / s.share);
-      if (s.share == 1) copy_box(ring.x(stage, lane), x, job.first_token, column, ring.full(stage));
-      else broadcast_box(ring.x(stage, lane) + 128 * skipped, x, job.first_token + skipped, column, ring.full(stage), s.share);
+      copy_box(ring.x(stage, lane), x, job.first_token, tile_at(at + lane) * TILE_COLS, ring.full(stage));
     };
     Extent next = extent_at(job.begin);
     if (strip < s.strips)
@@ -117,7 +113,7 @@ INLINE void feed(const Tiles& w, const Schedule& s, const TensorMap& x, Ring<For
       next = extent_at(at + s.depth);
       const u32 levels = min(s.depth, job.end - at), start = __shfl_sync(ALL_LANES, own.start, lane - level);
       const u32 size = __shfl_sync(ALL_LANES, own.start + own.size, lane - level + levels - 1) - start;
-      const u32 bytes = 16 * __reduce_add_sync(ALL_LANES, own.size) + levels * ring.X_BYTES;
+      const u32 bytes = 16 * __reduce_add_sync(ALL_LANES, own.size) + levels * s.height * 128;
       barrier_wait(ring.empty(ring.stage), ring.parity ^ 1);
       store_shared_u32(ring.note(lane), (own.start - start) << 20 | own.note);
       __syncwarp();
@@ -160,17 +156,18 @@ INLINE void join_splits(float (&sums)[TOKENS / 2], const Schedule& s, const Outp
 
 template <class Format, class T, int TOKENS>
 INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring<Format, TOKENS> ring, u32 warp, u32 rank) {
-  const u32 scratch = ring.scratch + warp * Format::SCRATCH_BYTES, cluster = s.split * s.share;
+  const u32 scratch = ring.scratch + warp * Format::SCRATCH_BYTES;
   clear_scratch<Format>(scratch);
   await_earlier_kernels();
-  for (u32 index = blockIdx.x / cluster; index < s.job_rows * s.job_columns; index += gridDim.x / cluster) {
-    const Job job(w, s, index, rank, TOKENS);
-    const Output<T> output(w, io, job.first_strip + warp);
+  for (u32 index = blockIdx.x / s.split; index < s.job_rows * s.job_columns; index += gridDim.x / s.split) {
+    const Job job(w, s, io, index, rank);
+    Output<T> output(w, io, job.first_strip + warp);
+    output.tokens = job.first_token + s.height;
     float sums[TOKENS / 2] = {};
     u32 left = job.end - job.begin, level = 0, spent = 0;
     auto finish_last_tile = [&] {
       wgmma_await();
-      if (spent && lane_id() < s.share) s.share == 1 ? barrier_arrive(spent) : barrier_arrive_in(spent, lane_id());
+      if (spent && lane_id() == 0) barrier_arrive(spent);
       spent = 0;
     };
     // Decodes a tile while the tensor cores still work on the one before, from the other fragment.
@@ -211,31 +208,29 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
   constexpr bool TRADE_REGISTERS = TOKENS == 256;
   extern __shared__ u8 memory[];
   __shared__ u64 barriers[2 * MAX_STAGES];
-  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), cluster = s.split * s.share, rank = blockIdx.x % cluster;
+  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), rank = blockIdx.x % s.split;
   const Ring<Format, TOKENS> ring(w, s, (shared_address(memory) + 1023) & ~1023u, shared_address(barriers));
   admit_next_kernel();
   if (threadIdx.x < s.stages) {
     barrier_init(ring.full(threadIdx.x), 1);
-    barrier_init(ring.empty(threadIdx.x), s.strips * s.share);
+    barrier_init(ring.empty(threadIdx.x), s.strips);
     publish_barriers();
   }
-  if (s.share > 1) sync_cluster();
-  else __syncthreads();
+  __syncthreads();
 
   if (warp >= s.strips) {
     if (TRADE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
     if (warp == s.strips) {
-      if constexpr (Format::FIXED_BYTES) feed_boxes(w, s, x, tiles, ring, rank);
-      else feed(w, s, x, ring, rank);
+      if constexpr (Format::FIXED_BYTES) feed_boxes(w, io, s, x, tiles, ring, rank);
+      else feed(w, io, s, x, ring, rank);
       __syncwarp();
     }
-    if (s.split > 1) sync_cluster();
-    if (cluster > 1) meet_cluster();
+    if (s.split > 1) sync_cluster(), meet_cluster();
   } else {
     if (TRADE_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
     multiply<Format, T, TOKENS>(w, io, s, ring, warp, rank);
     // No block may leave while another can still reach into its shared memory.
-    if (cluster > 1) meet_cluster();
+    if (s.split > 1) meet_cluster();
   }
 }
 
@@ -245,9 +240,9 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
       wgmma_##FORMAT##_##T##_##TOKENS(Tiles w, Operands io, Schedule s, MAP x, MAP tiles) { \
     product<FORMAT, T, TOKENS>(w, io, s, x, tiles);                                         \
   }
-#define DEFINE_SIZES(FORMAT, T)                                                                      \
-  DEFINE_ONE(FORMAT, T, 16, 288, 3) DEFINE_ONE(FORMAT, T, 32, 544, 1) \
-  DEFINE_ONE(FORMAT, T, 64, 544, 1) DEFINE_ONE(FORMAT, T, 128, 416, 1) DEFINE_ONE(FORMAT, T, 256, 384, 1)
+#define DEFINE_SIZES(FORMAT, T)                                                                         \
+  DEFINE_ONE(FORMAT, T, 16, 288, 3) DEFINE_ONE(FORMAT, T, 32, 544, 1) DEFINE_ONE(FORMAT, T, 64, 544, 1) \
+  DEFINE_ONE(FORMAT, T, 128, 416, 1) DEFINE_ONE(FORMAT, T, 192, 288, 1) DEFINE_ONE(FORMAT, T, 256, 384, 1)
 #define DEFINE(FORMAT) DEFINE_SIZES(FORMAT, f16) DEFINE_SIZES(FORMAT, bf16)
 EACH_FORMAT(DEFINE)
 #endif

@@ -40,7 +40,10 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
             for (&batch, cell) in batches.iter().zip(cells) {
                 let x = normal((batch, inputs), dtype, device)?;
                 check(&sparse[0].forward(&x)?, &masked.forward(&x)?)?;
+                // A GPU slows as it nears its power limit, so neither may always run second.
                 let (theirs, ours) = (time_layers(&dense, &x)?, time_layers(&sparse, &x)?);
+                let ours = ours.midpoint(time_layers(&sparse, &x)?);
+                let theirs = theirs.midpoint(time_layers(&dense, &x)?);
                 cell.replayed.push(theirs / ours);
                 if device.is_cuda() {
                     cell.eager.push(time_eagerly(&dense, &x)? / time_eagerly(&sparse, &x)?);

@@ -97,7 +97,7 @@ fn our_speeds(model: &Llama, device: &Device) -> Result<[f64; 2]> {
 fn load_pruned(vb: &VarBuilder<'static>, config: &Config, pattern: Option<&str>) -> Result<Llama> {
     let pattern = pattern.map(str::parse).transpose()?;
     let vb = candle_sparse::pruned(vb.clone(), |name| pattern.filter(|_| name.contains("layers")));
-    Ok(Llama::load(vb, config)?)
+    Ok(Llama::load(vb, config)?.with_cuda_graphs())
 }
 
 fn print_row(name: &str, bytes: Option<usize>, [prefill, decoding]: [f64; 2]) {

@@ -27,7 +27,7 @@ fn load(files: &TensorFiles, name: &str, device: &Device) -> Result<SparseLinear
     let (part, dtype) =
         (|part| format!("{name}.{part}"), DType::from(device.settings().float_dtype));
     let dims = match integers::<i64>(files, &part("shape"), Dtype::I64)?[..] {
-        [rows @ 1.., cols @ 1..] => (rows as usize, cols as usize),
+        [rows @ (1..), cols @ (1..)] => (rows as usize, cols as usize),
         _ => fail!("a stored shape that is not two positive sizes"),
     };
     let values = numbers(files, &part("compressed"))?;

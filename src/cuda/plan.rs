@@ -42,7 +42,6 @@ impl Plan {
                 chip.is_hopper
                     && plan.strips <= Warpgroups::most_strips(plan.tokens)
                     && plan.strips * plan.depth <= 32
-                    && (plan.share == 1 || plan.split == 1 && !plan.is_listed(tiles))
                     && plan.stages(tiles) >= 2
                     && plan.shared_bytes(tiles) <= chip.shared_bytes
             }
@@ -159,7 +158,6 @@ pub struct Warpgroups {
     /// Tiles of each strip in a stage: a power of two.
     pub(super) depth: usize,
     pub(super) split: usize,
-    pub(super) share: usize,
     /// How many blocks a multiprocessor's shared memory is cut for.
     pub(super) resident: usize,
 }
@@ -172,7 +170,7 @@ struct Schedule {
 impl Argument for Schedule {}
 
 impl Warpgroups {
-    pub(super) const TOKENS: [usize; 5] = [16, 32, 64, 128, 256];
+    pub(super) const TOKENS: [usize; 6] = [16, 32, 64, 128, 192, 256];
     const MOST_STAGES: usize = 16;
     const ALIGNMENT: usize = 1024;
 
@@ -209,32 +207,29 @@ impl Warpgroups {
 
     /// Jobs down the outputs, and across the tokens.
     pub(super) fn jobs(&self, tiles: &Tiles, tokens: usize) -> (usize, usize) {
-        (
-            (tiles.view.strips as usize).div_ceil(self.strips * self.share),
-            tokens.div_ceil(self.tokens),
-        )
+        ((tiles.view.strips as usize).div_ceil(self.strips), tokens.div_ceil(self.tokens))
     }
 
     unsafe fn run(&self, gpu: &Gpu, tiles: &Tiles, io: &Operands) -> Result<()> {
-        let Self { tokens, strips, depth, split, share, resident } = *self;
+        let Self { tokens, strips, depth, split, resident } = *self;
         let (job_rows, job_columns) = self.jobs(tiles, io.tokens as usize);
         let lists =
             tiles.lists.as_ref().filter(|_| self.is_listed(tiles)).map_or(0, |lists| lists.at);
-        let sizes = [strips, depth, self.stages(tiles), split, share, job_rows, job_columns];
+        let height = (io.tokens as usize).div_ceil(job_columns);
+        let sizes = [strips, depth, self.stages(tiles), split, height, job_rows, job_columns];
         let schedule = Schedule { lists, sizes: sizes.map(|size| size as u32) };
         // Blocks that stay for several wide jobs load the next one while they store the last.
         let stays = split == 1 && tokens >= 128 && lists == 0;
-        let most_clusters =
-            if stays { gpu.chip().processors * resident / share } else { usize::MAX };
+        let most_clusters = if stays { gpu.chip().processors * resident } else { usize::MAX };
         let feeders = if tokens == 256 { BAND } else { 1 };
         let grid = Grid {
-            blocks: [(job_rows * job_columns).min(most_clusters) * split * share, 1],
+            blocks: [(job_rows * job_columns).min(most_clusters) * split, 1],
             threads: [32 * (strips + feeders), 1, 1],
             shared_bytes: self.shared_bytes(tiles),
-            cluster: split * share,
+            cluster: split,
             starts_early: true,
         };
-        let x = boxes::of_x(io, tokens / share)?;
+        let x = boxes::of_x(io, height)?;
         let weights = match tiles.format {
             Format::TwoFour => boxes::of_tiles(&tiles.view, strips, depth)?,
             _ => x,

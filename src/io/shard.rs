@@ -69,7 +69,10 @@ fn window(shape: &[usize], Shard { dim, rank, world_size }: Shard) -> Result<[Ra
     ensure!(dim < 2, "a shard along dimension {dim}: expected 0 or 1");
     ensure!(rank < world_size, "rank {rank}: expected one below the world size of {world_size}");
     let size = shape[dim];
-    ensure!(size % world_size == 0, "{world_size} ranks: expected a number that divides {size}");
+    ensure!(
+        size.is_multiple_of(world_size),
+        "{world_size} ranks: expected a number that divides {size}"
+    );
     let mut ranges = [0..rows, 0..cols];
     ranges[dim] = size / world_size * rank..size / world_size * (rank + 1);
     Ok(ranges)

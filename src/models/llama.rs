@@ -19,6 +19,8 @@ pub struct Llama {
     norm: RmsNorm,
     head: Head,
     device: Device,
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    uses_graphs: bool,
 }
 
 impl Llama {
@@ -42,9 +44,20 @@ impl Llama {
             norm: load_final_norm(&vb, &config)?,
             head: Head::load(&embedding, config.tie_word_embeddings, vb.pp("lm_head"))?,
             device: vb.device().clone(),
+            uses_graphs: false,
             embedding,
             config,
         })
+    }
+
+    /// On CUDA, records a decode step as a graph and replays it, so that the host no longer launches
+    /// each kernel. Other devices run as before.
+    ///
+    /// While a step is recorded, CUDA forbids every thread to wait for the whole GPU, and its driver
+    /// may crash if one does. Creating or dropping a CUDA `Device` waits so: do neither on another
+    /// thread while this model decodes.
+    pub fn with_cuda_graphs(self) -> Self {
+        Self { uses_graphs: self.device.is_cuda(), ..self }
     }
 
     /// The logits after every token. The tokens follow those in the cache, and join them.
@@ -74,7 +87,8 @@ impl Llama {
         let stream = match &self.device {
             #[cfg(feature = "cuda")]
             Device::Cuda(device)
-                if range.len() == 1
+                if self.uses_graphs
+                    && range.len() == 1
                     && range.start > 0
                     && crate::cuda::Graph::is_possible(device) =>
             {

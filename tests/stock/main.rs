@@ -10,9 +10,11 @@ mod support;
 #[path = "../suite/tiny.rs"]
 mod tiny;
 
+#[allow(clippy::all, unexpected_cfgs, reason = "it is not our code")]
 mod llama {
     include!(concat!(env!("CARGO_TARGET_TMPDIR"), "/stock/llama.rs"));
 }
+#[allow(clippy::all, unexpected_cfgs, reason = "it is not our code")]
 mod bert {
     include!(concat!(env!("CARGO_TARGET_TMPDIR"), "/stock/bert.rs"));
 }

@@ -92,6 +92,7 @@ fn bad_arrays(device: &Device) -> Result<()> {
 #[ignore = "needs a GPU"]
 fn wrong_devices_on_cuda() -> Result<()> {
     let on_host = Tensor::ones((4, 4), DType::F32, &Device::Cpu)?;
+    let _turn = GPU.read();
     let on_gpu = on_host.to_device(&Device::new_cuda(0)?)?;
     assert_error(SparseMatrix::from_dense(&on_gpu)?.matmul(&on_host), &["on cpu", "expected cuda"]);
     assert_error(SparseMatrix::from_dense(&on_host)?.matmul(&on_gpu), &["on cuda", "expected cpu"]);

@@ -37,9 +37,24 @@ fn decoders_give_the_oracles_logits_at_every_position(device: &Device) -> Result
 }
 
 fn a_cache_changes_nothing(device: &Device) -> Result<()> {
+    check_steps(device, |model| model)
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+#[ignore = "needs a GPU"]
+fn replayed_steps_change_nothing() -> Result<()> {
+    let _turn = GPU.write();
+    let device = Device::new_cuda(0)?;
+    check_steps(&device, Llama::with_cuda_graphs)
+}
+
+fn check_steps(device: &Device, prepare: fn(Llama) -> Llama) -> Result<()> {
     for family in DECODERS {
-        let (model, tokens) =
-            (sparse_decoder(&Tiny::new(family)?, "2:4".parse()?, device)?, tokens(2, 72, device)?);
+        let mut tiny = Tiny::new(family)?;
+        tiny.config["sliding_window"] = 20.into();
+        let model = prepare(sparse_decoder(&tiny, "2:4".parse()?, device)?);
+        let tokens = tokens(2, 72, device)?;
         let (whole, mut cache) = (model.forward(&tokens, &mut Cache::default())?, Cache::default());
         for count in [3, 1, 1, 58, 1, 1, 6, 1] {
             let start = cache.positions();
@@ -128,6 +143,7 @@ fn bad_configs_and_tokens_are_refused() -> Result<()> {
 #[test]
 #[ignore = "needs a GPU and a model"]
 fn minilm_pruned_on_the_gpu_gives_the_embeddings_of_the_cpu() -> Result<()> {
+    let _turn = GPU.read();
     let checkpoint = Checkpoint::open(std::env::var("CANDLE_SPARSE_MINILM").unwrap())?;
     for pattern in ["2:4", "0.5"] {
         let pattern: Pattern = pattern.parse()?;

@@ -170,11 +170,12 @@ fn f32_keeps_all_its_bits(device: &Device) -> Result<()> {
 #[test]
 #[ignore = "needs a GPU"]
 fn every_cuda_plan() -> Result<()> {
+    let _turn = GPU.read();
     let (device, rng) = (Device::new_cuda(0)?, &mut seeded(6));
     let patterns = ["2:4", "0.5", "0.9", "block:16x16:0.75", "block:64x64:0.75"];
     let mut tried = 0;
     for (index, pattern) in patterns.into_iter().enumerate() {
-        for (step, tokens) in [3, 13, 31, 50, 100, 300].into_iter().enumerate() {
+        for (step, tokens) in [3, 13, 31, 50, 100, 151, 301].into_iter().enumerate() {
             let dtype = DTYPES[1 + (index + step) % 2];
             let (outputs, inputs) = if step % 2 == 0 { (331, 1405) } else { (328, 1400) };
             let matrix = SparseMatrix::random(

@@ -6,6 +6,10 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 
 pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
+/// A test that records a graph has the GPU to itself: see `Llama::with_cuda_graphs`.
+#[cfg(feature = "cuda")]
+pub static GPU: std::sync::RwLock<()> = std::sync::RwLock::new(());
+
 /// For each `fn(&Device) -> Result<()>`: a test on every instruction set of the CPU, and two that
 /// need a GPU, one of them on the code for sm_80.
 macro_rules! on_every_device {
@@ -20,6 +24,7 @@ macro_rules! on_every_device {
             #[test]
             #[ignore = "needs a GPU"]
             fn cuda() {
+                let _turn = $crate::support::GPU.read();
                 super::$body(&candle_core::Device::new_cuda(0).unwrap()).unwrap();
             }
 
@@ -27,6 +32,7 @@ macro_rules! on_every_device {
             #[test]
             #[ignore = "needs a GPU"]
             fn cuda_sm80() {
+                let _turn = $crate::support::GPU.read();
                 let device = candle_core::Device::new_cuda(0).unwrap();
                 candle_sparse::tuning::with_portable_kernels(|| super::$body(&device)).unwrap();
             }

@@ -129,7 +129,8 @@ fn measure(vb: VarBuilder, config: &Config, device: &Device) -> Result<Figures> 
         let prefill = count as f64 / timer.eager(|_| model.forward(&tokens, &tokens, None))?;
         return Ok(Figures { size: model.size_in_bytes(), loading, prefill, decoding: None });
     }
-    let (model, loading) = (Llama::load(vb, config)?, start.elapsed().as_secs_f64());
+    let (model, loading) =
+        (Llama::load(vb, config)?.with_cuda_graphs(), start.elapsed().as_secs_f64());
     let prefill =
         count as f64 / timer.eager(|_| model.next_logits(&tokens, &mut Cache::default()))?;
     let (steps, token) = (count.min(32), tokens.narrow(1, 0, 1)?);

@@ -146,7 +146,7 @@ fn calibration(
             Sampler::new(1.0, 0.0, options.seed)?,
             Progress::new("writing calibration text", count * length),
         );
-        return Ok(Llama::load(vb, &config)?.write_texts(
+        return Ok(Llama::load(vb, &config)?.with_cuda_graphs().write_texts(
             count,
             length,
             &mut sampler,

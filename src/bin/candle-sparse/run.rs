@@ -65,10 +65,8 @@ impl Decoder {
     }
 
     fn load(&self, device: &Device) -> Result<Llama> {
-        Ok(Llama::load(
-            self.checkpoint.var_builder(source::fastest_dtype(device), device),
-            &self.config,
-        )?)
+        let vb = self.checkpoint.var_builder(source::fastest_dtype(device), device);
+        Ok(Llama::load(vb, &self.config)?.with_cuda_graphs())
     }
 
     fn prompt(&self, text: &str) -> Result<Vec<u32>> {
