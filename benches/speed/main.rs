@@ -4,6 +4,7 @@ mod activations;
 mod calibration;
 mod graphs;
 mod layers;
+mod limits;
 mod loading;
 mod model;
 mod quantised;
@@ -33,6 +34,10 @@ enum Table {
     Graphs,
     /// The time to read Matrix Market.
     Loading,
+    /// The share of the CPU's memory bandwidth that a layer reaches at batch 1.
+    Memory,
+    /// A large product on more and more of the CPU's cores.
+    Scaling,
     /// Candle's Q8_0 on the CPU. With --model and --text, its perplexity too.
     Quantised,
     /// Decoding: --model on the CPU, and random weights of Llama-3-8B's shape on a GPU.
@@ -86,6 +91,8 @@ fn main() -> Result<()> {
             Table::Activations => activations::print(&options, &device),
             Table::Graphs => graphs::print(&options, &device),
             Table::Loading => loading::print(),
+            Table::Memory => limits::print_memory(&options),
+            Table::Scaling => limits::print_scaling(&options),
             Table::Quantised => quantised::print(&options),
             Table::Model => model::print(&options, &device),
             Table::Calibration => calibration::print(&device),

@@ -165,39 +165,62 @@ fn f32_keeps_all_its_bits(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The table picks few of these for small shapes, yet any may be picked for some shape or GPU.
 #[cfg(feature = "cuda")]
-#[test]
-#[ignore = "needs a GPU"]
-fn every_cuda_plan() -> Result<()> {
-    let _turn = GPU.read();
-    let (device, rng) = (Device::new_cuda(0)?, &mut seeded(6));
-    let patterns = ["2:4", "0.5", "0.9", "block:16x16:0.75", "block:64x64:0.75"];
-    let mut tried = 0;
-    for (index, pattern) in patterns.into_iter().enumerate() {
-        for (step, tokens) in [3, 13, 31, 50, 100, 151, 301].into_iter().enumerate() {
-            let dtype = DTYPES[1 + (index + step) % 2];
-            let (outputs, inputs) = if step % 2 == 0 { (331, 1405) } else { (328, 1400) };
-            let matrix = SparseMatrix::random(
-                (outputs, inputs),
-                &pattern.parse()?,
-                -1.0..1.0,
-                7,
-                dtype,
-                &device,
-            )?;
-            let layer =
-                SparseLinear::new(matrix, Some(random(rng, &[outputs], 1.0, dtype, &device)?))?;
-            let x = random(rng, &[tokens, inputs], 1.0, dtype, &device)?;
-            let expected = reference(&x, &layer.weight().to_dense()?, layer.bias())?;
-            for plan in candle_sparse::tuning::plans(layer.weight(), tokens)? {
-                let y = plan.scope(|| layer.forward(&x))?;
-                assert_close(&y, &expected, (pattern, tokens, plan));
-                assert_same(&plan.scope(|| layer.forward(&x))?, &y, (pattern, tokens, plan));
-                tried += 1;
+mod plans {
+    use super::*;
+    use candle_sparse::tuning::{Plan, plans, with_portable_kernels};
+    use std::mem::discriminant;
+
+    /// The table picks few of these for small shapes, yet any may be picked for some shape or GPU.
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn all() -> Result<()> {
+        check(331, |plans| plans)
+    }
+
+    /// Reaches every kernel of the tiles in few enough launches for racecheck.
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn ends_of_each_family() -> Result<()> {
+        check(139, ends)
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn ends_of_each_family_on_sm80() -> Result<()> {
+        with_portable_kernels(|| check(139, ends))
+    }
+
+    fn ends(plans: Vec<Plan>) -> Vec<Plan> {
+        let families = plans.chunk_by(|a, b| discriminant(a) == discriminant(b));
+        let mut ends: Vec<_> = families.flat_map(|all| [all[0], all[all.len() - 1]]).collect();
+        ends.dedup();
+        ends
+    }
+
+    fn check(outputs: usize, pick: fn(Vec<Plan>) -> Vec<Plan>) -> Result<()> {
+        let _turn = GPU.read();
+        let (device, rng) = (Device::new_cuda(0)?, &mut seeded(6));
+        let patterns = ["2:4", "0.5", "0.9", "block:16x16:0.75", "block:64x64:0.75"];
+        for (index, pattern) in patterns.into_iter().enumerate() {
+            for (step, tokens) in [3, 13, 31, 50, 100, 151, 301].into_iter().enumerate() {
+                let dtype = DTYPES[1 + (index + step) % 2];
+                let dims = if step % 2 == 0 { (outputs, 1405) } else { (outputs - 3, 1400) };
+                let matrix =
+                    SparseMatrix::random(dims, &pattern.parse()?, -1.0..1.0, 7, dtype, &device)?;
+                let layer =
+                    SparseLinear::new(matrix, Some(random(rng, &[dims.0], 1.0, dtype, &device)?))?;
+                let x = random(rng, &[tokens, dims.1], 1.0, dtype, &device)?;
+                let expected = reference(&x, &layer.weight().to_dense()?, layer.bias())?;
+                let plans = pick(plans(layer.weight(), tokens)?);
+                assert!(plans.len() > 1, "{pattern} {tokens}");
+                for plan in plans {
+                    let y = plan.scope(|| layer.forward(&x))?;
+                    assert_close(&y, &expected, (pattern, tokens, plan));
+                    assert_same(&plan.scope(|| layer.forward(&x))?, &y, (pattern, tokens, plan));
+                }
             }
         }
+        Ok(())
     }
-    assert!(tried > 100);
-    Ok(())
 }
