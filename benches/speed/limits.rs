@@ -17,7 +17,7 @@ fn bandwidth() -> Result<f64> {
     let read = |part: &[u64]| {
         let (lines, _) = part.as_chunks::<8>();
         let apart = lines.len() / STREAMS;
-        let across = |line| (0..STREAMS).map(move |stream| lines[stream * apart + line][0]);
+        let across = |line: usize| (0..STREAMS).map(move |stream| lines[stream * apart + line][0]);
         (0..apart).flat_map(across).sum::<u64>()
     };
     let read_all =
