@@ -167,6 +167,8 @@ INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring
     u32 left = job.end - job.begin, level = 0, spent = 0;
     auto finish_last_tile = [&] {
       wgmma_await();
+      // One lane frees the stage for all, so the reads of the others must come before it.
+      __syncwarp();
       if (spent && lane_id() == 0) barrier_arrive(spent);
       spent = 0;
     };

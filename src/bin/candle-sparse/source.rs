@@ -51,7 +51,16 @@ pub fn device(name: &str) -> Result<Device> {
     let name = name.to_ascii_lowercase();
     let ordinal = match (name.as_str(), name.strip_prefix("cuda:").map(str::parse)) {
         ("cpu", _) => return Ok(Device::Cpu),
-        ("auto", _) => return Ok(Device::cuda_if_available(0)?),
+        ("auto", _) => {
+            return Ok(Device::cuda_if_available(0).unwrap_or_else(|error| {
+                let cause = error.to_string();
+                eprintln!(
+                    "using the CPU, since CUDA did not start: {}",
+                    cause.lines().next().unwrap_or("")
+                );
+                Device::Cpu
+            }));
+        }
         ("cuda", _) => 0,
         (_, Some(Ok(ordinal))) => ordinal,
         _ => bail!("device {name:?}: expected auto, cpu, cuda or cuda:N"),
