@@ -17,6 +17,10 @@
 constexpr u32 MAX_STAGES = 16;
 constexpr u32 PANEL_STRIPS = 128;  // jobs run through this many strips for all tokens, which keeps them in L2
 
+// How many of a warp's lanes arrive at a barrier. Where every lane feeds the ring, each arrives for
+// itself: racecheck does not accept one lane's arrival for the accesses of the others.
+template <class Format> constexpr u32 ARRIVING_LANES = Format::FIXED_BYTES ? 1 : 32;
+
 struct Schedule {
   // If not null, job row i visits only the tiles listed from lists[lists[i]] to lists[lists[i + 1]].
   const u32* lists;
@@ -116,8 +120,8 @@ INLINE void feed(const Tiles& w, const Operands& io, const Schedule& s, const Te
       const u32 bytes = 16 * __reduce_add_sync(ALL_LANES, own.size) + levels * s.height * 128;
       barrier_wait(ring.empty(ring.stage), ring.parity ^ 1);
       store_shared_u32(ring.note(lane), (own.start - start) << 20 | own.note);
-      __syncwarp();
       if (lane == 0) barrier_arrive_expecting(ring.full(ring.stage), bytes);
+      else barrier_arrive(ring.full(ring.stage));
       __syncwarp();
       if (level == 0 && size > 0) copy_bytes(ring.strip(strip), w.data + start, 16 * size, ring.full(ring.stage));
       if (x_is_ready) {
@@ -167,9 +171,8 @@ INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring
     u32 left = job.end - job.begin, level = 0, spent = 0;
     auto finish_last_tile = [&] {
       wgmma_await();
-      // One lane frees the stage for all, so the reads of the others must come before it.
-      __syncwarp();
-      if (spent && lane_id() == 0) barrier_arrive(spent);
+      if (ARRIVING_LANES<Format> == 1) __syncwarp();
+      if (spent && lane_id() < ARRIVING_LANES<Format>) barrier_arrive(spent);
       spent = 0;
     };
     // Decodes a tile while the tensor cores still work on the one before, from the other fragment.
@@ -214,8 +217,8 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
   const Ring<Format, TOKENS> ring(w, s, (shared_address(memory) + 1023) & ~1023u, shared_address(barriers));
   admit_next_kernel();
   if (threadIdx.x < s.stages) {
-    barrier_init(ring.full(threadIdx.x), 1);
-    barrier_init(ring.empty(threadIdx.x), s.strips);
+    barrier_init(ring.full(threadIdx.x), ARRIVING_LANES<Format>);
+    barrier_init(ring.empty(threadIdx.x), ARRIVING_LANES<Format> * s.strips);
     publish_barriers();
   }
   __syncthreads();

@@ -4,14 +4,14 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import timing
 import torch
 from torch import Tensor
 
-warnings.filterwarnings("ignore", message="Sparse ")
+warnings.filterwarnings("ignore", message="Sparse |bsr_dense_addmm")
 
 Seconds = dict[str, float]
 # Past this batch cuSPARSE is so slow that timing it would take most of the run.
@@ -28,6 +28,8 @@ class Peers:
         self.timed = timing.on_gpu if self.on_gpu else timing.on_cpu
         self.csr_library = "cuSPARSE" if self.on_gpu else "MKL CSR"
         self.dense_times: dict[tuple[int, int, int], Seconds] = {}
+        # The batches of one weight come in a row.
+        self.pruned = lru_cache(1)(self.prune)
 
     def time(self, case: str) -> Seconds:
         match case.split():
@@ -57,7 +59,7 @@ class Peers:
             self.dense_times[key] = times
         return self.dense_times[key]
 
-    def pruned(self, pattern: str, outputs: int, inputs: int) -> Tensor:
+    def prune(self, pattern: str, outputs: int, inputs: int) -> Tensor:
         if pattern == "2:4":
             scores = torch.rand(outputs * inputs // 4, 4, device=self.device)
             keep = (scores > scores.median(1, keepdim=True).values).view(outputs, inputs)
