@@ -26,15 +26,20 @@ fn bandwidth() -> Result<f64> {
 }
 
 pub fn print_memory(options: &Options) -> Result<()> {
-    let limit = bandwidth()?;
-    let title = format!("4096 x 4096 at batch 1. Reading alone reaches {:.0} GB/s", limit / 1e9);
-    print_header(&title, "pattern", ["GB/s", "share of that"]);
+    print_header("4096 x 4096 at batch 1", "pattern", ["GB/s", "GB/s of reading alone", "share"]);
     let weight = normal((4096, 4096), options.dtype.unwrap_or(DType::F32), CPU)?;
     let x = normal((1, 4096), DType::F32, CPU)?;
     for pattern in &patterns(options, CPU)? {
         let layers = sparse_copies(&weight, pattern)?;
         let speed = layers[0].weight().size_in_bytes() as f64 / time_layers(&layers, &x)?;
-        println!("| {pattern} | {:.0} | {:.0}% |", speed / 1e9, 100.0 * speed / limit);
+        // Measured each time, since a shared host's bandwidth drifts.
+        let limit = bandwidth()?;
+        println!(
+            "| {pattern} | {:.0} | {:.0} | {:.0}% |",
+            speed / 1e9,
+            limit / 1e9,
+            100.0 * speed / limit
+        );
     }
     Ok(())
 }
