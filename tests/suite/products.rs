@@ -175,20 +175,22 @@ mod plans {
     #[test]
     #[ignore = "needs a GPU"]
     fn all() -> Result<()> {
-        check(331, |plans| plans)
+        let tried = check(331, |plans| plans)?;
+        assert!(tried > 100);
+        Ok(())
     }
 
     /// Reaches every kernel of the tiles in few enough launches for racecheck.
     #[test]
     #[ignore = "needs a GPU"]
     fn ends_of_each_family() -> Result<()> {
-        check(139, ends)
+        check(139, ends).map(drop)
     }
 
     #[test]
     #[ignore = "needs a GPU"]
     fn ends_of_each_family_on_sm80() -> Result<()> {
-        with_portable_kernels(|| check(139, ends))
+        with_portable_kernels(|| check(139, ends)).map(drop)
     }
 
     fn ends(plans: Vec<Plan>) -> Vec<Plan> {
@@ -198,8 +200,10 @@ mod plans {
         ends
     }
 
-    fn check(outputs: usize, pick: fn(Vec<Plan>) -> Vec<Plan>) -> Result<()> {
+    /// Returns how many plans it tried.
+    fn check(outputs: usize, pick: fn(Vec<Plan>) -> Vec<Plan>) -> Result<usize> {
         let _turn = GPU.read();
+        let mut tried = 0;
         let (device, rng) = (Device::new_cuda(0)?, &mut seeded(6));
         let patterns = ["2:4", "0.5", "0.9", "block:16x16:0.75", "block:64x64:0.75"];
         for (index, pattern) in patterns.into_iter().enumerate() {
@@ -214,6 +218,7 @@ mod plans {
                 let expected = reference(&x, &layer.weight().to_dense()?, layer.bias())?;
                 let plans = pick(plans(layer.weight(), tokens)?);
                 assert!(plans.len() > 1, "{pattern} {tokens}");
+                tried += plans.len();
                 for plan in plans {
                     let y = plan.scope(|| layer.forward(&x))?;
                     assert_close(&y, &expected, (pattern, tokens, plan));
@@ -221,6 +226,6 @@ mod plans {
                 }
             }
         }
-        Ok(())
+        Ok(tried)
     }
 }
