@@ -51,7 +51,7 @@ fn main() -> Result<()> {
         model.hidden(&tokens, &mut Cache::default())?.flatten_to(1)?.to_dtype(DType::F32)
     };
     // It trains on text that the model writes, and is judged on the story.
-    let written = model.write_texts(32, 128, &mut Sampler::new(1.0, 0.0, 0)?, |_| {})?;
+    let written = model.write_texts(32, 128, Sampler::new(1.0, 0.0, 0)?, |_| {})?;
     let (training, story) =
         (states(written)?, states(Tensor::new(&source.story[..], device)?.unsqueeze(0)?)?);
     let mean = training.mean_keepdim(0)?;

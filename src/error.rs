@@ -3,7 +3,7 @@
 /// Says what came, and what was expected in its place.
 ///
 /// It converts with `?` into `candle_core::Error`, which the calls on tensors return themselves.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     message: String,
@@ -22,6 +22,11 @@ impl From<Error> for candle_core::Error {
     fn from(error: Error) -> Self {
         Self::Msg(error.message)
     }
+}
+
+/// Puts a path before an error.
+pub(crate) fn at<E: std::fmt::Display>(path: &std::path::Path) -> impl Fn(E) -> Error {
+    move |error| Error::new(format!("{path:?}: {error}"))
 }
 
 /// Returns a formatted error, of whichever type the function has.

@@ -7,6 +7,9 @@
 //! - [`TrainableSparseLinear`] fine-tunes a pruned layer.
 //! - [`calibrate`] prunes with sample inputs, which loses far less than magnitude does.
 //! - [`io`] reads checkpoints and matrix files, and [`models`] has transformers to run.
+//! - With the feature `burn`, the module `burn` has the same layers for Burn.
+//!
+//! The hidden module `tuning` serves this crate's own benchmarks. It is no part of the API.
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 #![cfg_attr(not(feature = "candle"), allow(dead_code, unused_imports))]
 

@@ -20,7 +20,7 @@ pub fn print(device: &Device) -> Result<()> {
     print_header("One block of Llama-3-8B's shape, 32 x 512 tokens", "refit", ["seconds"]);
     for pattern in ["0.5", "2:4"] {
         let (pruner, start) =
-            (Pruner::new(&checkpoint, pattern.parse()?, Method::Refit)?, Instant::now());
+            (Pruner::new(&checkpoint, &pattern.parse()?, Method::Refit)?, Instant::now());
         pruner.run(Some(&windows), device, |_, _, _| Ok(()))?;
         println!("| {pattern} | {:.1} |", start.elapsed().as_secs_f64());
     }

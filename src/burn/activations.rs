@@ -22,6 +22,9 @@ pub struct SparseActivations<const D: usize> {
 impl<const D: usize> SparseActivations<D> {
     /// The `k` entries of the largest magnitude in each token.
     ///
+    /// # Shapes
+    /// `x` is `[.., width]`, and the kept values are `[.., k]`.
+    ///
     /// # Errors
     /// If `k` is above the width, or `x` is not f32, f16 or bf16.
     pub fn top_k(x: Tensor<D>, k: usize) -> Result<Self> {

@@ -1,7 +1,7 @@
 //! The safetensors files of a checkpoint, mapped into memory.
 
 use crate::Pattern;
-use crate::error::{Error, Result, ensure, fail};
+use crate::error::{Result, at, ensure, fail};
 use safetensors::tensor::{Metadata, SafeTensors, TensorView};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
@@ -28,16 +28,20 @@ struct File {
     header: Metadata,
 }
 
-fn at<E: std::fmt::Display>(path: &Path) -> impl Fn(E) -> Error {
-    move |error| Error::new(format!("{path:?}: {error}"))
-}
-
 impl File {
     fn open(path: &Path) -> Result<Self> {
         let file = std::fs::File::open(path).map_err(at(path))?;
         // SAFETY: whoever opens a checkpoint is told that its files must stay as they are.
         let bytes = unsafe { memmap2::Mmap::map(&file) }.map_err(at(path))?;
-        let (header_bytes, header) = SafeTensors::read_metadata(&bytes).map_err(at(path))?;
+        ensure!(
+            !bytes.starts_with(b"version https://git-lfs"),
+            "{path:?} is a Git LFS pointer: expected the weights. Run `git lfs pull`"
+        );
+        // The parser's errors quote the file.
+        let escaped = |error: safetensors::SafeTensorError| {
+            at(path)(error.to_string().escape_debug().to_string())
+        };
+        let (header_bytes, header) = SafeTensors::read_metadata(&bytes).map_err(escaped)?;
         if let Some(version) = header.metadata().as_ref().and_then(|notes| notes.get(VERSION_KEY)) {
             ensure!(
                 version.parse().is_ok_and(|version: u32| (1..=VERSION).contains(&version)),
@@ -55,7 +59,8 @@ struct Index {
 
 fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
     let index = folder.join(INDEX_FILE);
-    if !index.exists() {
+    // As in transformers, which leaves an old index behind when it saves a single file.
+    if folder.join(SINGLE_FILE).exists() || !index.exists() {
         return Ok(vec![folder.join(SINGLE_FILE)]);
     }
     let text = std::fs::read_to_string(&index).map_err(at(&index))?;

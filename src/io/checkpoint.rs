@@ -15,8 +15,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub(super) const CONFIG_FILE: &str = "config.json";
-/// A dense weight with this share of zeros is smaller and faster packed.
-const LEAST_ZEROS: f64 = 0.25;
+/// A dense weight with this share of zeros is smaller and faster packed. It is judged on a sample,
+/// in which a layer that is pruned by a quarter must not fall short.
+const LEAST_ZEROS: f64 = 0.22;
 
 /// The tensors of a Hugging Face model folder, dense or compressed. They are read as they are asked
 /// for, and the files must not change while it is open.
@@ -38,6 +39,9 @@ impl Checkpoint {
     }
 
     /// The text of the folder's `config.json`.
+    ///
+    /// # Errors
+    /// If there is none, or it is not UTF-8.
     pub fn config(&self) -> Result<String> {
         read_text(&self.folder().join(CONFIG_FILE))
     }
@@ -49,7 +53,7 @@ impl Checkpoint {
     }
 
     /// Serves the tensors to a model. Through [`nn`](crate::nn), compressed layers load packed, and
-    /// so do dense ones of which a quarter or more is zero. Other code gets every tensor dense.
+    /// so do dense ones of which about a quarter or more is zero. Other code gets every tensor dense.
     pub fn var_builder(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
         let checkpoint = self.clone();
         let pattern_of = move |layer: &str| {
@@ -121,6 +125,18 @@ fn is_mostly_pruned(view: &TensorView) -> bool {
         sign & 0x7f == 0 && rest.iter().all(|&byte| byte == 0)
     };
     count > 0 && (0..SAMPLES).filter(is_zero).count() as f64 >= LEAST_ZEROS * SAMPLES as f64
+}
+
+pub fn refuse_quantised(config: &Value) -> Result<()> {
+    let entry = &config["quantization_config"];
+    let has_groups = entry["config_groups"].as_object().is_some_and(|groups| !groups.is_empty());
+    if !entry.is_null() && (entry["sparsity_config"].is_null() || has_groups) {
+        let method = &entry["quant_method"];
+        crate::error::fail!(
+            "a checkpoint quantised by {method}: expected f32, f16 or bf16, dense or sparse-bitmask"
+        );
+    }
+    Ok(())
 }
 
 impl Parts for Checkpoint {

@@ -8,7 +8,7 @@ use tempfile::NamedTempFile;
 
 /// Puts a path before an error.
 pub fn at<E: Display>(path: &Path) -> impl Fn(E) -> Error {
-    move |error| Error::Msg(format!("{path:?}: {error}"))
+    move |error| crate::error::at(path)(error).into()
 }
 
 /// UTF-8 text, without the byte order mark and the carriage returns that Windows may add.
@@ -19,6 +19,10 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text(path)?).map_err(at(path))
+}
+
+pub fn write_json(path: &Path, value: &serde_json::Value) -> Result<()> {
+    Draft::write(path, |file| Ok(writeln!(file, "{value:#}")?))?.publish()
 }
 
 pub fn parent_of(path: &Path) -> &Path {

@@ -135,6 +135,7 @@ impl Checkpoint {
             _ => values.shape().to_vec(),
         };
         let (dims, dtype) = match (&shape[..], values.dtype().try_into()) {
+            (&[0, _] | &[_, 0], _) => return Ok(None),
             (&[rows, cols], Ok(dtype @ (DType::F32 | DType::F16 | DType::BF16))) => {
                 ((rows, cols), dtype)
             }

@@ -126,6 +126,15 @@ impl<R: BufRead> Lines<R> {
 
     fn banner(&mut self) -> Result<Form> {
         self.advance()?;
+        ensure!(
+            !self.line.starts_with(b"\x1f\x8b"),
+            "gzipped data: expected text, or the ending .mtx.gz"
+        );
+        ensure!(!self.line.contains(&0), "NUL bytes, as in UTF-16: expected ASCII or UTF-8 text");
+        ensure!(
+            !self.line.trim_ascii().contains(&b'\r'),
+            "lines that end in CR: expected LF or CRLF"
+        );
         let text = self.text()?.to_ascii_lowercase();
         match text.trim_start().trim_start_matches('%').split_ascii_whitespace().collect::<Vec<_>>()
             [..]

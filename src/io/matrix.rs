@@ -55,7 +55,11 @@ impl Kind {
         let ending = path.extension().unwrap_or_default().to_ascii_lowercase();
         Ok(match ending.to_str() {
             Some("mtx" | "mm") => Self::Market,
-            Some("gz") => Self::GzippedMarket,
+            Some("gz")
+                if Self::of(&path.with_extension("")).is_ok_and(|inner| inner == Self::Market) =>
+            {
+                Self::GzippedMarket
+            }
             Some("npz") => Self::Npz,
             _ => fail!("{path:?}: expected a name that ends in .mtx, .mtx.gz or .npz"),
         })
@@ -111,6 +115,9 @@ impl SparseMatrix {
     }
 
     /// Writes what `scipy.sparse.load_npz` reads, with f32 values and 32-bit indices.
+    ///
+    /// # Errors
+    /// If a value is not finite, or writing fails.
     pub fn save_npz(&self, path: impl AsRef<Path>, arrays: Arrays) -> Result<()> {
         Draft::write(path.as_ref(), |file| npz::write(file, self.finite_rows()?, arrays))?.publish()
     }
@@ -134,6 +141,9 @@ impl SparseMatrix {
     }
 
     /// Writes what [`load_raw`](Self::load_raw) reads.
+    ///
+    /// # Errors
+    /// If a value is not finite, a side is 0, two paths are the same, or writing fails.
     pub fn save_raw(&self, arrays: Arrays, paths: [impl AsRef<Path>; 3]) -> Result<()> {
         raw::write(self.finite_rows()?, arrays, paths.each_ref().map(AsRef::as_ref))
     }

@@ -1,6 +1,7 @@
 //! Checkpoints and matrix files. `docs/formats.md` describes them.
 
 mod checkpoint;
+mod companions;
 mod destination;
 pub(crate) mod files;
 mod inventory;
@@ -13,6 +14,7 @@ mod shard;
 mod writer;
 
 pub use checkpoint::Checkpoint;
+pub(crate) use checkpoint::refuse_quantised;
 pub use inventory::StoredLayer;
 pub use matrix::Arrays;
 pub use writer::CheckpointWriter;

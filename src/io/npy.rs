@@ -27,7 +27,10 @@ fn check_header(bytes: &[u8]) -> Result<()> {
     };
     let is_plain = |header: &[u8]| {
         let count = |wanted: &[u8]| header.iter().filter(|byte| wanted.contains(byte)).count();
-        header.len() <= LONGEST_HEADER && count(b"([{") <= 2 && count(b"0123456789") <= 19
+        header.len() <= LONGEST_HEADER
+            && count(b"([{") <= 2
+            && count(b"0123456789") <= 19
+            && count(b"xX") == 0
     };
     ensure!(
         header.is_some_and(is_plain),

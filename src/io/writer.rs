@@ -3,7 +3,8 @@
 use super::Checkpoint;
 use super::checkpoint::CONFIG_FILE;
 use super::destination::Destination;
-use super::files::{Draft, at};
+use super::files::{Draft, at, write_json};
+use super::{companions, refuse_quantised};
 use crate::element::{Element, with_element};
 use crate::error::ensure;
 use crate::format::tensor_files::{INDEX_FILE, PATTERN_KEY, SINGLE_FILE, VERSION, VERSION_KEY};
@@ -59,13 +60,14 @@ impl Group {
 }
 
 impl CheckpointWriter {
-    /// A writer for a folder that is new or empty or, with `replace`, holds an earlier model.
+    /// A writer for a folder that is new or empty or, with `replace`, holds an earlier model
+    /// and nothing else.
     ///
     /// # Errors
-    /// If the folder is anything else, or holds the source.
+    /// If the folder is anything else, or holds the source, or the source is quantised.
     pub fn new(source: &Checkpoint, folder: impl AsRef<Path>, replace: bool) -> Result<Self> {
-        source.config_json()?;
-        let destination = Destination::new(folder.as_ref(), replace, &source.files().paths())?;
+        refuse_quantised(&source.config_json()?.into())?;
+        let destination = Destination::new(folder.as_ref(), replace, source)?;
         let spool =
             tempfile::tempfile_in(destination.parent()).map_err(at(destination.parent()))?;
         Ok(Self {
@@ -185,7 +187,7 @@ impl CheckpointWriter {
         }
         self.destination.publish(|folder| {
             self.write_shards(folder)?;
-            copy_companions(&source, folder)?;
+            companions::copy(&source, folder)?;
             write_json(&folder.join(CONFIG_FILE), &self.config()?)
         })?;
         Ok(self.groups.values().map(Group::bytes).sum())
@@ -295,7 +297,8 @@ impl CheckpointWriter {
         }
         let (nnz, elements) = compressed()
             .fold((0, 0), |(nnz, elements), layer| (nnz + layer.nnz, elements + layer.elements));
-        let is_two_four = compressed().all(|layer| Ok(layer.pattern) == Pattern::n_of_m(2, 4));
+        let is_two_four =
+            compressed().all(|layer| Pattern::n_of_m(2, 4).is_ok_and(|own| own == layer.pattern));
         let sparsity_config = json!({
             "format": "sparse-bitmask",
             "global_sparsity": 1.0 - nnz as f64 / elements as f64,
@@ -308,32 +311,4 @@ impl CheckpointWriter {
         config.insert("quantization_config".into(), entry);
         Ok(config.into())
     }
-}
-
-fn write_json(path: &Path, value: &Value) -> Result<()> {
-    Draft::write(path, |file| Ok(writeln!(file, "{value:#}")?))?.publish()
-}
-
-/// The tokenizer's files and the other configs. A lone file's neighbours are not its own.
-fn copy_companions(source: &Checkpoint, folder: &Path) -> Result<()> {
-    let Some(from) = source.own_folder() else { return Ok(()) };
-    for entry in std::fs::read_dir(from).map_err(at(from))? {
-        let (path, name) =
-            entry.map(|entry| (entry.path(), entry.file_name())).map_err(at(from))?;
-        let text = name.to_string_lossy();
-        let is_wanted = [".json", ".txt", ".model", ".jinja", ".tiktoken"]
-            .iter()
-            .any(|ending| text.ends_with(ending));
-        if (is_wanted || text.starts_with("LICENSE"))
-            && !text.ends_with(".index.json")
-            && path.is_file()
-        {
-            let mut original = File::open(&path).map_err(at(&path))?;
-            Draft::write(&folder.join(&name), |file| {
-                Ok(std::io::copy(&mut original, file).map(drop)?)
-            })?
-            .publish()?;
-        }
-    }
-    Ok(())
 }

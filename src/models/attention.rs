@@ -34,7 +34,7 @@ pub(super) fn capacity(positions: usize) -> usize {
 fn append(held: &mut Option<Tensor>, new: &Tensor, positions: &Positions) -> Result<Tensor> {
     let ((batch, heads, tokens, size), start) = (new.dims4()?, positions.start);
     let room = (batch, heads, capacity(start + tokens), size);
-    let all = match held.take() {
+    let all = match held.clone() {
         Some(all) if all.dim(2)? >= room.2 => all,
         old => {
             let all = Tensor::zeros(room, new.dtype(), new.device())?;
@@ -92,10 +92,11 @@ impl Positions {
                 let score = |query: usize, key| {
                     if key <= query && query - key < reach { 0f32 } else { f32::NEG_INFINITY }
                 };
-                let rows =
-                    range.clone().flat_map(|query| (0..keys).map(move |key| score(query, key)));
-                masks
-                    .push((window, Tensor::from_iter(rows, device)?.reshape((range.len(), keys))?));
+                let mut rows = crate::error::reserved(range.len().saturating_mul(keys))?;
+                rows.extend(
+                    range.clone().flat_map(|query| (0..keys).map(move |key| score(query, key))),
+                );
+                masks.push((window, Tensor::from_vec(rows, (range.len(), keys), device)?));
             }
         }
         let rotation = Some((table(f64::cos)?, table(f64::sin)?));

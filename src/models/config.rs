@@ -1,6 +1,7 @@
 //! What the models need of a `config.json`.
 
-use crate::error::{ensure, fail};
+use crate::error::ensure;
+use crate::io::refuse_quantised;
 use candle_core::Result;
 use candle_nn::Activation;
 use serde::Deserialize;
@@ -9,6 +10,8 @@ use serde_json::Value;
 pub(super) const SUPPORTED: &str = "llama, mistral, qwen2, qwen3 or bert";
 /// No size of a real model comes near this, and products of two sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
+/// The tables of rotations are built from it before any weight is seen.
+const MAX_HEAD_SIZE: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -117,18 +120,6 @@ impl Config {
     }
 }
 
-pub(super) fn refuse_quantised(config: &Value) -> Result<()> {
-    let entry = &config["quantization_config"];
-    let has_groups = entry["config_groups"].as_object().is_some_and(|groups| !groups.is_empty());
-    if !entry.is_null() && (entry["sparsity_config"].is_null() || has_groups) {
-        let method = &entry["quant_method"];
-        fail!(
-            "a checkpoint quantised by {method}: expected f32, f16 or bf16, dense or sparse-bitmask"
-        );
-    }
-    Ok(())
-}
-
 impl Fields {
     fn check(&self) -> Result<()> {
         let sizes = [
@@ -147,6 +138,21 @@ impl Fields {
                 "config.json: {name} is {size}: expected 1 to {MAX_SIZE}"
             );
         }
+        let size = self.head_size();
+        ensure!(
+            size <= MAX_HEAD_SIZE,
+            "config.json: heads of size {size}: expected at most {MAX_HEAD_SIZE}"
+        );
+        let theta = self.rope().rope_theta.or(self.rope_theta);
+        ensure!(
+            theta.is_none_or(|theta| theta > 0.0),
+            "config.json: expected a rope_theta above 0"
+        );
+        let epsilons = [self.rms_norm_eps, self.layer_norm_eps];
+        ensure!(
+            epsilons.iter().flatten().all(|&epsilon| epsilon >= 0.0),
+            "config.json: expected a norm's eps of 0 or more"
+        );
         let (heads, key_heads) = (self.num_attention_heads, self.key_heads());
         ensure!(
             heads % key_heads == 0,

@@ -148,6 +148,9 @@ impl Llama {
     }
 
     /// The tokens that follow a prompt, until the model ends its text or its context is full.
+    ///
+    /// # Errors
+    /// The first item is an error if the prompt is empty, longer than the context, or has an unknown token.
     pub fn generate(
         &self,
         prompt: &[u32],
@@ -179,7 +182,7 @@ impl Llama {
         &self,
         count: usize,
         length: usize,
-        sampler: &mut Sampler,
+        mut sampler: Sampler,
         mut progress: impl FnMut(usize),
     ) -> Result<Tensor> {
         /// More texts at once would be faster, but their cache would outgrow a small model.

@@ -1,11 +1,12 @@
 //! Prunes a checkpoint's layers, with one sublayer in memory at a time.
 
-use super::config::{Config, refuse_quantised};
+use super::config::Config;
 use super::streams::Streams;
 use super::{bert, llama};
 use crate::calibrate::{Method, output_error};
 use crate::error::{ensure, fail};
 use crate::io::Checkpoint;
+use crate::io::refuse_quantised;
 use crate::nn::in_layer;
 use crate::{Pattern, SparseMatrix};
 use candle_core::{DType, Device, Result, Tensor};
@@ -58,7 +59,7 @@ impl Pruner {
     /// # Errors
     /// If the checkpoint is quantised or stores its matrices as GPT-2 does, or the method needs an
     /// architecture that is not supported.
-    pub fn new(checkpoint: &Checkpoint, pattern: Pattern, method: Method) -> Result<Self> {
+    pub fn new(checkpoint: &Checkpoint, &pattern: &Pattern, method: Method) -> Result<Self> {
         refuse_quantised(&checkpoint.config_json()?.into())?;
         let stored = checkpoint.layers()?;
         if let Some(layer) = stored
@@ -170,11 +171,16 @@ impl Pruner {
             }
             streams.prune_sublayer(load(&vb, &config.0, index)?, job)?;
         }
+        let is_in_a_block =
+            |name: &&String| name.split('.').any(|part| ["layers", "layer"].contains(&part));
+        if let Some(name) = job.pending.keys().find(is_in_a_block) {
+            fail!("the layer {name:?} is no part of the model that config.json describes");
+        }
         match self.layers.iter().find(|layer| layer.0 == HEAD && layer.2 && config.is_decoder()) {
             Some((_, tensor, _)) => streams.prune_head(
                 HEAD,
                 &llama::load_final_norm(&vb, &config.0)?,
-                vb.get_unchecked(tensor)?,
+                vb.get((config.0.vocab_size, config.0.hidden_size), tensor)?,
                 job,
             ),
             None => Ok(()),

@@ -32,8 +32,14 @@ impl Sampler {
         })
     }
 
+    /// Draws one token.
+    ///
+    /// # Shapes
     /// `logits` is `[vocabulary]` in f32.
-    pub(super) fn sample(&mut self, logits: &Tensor) -> Result<u32> {
+    ///
+    /// # Errors
+    /// If it has another rank or dtype, or its best value is not finite.
+    pub fn sample(&mut self, logits: &Tensor) -> Result<u32> {
         let logits = logits.to_vec1::<f32>()?;
         let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         ensure!(best.is_finite(), "the model's best logit is {best}: expected a finite number");

@@ -152,8 +152,12 @@ fn prune_layers(
 ) -> Result<()> {
     let Some(gram) = squares.0 else { return Ok(()) };
     let problem = |layer: &&mut Layer| {
-        let weight =
-            layer.linear.as_dense().expect("calibration loads every layer dense").weight().clone();
+        let Some(weight) = layer.linear.as_dense().map(|dense| dense.weight().clone()) else {
+            crate::error::fail!(
+                "the layer {:?} asks to load sparse: expected a dense one",
+                layer.name
+            )
+        };
         check_matrix("weights", &weight).map_err(in_layer(&layer.name))?;
         Ok(Problem { cross: cross_of(&weight)?, weight, dtype: job.pending[&layer.name] })
     };

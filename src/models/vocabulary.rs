@@ -2,7 +2,8 @@
 
 use crate::error::ensure;
 use crate::nn::request::{PATTERN, STORED_DTYPE, request};
-use crate::nn::{Linear, bytes_of, linear_no_bias};
+use crate::nn::{Linear, linear_no_bias};
+use crate::ops::storage::bytes_of;
 use crate::ops::widening;
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;

@@ -2,6 +2,7 @@
 
 use super::request::{INPUT_RATIO, PATTERN, request};
 use super::{SparseInputLinear, SparseLinear, stored};
+use crate::ops::storage::bytes_of;
 use crate::{Pattern, SparseMatrix};
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
@@ -92,10 +93,6 @@ impl Linear {
             if sparse.is_some() { SparseLinear::from_linear(&whole)?.into() } else { whole.into() };
         Ok(Some((whole, widths)))
     }
-}
-
-pub(crate) fn bytes_of(tensor: &Tensor) -> usize {
-    tensor.elem_count() * tensor.dtype().size_in_bytes()
 }
 
 impl From<candle_nn::Linear> for Linear {

@@ -12,8 +12,8 @@ pub(crate) mod sparse_linear;
 pub(crate) mod stored;
 pub(crate) mod trainable;
 
+pub(crate) use linear::in_layer;
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
-pub(crate) use linear::{bytes_of, in_layer};
 pub use request::with_sparse_inputs;
 pub(crate) use sparse_input::SparseInputLinear;
 pub(crate) use sparse_linear::SparseLinear;

@@ -40,6 +40,9 @@ impl SparseInputLinear {
     }
 
     /// Keeps a share of each token, counted as by [`SparseActivations::keep_ratio`](crate::SparseActivations::keep_ratio).
+    ///
+    /// # Errors
+    /// If the ratio is not between 0 and 1, or the layer is not f32, f16 or bf16.
     pub fn keep_ratio(linear: &Linear, ratio: f64) -> Result<Self> {
         Self::top_k(linear, kept_by_ratio(check_selection(linear.weight().dims(), 0)?.1, ratio)?)
     }
@@ -48,7 +51,7 @@ impl SparseInputLinear {
     ///
     /// # Errors
     /// If the threshold is negative or not finite.
-    pub fn with_threshold(linear: &Linear, threshold: f32) -> Result<Self> {
+    pub fn above(linear: &Linear, threshold: f32) -> Result<Self> {
         ensure!(
             threshold >= 0.0 && threshold.is_finite(),
             "threshold {threshold}: expected a finite number from 0"
@@ -102,7 +105,7 @@ impl SparseInputLinear {
     }
 
     pub(super) fn weight_bytes(&self) -> usize {
-        super::bytes_of(&self.weight)
+        crate::ops::storage::bytes_of(&self.weight)
     }
 }
 

@@ -30,6 +30,8 @@ pub struct SparseLinear {
 }
 
 impl SparseLinear {
+    /// A layer of a matrix that is already packed.
+    ///
     /// # Shapes
     /// `weight` is `[outputs, inputs]`, and `bias` is `[outputs]`.
     ///

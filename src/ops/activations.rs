@@ -38,6 +38,9 @@ pub struct SparseActivations {
 impl SparseActivations {
     /// The `k` entries of the largest magnitude in each token.
     ///
+    /// # Shapes
+    /// `x` is `[.., width]`, and the kept values are `[.., k]`.
+    ///
     /// # Errors
     /// If `k` is above the width, or `x` is a scalar or not f32, f16 or bf16.
     pub fn top_k(x: &Tensor, k: usize) -> Result<Self> {
@@ -101,7 +104,7 @@ impl SparseActivations {
 
     /// The bytes that the values and the indices hold: 16-bit indices up to a width of 65,536.
     pub fn size_in_bytes(&self) -> usize {
-        self.values.elem_count() * self.values.dtype().size_in_bytes() + self.indices.elem_count()
+        super::storage::bytes_of(&self.values) + self.indices.elem_count()
     }
 
     /// The tensor with zeros in place of what was dropped.
@@ -130,7 +133,7 @@ impl SparseActivations {
         );
         Precision::try_from(matrix.dtype())?;
         check_operand("activations", &self.values, matrix.dtype(), matrix.device())?;
-        let shape = with_last(&self.dims, matrix.dim(1)?);
+        let shape = super::storage::output_shape(&self.values, (matrix.dim(1)?, k))?;
         if self.values.elem_count() == 0 || shape.elem_count() == 0 {
             return EmptyProduct::of(&self.values, shape);
         }

@@ -68,7 +68,7 @@ impl Held {
             Self::Cpu(matrix) => matrix.size_in_bytes(),
             #[cfg(feature = "cuda")]
             Self::Cuda(matrix) => matrix.size_in_bytes(),
-            Self::Plain(dense) => dense.elem_count() * dense.dtype().size_in_bytes(),
+            Self::Plain(dense) => super::storage::bytes_of(dense),
         }
     }
 

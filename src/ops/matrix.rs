@@ -74,6 +74,9 @@ impl SparseMatrix {
 
     /// Keeps the non-zeros of a matrix that is already pruned. 2:4 and blocks are detected.
     ///
+    /// # Shapes
+    /// `weight` is `[outputs, inputs]`.
+    ///
     /// # Errors
     /// As for [`prune`](Self::prune).
     pub fn from_dense(weight: &Tensor) -> Result<Self> {

@@ -35,6 +35,10 @@ pub fn stored_as(values: Vec<f32>, precision: Precision) -> CpuStorage {
     }
 }
 
+pub fn bytes_of(tensor: &Tensor) -> usize {
+    tensor.elem_count() * tensor.dtype().size_in_bytes()
+}
+
 pub fn tensor_of(storage: Storage, shape: impl Into<Shape>) -> Tensor {
     Tensor::from_storage(storage, shape, candle_core::op::BackpropOp::none(), false)
 }

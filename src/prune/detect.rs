@@ -25,7 +25,9 @@ pub fn detect_pattern(matrix: &Csr) -> Result<Pattern> {
     let (rows, cols) = matrix.dims();
     let (nnz, elements) = (matrix.values().len() as f64, rows as f64 * cols as f64);
     let sparsity = (1e4 * (1.0 - nnz / elements.max(1.0))).round() / 1e4;
-    if sparsity < 0.1 || nnz == 0.0 {
+    // Each test below passes over all rows, however empty they are.
+    let is_mostly_empty_rows = rows > 1 << 24 && nnz < rows as f64;
+    if sparsity < 0.1 || nnz == 0.0 || is_mostly_empty_rows {
         return Pattern::unstructured(sparsity);
     }
     for m in [4, 8, 16] {

@@ -16,7 +16,7 @@ pub struct BlockStats {
 
 impl BlockStats {
     /// The non-zero values.
-    pub fn nonzeros(&self) -> usize {
+    pub fn nnz(&self) -> usize {
         self.nonzeros
     }
 

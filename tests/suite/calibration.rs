@@ -117,7 +117,7 @@ fn whole_models_stay_closer_with_calibration(device: &Device) -> Result<()> {
         let error = |method| {
             let (mut result, mut count) =
                 (Tiny { config: tiny.config.clone(), tensors: tiny.tensors.clone() }, 0);
-            Pruner::new(&checkpoint, pattern, method)?.run(
+            Pruner::new(&checkpoint, &pattern, method)?.run(
                 Some(&windows),
                 device,
                 |name, weight, error| {

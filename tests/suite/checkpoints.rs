@@ -16,7 +16,7 @@ on_every_device!(a_saved_model_loads_packed_and_computes_the_same, two_ranks_joi
 fn prune_into(source: &Path, output: &Path, pattern: Pattern, shard_bytes: usize) -> Result<usize> {
     let source = Checkpoint::open(source)?;
     let mut writer = CheckpointWriter::new(&source, output, false)?.with_shard_bytes(shard_bytes);
-    let pruner = Pruner::new(&source, pattern, Method::Magnitude)?;
+    let pruner = Pruner::new(&source, &pattern, Method::Magnitude)?;
     pruner
         .run(None, &Device::Cpu, |name, weight, _| writer.put(name, &weight, &pattern).map(drop))?;
     writer.finish()
@@ -178,12 +178,12 @@ fn magnitude_takes_any_architecture_but_a_turned_one() -> Result<()> {
     };
     let checkpoint = open(&["blocks.10.fc", "blocks.9.fc", "token_embedding", "head"])?;
     assert_eq!(
-        Pruner::new(&checkpoint, pattern, Method::Magnitude)?.chosen(),
+        Pruner::new(&checkpoint, &pattern, Method::Magnitude)?.chosen(),
         ["blocks.9.fc", "blocks.10.fc"]
     );
-    assert_error(Pruner::new(&checkpoint, pattern, Method::Refit), &["config.json", "magnitude"]);
+    assert_error(Pruner::new(&checkpoint, &pattern, Method::Refit), &["config.json", "magnitude"]);
     assert_error(
-        Pruner::new(&open(&["h.0.attn.c_attn"])?, pattern, Method::Magnitude),
+        Pruner::new(&open(&["h.0.attn.c_attn"])?, &pattern, Method::Magnitude),
         &["GPT-2", "[outputs, inputs]"],
     );
     Ok(())

@@ -164,6 +164,71 @@ fn mistakes_are_named_and_write_nothing() {
 }
 
 #[test]
+fn force_replaces_a_model_and_nothing_else() {
+    let place = Workplace::new("llama");
+    let line = "prune dense --pattern 0.5 --method magnitude --output out --force";
+    place.write("dense/extra.json", "{}");
+    place.run(line).unwrap();
+    place.run(line).unwrap();
+    place.write("out/notes.txt", "mine");
+    place.refuses(line, &["notes.txt", "delete"]);
+    assert_eq!(contents(&place.path("out"))["notes.txt"], b"mine");
+}
+
+#[test]
+fn a_model_comes_back_after_a_kill_between_the_renames() {
+    let place = Workplace::new("llama");
+    let line = "prune dense --pattern 0.5 --method magnitude --output out";
+    place.run(line).unwrap();
+    let before = contents(&place.path("out"));
+    std::fs::create_dir(place.path(".out.partial-x")).unwrap();
+    std::fs::rename(place.path("out"), place.path(".out.partial-x/old")).unwrap();
+    place.refuses(line, &["--force"]);
+    assert_eq!(contents(&place.path("out")), before);
+}
+
+#[test]
+fn text_reads_alike_with_any_line_end_or_is_refused() {
+    let place = Workplace::new("llama");
+    let line = |name: &str| format!("eval dense --text {name} --windows 2 --window 50");
+    let text = std::fs::read_to_string(place.path("text.txt")).unwrap();
+    place.write("mac.txt", text.replace('\n', "\r"));
+    assert_eq!(place.json(&line("mac.txt")), place.json(&line("text.txt")));
+    place.write("wide.txt", text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    place.refuses(&line("wide.txt"), &["UTF-16"]);
+    place.write("latin.txt", b"caf\xe9 w1");
+    place.refuses(&line("latin.txt"), &["UTF-8"]);
+    place.write("cut.txt", "w1 \u{20ac}\u{20ac}\u{20ac}\u{20ac} ".repeat(400));
+    assert_eq!(place.json(&line("cut.txt"))["tokens"], 100);
+    place.write("mac.mtx", "%%MatrixMarket matrix coordinate real general\r1 1 0\r");
+    place.refuses("inspect mac.mtx", &["CR"]);
+}
+
+#[test]
+fn a_config_that_does_not_fit_its_weights_is_refused() {
+    let place = Workplace::new("llama");
+    let config: Value =
+        serde_json::from_slice(&contents(&place.path("dense"))["config.json"]).unwrap();
+    let prune = "prune dense --pattern 0.5 --output out --calibration text.txt --windows 1";
+    for (field, value, line, words) in [
+        ("num_hidden_layers", json!(1), prune, "no part of the model"),
+        ("head_dim", json!(1 << 24), prune, "4096"),
+        ("rms_norm_eps", json!(-1), prune, "eps"),
+        (
+            "quantization_config",
+            json!({"quant_method": "gptq"}),
+            "convert dense out --dense",
+            "gptq",
+        ),
+    ] {
+        let mut config = config.clone();
+        config[field] = value;
+        place.write("dense/config.json", config.to_string());
+        place.refuses(line, &[words]);
+    }
+}
+
+#[test]
 fn matrix_files_convert_and_names_stay_text() {
     let place = Workplace::new("llama");
     place.write("a.mtx", "%%MatrixMarket matrix coordinate real general\n2 3 1\n2 3 1.5\n");

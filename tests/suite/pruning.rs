@@ -124,7 +124,7 @@ fn block_statistics(device: &Device) -> Result<()> {
     for ((height, width), expected) in cases {
         let stats = matrix.block_stats(height, width)?;
         assert_eq!(
-            (stats.nonzeros(), (stats.blocks(), stats.stored())),
+            (stats.nnz(), (stats.blocks(), stats.stored())),
             (6, expected),
             "{height}x{width}"
         );

@@ -13,20 +13,26 @@ pub struct Report {
 
 impl Report {
     pub fn print(self, as_json: bool) -> std::io::Result<()> {
-        let text = if as_json { format!("{:#}", self.json) } else { self.text };
+        let text = if as_json {
+            escaped(&format!("{:#}", self.json), |letter| format!("\\u{:04x}", u32::from(letter)))
+        } else {
+            self.text
+        };
         writeln!(std::io::stdout(), "{text}")
     }
 }
 
 /// Text from a file or a model, with nothing that a terminal would take as a command.
 pub fn printable(text: &str) -> String {
-    let is_command = |letter: char| letter.is_control() && !"\n\t".contains(letter);
+    escaped(text, |letter| letter.escape_default().to_string())
+}
+
+fn escaped(text: &str, escape: impl Fn(char) -> String) -> String {
+    let turns_text = |letter| matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let is_command =
+        |letter: char| letter.is_control() && !"\n\t".contains(letter) || turns_text(letter);
     text.chars()
-        .map(
-            |letter| {
-                if is_command(letter) { letter.escape_default().to_string() } else { letter.into() }
-            },
-        )
+        .map(|letter| if is_command(letter) { escape(letter) } else { letter.into() })
         .collect()
 }
 

@@ -51,7 +51,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<Report> {
     let (device, folder) = (options.device.open()?, source::locate(&options.model)?);
     let checkpoint = Checkpoint::open(&folder)?;
-    let pruner = filtered(Pruner::new(&checkpoint, options.pattern, options.method)?, options)?;
+    let pruner = filtered(Pruner::new(&checkpoint, &options.pattern, options.method)?, options)?;
     if let Some(prompt) = &options.prompt {
         run::check_prompt(&folder, prompt)?;
     }
@@ -142,14 +142,14 @@ fn calibration(
         let vb = candle_sparse::pruned(vb, |name| {
             (device.is_cpu() && name.contains("layers")).then_some(whole)
         });
-        let (mut sampler, mut progress) = (
+        let (sampler, mut progress) = (
             Sampler::new(1.0, 0.0, options.seed)?,
             Progress::new("writing calibration text", count * length),
         );
         return Ok(Llama::load(vb, &config)?.with_cuda_graphs().write_texts(
             count,
             length,
-            &mut sampler,
+            sampler,
             |tokens| progress.advance(tokens),
         )?);
     };

@@ -109,6 +109,10 @@ pub fn eval(options: &EvalOptions) -> Result<Report> {
         (decoder.load(&device)?, Progress::new("evaluating windows", count), 0.0);
     for window in tokens.chunks(length) {
         loss += model.loss(window)? / count as f64;
+        anyhow::ensure!(
+            loss.is_finite(),
+            "the model's loss is {loss}: check its weights and config.json"
+        );
         progress.advance(1);
     }
     Ok(Report {

@@ -23,12 +23,23 @@ pub fn locate(model: &str) -> Result<PathBuf> {
     let repository = hf_hub::HFClientSync::new()?.model(owner, name);
     let patterns =
         ["model*.safetensors", "*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"];
-    repository
-        .snapshot_download()
-        .allow_patterns(patterns.map(String::from).to_vec())
-        .local_files_only(std::env::var_os("HF_HUB_OFFLINE").is_some_and(|flag| flag != "0"))
-        .send()
-        .with_context(|| format!("{model:?} is no folder here, and the hub did not serve it"))
+    let fetch = |from_cache: bool| {
+        let download =
+            repository.snapshot_download().allow_patterns(patterns.map(String::from).to_vec());
+        download.local_files_only(from_cache).send()
+    };
+    let is_set = |flag: String| ["1", "on", "true", "yes"].contains(&&*flag.to_lowercase());
+    if std::env::var("HF_HUB_OFFLINE").is_ok_and(is_set) {
+        return fetch(true).with_context(|| {
+            format!(
+                "{model:?} is no folder here and not in the hub's cache, and HF_HUB_OFFLINE is set"
+            )
+        });
+    }
+    eprintln!("fetching {model} from the hub");
+    // The client does not turn to its cache when the hub is down.
+    let found = fetch(false).or_else(|error| fetch(true).map_err(|_| error));
+    found.with_context(|| format!("{model:?} is no folder here, and the hub did not serve it"))
 }
 
 /// The model's tokenizer, set to neither cut nor pad a text.

@@ -2,7 +2,7 @@
 
 use crate::source::encode;
 use anyhow::{Context, Result, ensure};
-use std::io::{BufRead, BufReader};
+use std::io::Read;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use tokenizers::Tokenizer;
@@ -20,7 +20,8 @@ pub struct Windows {
 impl Windows {
     /// How many, and the tokens in each.
     pub fn dims(&self, context: usize) -> Result<(usize, usize)> {
-        const MOST_TOKENS: usize = 1 << 28;
+        /// The tokenizer holds up to a kilobyte for each.
+        const MOST_TOKENS: usize = 1 << 22;
         let (count, length) =
             (self.windows.get(), self.window.map_or(context.min(512), NonZeroUsize::get));
         ensure!(
@@ -44,17 +45,21 @@ pub fn windows(
     /// The tokens at the end of a part may differ from those of the whole text.
     const MARGIN: usize = 64;
     let named = || format!("{path:?}");
-    let (mut lines, needed) =
-        (BufReader::new(std::fs::File::open(path).with_context(named)?), count * length);
-    let (mut text, mut wanted_bytes, mut has_more) = (String::new(), 5 * (needed + MARGIN), true);
+    let (mut file, needed) = (std::fs::File::open(path).with_context(named)?, count * length);
+    let (mut bytes, mut wanted_bytes) = (Vec::new(), 5 * (needed + MARGIN));
     loop {
-        while has_more && text.len() < wanted_bytes {
-            has_more = lines.read_line(&mut text).with_context(named)? > 0;
-        }
-        let part = &text[..text.floor_char_boundary(wanted_bytes)];
-        let tokens =
-            encode(tokenizer, &part.trim_start_matches('\u{feff}').replace("\r\n", "\n"), false)?;
-        if tokens.len() >= needed + MARGIN || !has_more && part.len() == text.len() {
+        let missing = (wanted_bytes - bytes.len()) as u64;
+        file.by_ref().take(missing).read_to_end(&mut bytes).with_context(named)?;
+        let is_whole = bytes.len() < wanted_bytes;
+        // The last character of a part may be cut.
+        let last_start = bytes.iter().rposition(|byte| byte & 0xc0 != 0x80);
+        let end = last_start.filter(|_| !is_whole).unwrap_or(bytes.len());
+        let part =
+            str::from_utf8(&bytes[..end]).with_context(|| format!("{path:?}: expected UTF-8"))?;
+        ensure!(!part.contains('\0'), "{path:?} holds NUL bytes, as UTF-16 does: expected UTF-8");
+        let part = part.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let tokens = encode(tokenizer, &part, false)?;
+        if tokens.len() >= needed + MARGIN || is_whole {
             let got = tokens.len();
             ensure!(
                 got >= needed,
