@@ -141,6 +141,7 @@ fn damaged_and_newer_checkpoints_are_refused() -> Result<()> {
         folder.path().join("model.safetensors.index.json"),
         r#"{"weight_map": {"a": "../other.safetensors"}}"#,
     )?;
+    std::fs::remove_file(&path)?;
     assert_error(load(), &["../other.safetensors", "inside"]);
     Ok(())
 }
