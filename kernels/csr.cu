@@ -54,23 +54,25 @@ template <class T> struct Product {
 // For few columns: the lanes take different entries, and blockIdx.y is the column.
 template <class T> INLINE void narrow_product(const Csr& m, const Product<T>& p) {
   __shared__ float products[WARPS][TASK_ENTRIES];
+  admit_next_kernel();
   if (thread_index() / 32 >= m.task_count) return;
   const Work work(m, thread_index() / 32);
   float* own = products[threadIdx.x / 32];
   const u32 lane = lane_id(), width = 32 >> (32 - __clz(work.rows - 1)), row = lane / width;
   const u32 begin = row ? work.end_of(m, row - 1) : 0, end = work.end_of(m, row);
   u32 columns[TASK_ENTRIES / 32];
-  float values[TASK_ENTRIES / 32];
+  T values[TASK_ENTRIES / 32], inputs[TASK_ENTRIES / 32];
+  auto each_entry = [&](auto step) {
 #pragma unroll
-  for (u32 i = 0; i < TASK_ENTRIES / 32; i++)
-    if (const u32 entry = 32 * i + lane; entry < work.entries)
-      columns[i] = __ldcs(m.columns + work.first_entry + entry), values[i] = __ldcs(p.values + work.first_entry + entry);
-#pragma unroll
-  for (u32 i = 0; i < TASK_ENTRIES / 32; i++)
-    if (32 * i + lane < work.entries) values[i] *= float(__ldg(p.x + size_t(columns[i]) * p.n + blockIdx.y));
-#pragma unroll
-  for (u32 i = 0; i < TASK_ENTRIES / 32; i++)
-    if (32 * i + lane < work.entries) own[32 * i + lane] = values[i];
+    for (u32 i = 0; i < TASK_ENTRIES / 32; i++)
+      if (32 * i + lane < work.entries) step(i, 32 * i + lane);
+  };
+  each_entry([&](u32 i, u32 entry) { columns[i] = __ldcs(m.columns + work.first_entry + entry); });
+  // The values may be trained, so they are no weights that never change.
+  await_earlier_kernels();
+  each_entry([&](u32 i, u32 entry) { values[i] = __ldcs(p.values + work.first_entry + entry); });
+  each_entry([&](u32 i, u32) { inputs[i] = p.x[size_t(columns[i]) * p.n + blockIdx.y]; });
+  each_entry([&](u32 i, u32 entry) { own[entry] = float(values[i]) * float(inputs[i]); });
   __syncwarp();
   float sum = 0;
   for (u32 entry = begin + lane % width; entry < end; entry += width) sum += own[entry];
@@ -116,17 +118,19 @@ template <class T, int N> INLINE void wide_product(const Csr& m, const Product<T
   }
 }
 
-// One block of `width` x (256 / width) threads a long row.
+// One block of columns x slots a long row: both are powers of two, with up to 256 threads in all.
 template <class T> INLINE void join(const LongRow* long_rows, const Product<T>& p) {
   __shared__ float sums[256];
   const LongRow own = long_rows[blockIdx.x];
   const u32 thread = threadIdx.y * blockDim.x + threadIdx.x;
+  admit_next_kernel();
+  await_earlier_kernels();
   for (u32 first_column = blockIdx.y * blockDim.x; first_column < p.n; first_column += gridDim.y * blockDim.x) {
     const u32 column = min(first_column + threadIdx.x, p.n - 1);
     float sum = 0;
     for (u32 slot = threadIdx.y; slot < own.slots; slot += blockDim.y) sum += p.partial[size_t(own.first_slot + slot) * p.n + column];
     sums[thread] = sum;
-    for (u32 half = 128; half >= blockDim.x; half /= 2) {
+    for (u32 half = blockDim.x * blockDim.y / 2; half >= blockDim.x; half /= 2) {
       __syncthreads();
       if (thread < half) sums[thread] += sums[thread + half];
     }

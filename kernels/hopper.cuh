@@ -59,6 +59,15 @@ INLINE void copy_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
                : "memory");
 }
 
+// The same for bytes that are read once, which then push nothing else out of L2.
+INLINE void stream_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile(
+      "{.reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], once;}" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
 // Copies the map's box at (row, column). What lies outside the matrix arrives as zeros.
 INLINE void copy_box(u32 to, const TensorMap& map, u32 row, u32 column, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(to),

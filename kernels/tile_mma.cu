@@ -61,7 +61,7 @@ template <class Format, class T, int TOKENS> INLINE void product(const Tiles& w,
 
   auto extent_at = [&](u32 turn) {
     const u32 index = turn * slices + slice;
-    return index < w.per_strip ? Format::extent(w, first_tile + index) : Extent{};
+    return index < w.per_strip ? extent_of<Format>(w, first_tile + index) : Extent{};
   };
   auto fetch_tile = [&](Extent extent, u32 stage) {
 #pragma unroll 1

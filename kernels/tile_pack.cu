@@ -29,7 +29,7 @@ template <class Format> INLINE void pack(const RowBitmap& m, const Tiles& w, uin
   const u32 tile = thread_index() / 32;
   if (tile >= w.strips * w.per_strip) return;
   uint4* own = staged[threadIdx.x / 32];
-  const Extent extent = Format::extent(w, tile);
+  const Extent extent = extent_of<Format>(w, tile);
   for (u32 i = lane_id(); i < extent.size; i += 32) own[i] = {};
   __syncwarp();
   const TileSource source = {m, tile / w.per_strip * TILE_ROWS, tile % w.per_strip * TILE_COLS, Format::RUN};
@@ -44,7 +44,7 @@ template <class Format> INLINE void expand(const Tiles& w, u16* dense, u32 strid
   __shared__ uint4 staged[WARPS][MAX_TILE_BYTES / 16], scratch[WARPS][Format::SCRATCH_BYTES / 16 + 1];
   const u32 tile = thread_index() / 32, warp = threadIdx.x / 32, lane = lane_id();
   if (tile >= w.strips * w.per_strip) return;
-  const Extent extent = Format::extent(w, tile);
+  const Extent extent = extent_of<Format>(w, tile);
   for (u32 i = lane; i < extent.size; i += 32) copy_async(shared_address(staged[warp] + i), w.data + extent.start + i);
   commit_copies();
   clear_scratch<Format>(shared_address(scratch[warp]));

@@ -5,40 +5,33 @@
 //             tiles  [strips][depth x capacity]    a strip's tiles arrive in one copy, without gaps
 //             notes  [strips][depth]               each tile's offset there, and its format's note
 //
-// A job is `strips` strips x `height` tokens, at most TOKENS. The copy engine is slow to fill a box
-// that overhangs x, so the last job starts early and repeats a few tokens, and a stage's rows past
-// `height` stay stale: they reach only sums that are not stored. The blocks of a cluster split one
-// job's inputs, and add up in rank order.
+// A job is `strips` strips x `height` tokens, at most TOKENS. A warpgroup passes over the tiles in which
+// none of its strips has a weight, so that block rows can share a job's x.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#include "hopper.cuh"
+#include "jobs.cuh"
 #include "tiles/formats.cuh"
 #include "wgmma.cuh"
 
 constexpr u32 MAX_STAGES = 16;
-constexpr u32 PANEL_STRIPS = 128;  // jobs run through this many strips for all tokens, which keeps them in L2
+constexpr u32 IDLE = 1 << 15;  // in a note: the whole warpgroup has nothing in this tile
 
 // How many of a warp's lanes arrive at a barrier. Where every lane feeds the ring, each arrives for
 // itself: racecheck does not accept one lane's arrival for the accesses of the others.
 template <class Format> constexpr u32 ARRIVING_LANES = Format::FIXED_BYTES ? 1 : 32;
 
-struct Schedule {
+struct Schedule : Jobs {
   // If not null, job row i visits only the tiles listed from lists[lists[i]] to lists[lists[i + 1]].
   const u32* lists;
-  u32 strips, depth, stages, split, height;
-  u32 job_rows, job_columns;
+  u32 depth, stages;
 };
 
 struct Job {
   u32 first_strip, first_token, begin, end;
 
   INLINE Job(const Tiles& w, const Schedule& s, const Operands& io, u32 index, u32 rank) {
-    u32 row = index, column = 0;
-    if (s.job_columns > 1) {
-      const u32 panel = PANEL_STRIPS / s.strips, first = index / (panel * s.job_columns) * panel;
-      const u32 height = min(panel, s.job_rows - first), within = index - first * s.job_columns;
-      row = first + within % height, column = within / height;
-    }
-    first_strip = row * s.strips, first_token = min(column * s.height, io.tokens - s.height);
+    const uint2 place = s.row_and_first_token(index, io.tokens);
+    const u32 row = place.x;
+    first_strip = row * s.strips, first_token = place.y;
     begin = s.lists ? __ldg(s.lists + row) : 0, end = s.lists ? __ldg(s.lists + row + 1) : w.per_strip;
     if (s.split > 1) {
       const u32 first = begin, length = end - begin;
@@ -76,7 +69,7 @@ INLINE void feed_boxes(const Tiles& w, const Operands& io, const Schedule& s, co
   if (lane_id() > 0) return;
   prefetch_map(tiles), prefetch_map(x);
   await_earlier_kernels();
-  for (u32 index = blockIdx.x / s.split; index < s.job_rows * s.job_columns; index += gridDim.x / s.split) {
+  for (u32 index = blockIdx.x / s.split; index < s.rows * s.columns; index += gridDim.x / s.split) {
     const Job job(w, s, io, index, rank);
     for (u32 at = job.begin; at < job.end; at += s.depth, ring.advance()) {
       const u32 levels = min(s.depth, job.end - at), full = ring.full(ring.stage);
@@ -94,67 +87,48 @@ INLINE void feed_boxes(const Tiles& w, const Operands& io, const Schedule& s, co
 template <class Format, int TOKENS>
 INLINE void feed(const Tiles& w, const Operands& io, const Schedule& s, const TensorMap& x, Ring<Format, TOKENS> ring, u32 rank) {
   const u32 lane = lane_id(), level = lane & (s.depth - 1), strip = lane / s.depth;
+  const u32 own_warpgroup = (1 | 1 << s.depth | 1 << 2 * s.depth | 1 << 3 * s.depth) << (strip / 4 * 4 * s.depth + level);
   bool x_is_ready = false;
   if (lane == 0) prefetch_map(x);
-  for (u32 index = blockIdx.x / s.split; index < s.job_rows * s.job_columns; index += gridDim.x / s.split) {
+  for (u32 index = blockIdx.x / s.split; index < s.rows * s.columns; index += gridDim.x / s.split) {
     const Job job(w, s, io, index, rank);
     const u32 first_tile = min(job.first_strip + strip, w.strips - 1) * w.per_strip;
-    auto tile_at = [&](u32 at) { return s.lists ? __ldg(s.lists + at) : at; };
-    auto extent_at = [&](u32 at) {
-      return strip < s.strips && at + level < job.end ? Format::extent(w, first_tile + tile_at(at + level)) : Extent{};
+    auto tile_at = [&](u32 at) { return s.lists && at + level < job.end ? __ldg(s.lists + at + level) : at + level; };
+    auto entries_at = [&](u32 at, u32 tile) { return strip < s.strips && at + level < job.end ? table_entries(w, first_tile + tile) : uint2{}; };
+    auto fetch_x = [&](u32 stage, u32 at, u32 tile) {
+      if (strip == 0 && at + level < job.end) copy_box(ring.x(stage, level), x, job.first_token, tile * TILE_COLS, ring.full(stage));
     };
-    auto fetch_x = [&](u32 stage, u32 at) {
-      if (lane >= s.depth || at + lane >= job.end) return;
-      copy_box(ring.x(stage, lane), x, job.first_token, tile_at(at + lane) * TILE_COLS, ring.full(stage));
-    };
-    Extent next = extent_at(job.begin);
+    // The lists are read two stages ahead and the table one, so that no turn waits for its own loads.
+    u32 next_tile = tile_at(job.begin), later_tile = tile_at(job.begin + s.depth);
+    uint2 next_entries = entries_at(job.begin, next_tile);
     if (strip < s.strips)
       for (u32 tile = (s.lists ? 0 : job.begin) + 16 * level; tile < (s.lists ? w.per_strip : job.end); tile += 16 * s.depth)
         prefetch_line(w.table + first_tile + tile);
 
     for (u32 at = job.begin; at < job.end; at += s.depth) {
-      const Extent own = next;
-      next = extent_at(at + s.depth);
+      const Extent own = Format::extent(next_entries);
+      const u32 tile = next_tile;
+      next_tile = later_tile, next_entries = entries_at(at + s.depth, next_tile), later_tile = tile_at(at + 2 * s.depth);
       const u32 levels = min(s.depth, job.end - at), start = __shfl_sync(ALL_LANES, own.start, lane - level);
       const u32 size = __shfl_sync(ALL_LANES, own.start + own.size, lane - level + levels - 1) - start;
       const u32 bytes = 16 * __reduce_add_sync(ALL_LANES, own.size) + levels * s.height * 128;
+      const bool is_idle = Format::HAS_GAPS && (__ballot_sync(ALL_LANES, own.size > 0) & own_warpgroup) == 0;
       barrier_wait(ring.empty(ring.stage), ring.parity ^ 1);
-      store_shared_u32(ring.note(lane), (own.start - start) << 20 | own.note);
+      store_shared_u32(ring.note(lane), (own.start - start) << 20 | own.note | (is_idle ? IDLE : 0));
       if (lane == 0) barrier_arrive_expecting(ring.full(ring.stage), bytes);
       else barrier_arrive(ring.full(ring.stage));
       __syncwarp();
       if (level == 0 && size > 0) copy_bytes(ring.strip(strip), w.data + start, 16 * size, ring.full(ring.stage));
       if (x_is_ready) {
-        fetch_x(ring.stage, at);
+        fetch_x(ring.stage, at, tile);
       } else if (ring.stage + 1 == s.stages || at + s.depth >= job.end) {
         // The first weights are on their way while the kernel that writes x may still run.
         await_earlier_kernels();
-        for (u32 stage = 0; stage <= ring.stage; stage++) fetch_x(stage, job.begin + stage * s.depth);
+        for (u32 stage = 0, from = job.begin; stage <= ring.stage; stage++, from += s.depth) fetch_x(stage, from, tile_at(from));
         x_is_ready = true;
       }
       ring.advance();
     }
-  }
-}
-
-// Adds up the partial sums of a cluster that split the inputs. The ring's memory is free by now.
-template <class T, int TOKENS>
-INLINE void join_splits(float (&sums)[TOKENS / 2], const Schedule& s, const Output<T>& output, u32 first_token, u32 base, u32 warp, u32 rank) {
-  constexpr int GROUPS = TOKENS / 8;
-  const u32 own = base + warp * GROUPS * 512 + 16 * lane_id();
-  sync_warps(s.strips);
-#pragma unroll
-  for (int group = 0; group < GROUPS; group++) store_shared_floats(own + 512 * group, sums + 4 * group);
-  sync_cluster();
-#pragma unroll 2
-  for (u32 group = (warp + rank) % s.split; group < GROUPS; group += s.split) {
-    float total[4] = {};
-#pragma unroll 4
-    for (u32 other = 0; other < s.split; other++) {
-      const float4 part = load_floats_in(own + 512 * group, other);
-      total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
-    }
-    output.store(total, first_token + 8 * group);
   }
 }
 
@@ -163,22 +137,28 @@ INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring
   const u32 scratch = ring.scratch + warp * Format::SCRATCH_BYTES;
   clear_scratch<Format>(scratch);
   await_earlier_kernels();
-  for (u32 index = blockIdx.x / s.split; index < s.job_rows * s.job_columns; index += gridDim.x / s.split) {
+  for (u32 index = blockIdx.x / s.split; index < s.rows * s.columns; index += gridDim.x / s.split) {
     const Job job(w, s, io, index, rank);
     Output<T> output(w, io, job.first_strip + warp);
     output.tokens = job.first_token + s.height;
     float sums[TOKENS / 2] = {};
     u32 left = job.end - job.begin, level = 0, spent = 0;
-    auto finish_last_tile = [&] {
-      wgmma_await();
+    auto give_back = [&] {
       if (ARRIVING_LANES<Format> == 1) __syncwarp();
       if (spent && lane_id() < ARRIVING_LANES<Format>) barrier_arrive(spent);
       spent = 0;
     };
+    auto finish_last_tile = [&] { wgmma_await(), give_back(); };
+    auto pass_tile = [&] {
+      if (--left == 0 || ++level == s.depth) spent = ring.empty(ring.stage), level = 0, ring.advance();
+    };
     // Decodes a tile while the tensor cores still work on the one before, from the other fragment.
     auto take_tile = [&](typename Format::Fragment& f) {
+      // Blocks take no time to decode, and gain more from a stage that is refilled sooner.
+      if (Format::HAS_GAPS && spent) finish_last_tile();
       if (level == 0) barrier_wait(ring.full(ring.stage), ring.parity);
       const u32 note = Format::FIXED_BYTES ? level * Format::FIXED_BYTES << 16 : load_shared_u32(ring.note(warp * s.depth + level));
+      if (Format::HAS_GAPS && __any_sync(ALL_LANES, note & IDLE)) return finish_last_tile(), pass_tile(), give_back();
       Format::decode(f, ring.strip(warp) + (note >> 16), note & 0xffff, scratch);
       const u64 x = describe_x(ring.x(ring.stage, level));
       finish_last_tile();
@@ -190,7 +170,7 @@ INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring
         for (int step = 0; step < 4; step++) dense_wgmma<T, TOKENS>(sums, f.a + 4 * step, x + 2 * step);
       }
       wgmma_commit();
-      if (--left == 0 || ++level == s.depth) spent = ring.empty(ring.stage), level = 0, ring.advance();
+      pass_tile();
     };
     typename Format::Fragment even, odd;
     pin(sums);
@@ -201,7 +181,7 @@ INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring
     }
     finish_last_tile();
     pin(sums);
-    if (s.split > 1) return join_splits<T, TOKENS>(sums, s, output, job.first_token, ring.base, warp, rank);
+    if (s.split > 1) return join_parts<T, TOKENS / 8>(sums, s, warp, 0, 1, output, job.first_token, ring.base);
 #pragma unroll
     for (int group = 0; group < TOKENS / 8; group++) output.store(sums + 4 * group, job.first_token + 8 * group);
   }

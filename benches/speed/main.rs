@@ -32,7 +32,7 @@ enum Table {
     Activations,
     /// Graphs of 20M edges, times 1 and 64 columns.
     Graphs,
-    /// The time to read Matrix Market.
+    /// The time and memory to read Matrix Market.
     Loading,
     /// The share of the CPU's memory bandwidth that a layer reaches at batch 1.
     Memory,
@@ -63,6 +63,10 @@ struct Options {
     patterns: Vec<Pattern>,
     #[arg(long, value_delimiter = ',')]
     batches: Vec<usize>,
+    /// Sweep only the plans that have this in their description.
+    #[cfg(feature = "cuda")]
+    #[arg(long)]
+    plans: Option<String>,
     /// The weights' type.
     #[arg(long)]
     dtype: Option<candle_core::DType>,
@@ -74,6 +78,9 @@ struct Options {
     /// Leave each single time, and the graphs, in this folder for `benches/peers`.
     #[arg(long)]
     record: Option<PathBuf>,
+    /// `loading` passes this to a copy of the benchmark.
+    #[arg(long, hide = true)]
+    peak_of: Option<PathBuf>,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -81,6 +88,9 @@ struct Options {
 
 fn main() -> Result<()> {
     let options = Options::parse();
+    if let Some(path) = &options.peak_of {
+        return loading::print_peak(path);
+    }
     let device = if options.cpu { Device::Cpu } else { Device::cuda_if_available(0)? };
     let sets = InstructionSet::available();
     sets[options.skip_sets.min(sets.len() - 1)].scope(|| {

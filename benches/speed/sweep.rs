@@ -21,7 +21,18 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
             for batch in batches(options, device) {
                 let x = normal((batch, inputs), dtype, device)?;
                 let (expected, theirs) = (masked.forward(&x)?, 1e6 * time_layers(&dense, &x)?);
+                let chosen = 1e6 * time_layers(&sparse, &x)?;
+                println!(
+                    "{pattern},{outputs},{inputs},{batch},{theirs:.2},{chosen:.2},the table's"
+                );
                 for plan in plans(sparse[0].weight(), batch)? {
+                    if options
+                        .plans
+                        .as_ref()
+                        .is_some_and(|name| !format!("{plan:?}").contains(name))
+                    {
+                        continue;
+                    }
                     let y = plan.scope(|| sparse[0].forward(&x))?;
                     check(&y, &expected)
                         .with_context(|| format!("{pattern}, batch {batch}, {plan:?}"))?;

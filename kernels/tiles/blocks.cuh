@@ -8,9 +8,11 @@
 #include "tile.cuh"
 
 struct Blocks : FormatDefaults {
-  static INLINE Extent extent(const Tiles& w, u32 tile) {
-    const u32 entry = __ldg(w.table + tile), steps = entry & 15;
-    return {entry - steps, 32u * __popc(steps), steps};
+  static constexpr bool HAS_GAPS = true;
+
+  static INLINE Extent extent(uint2 entries) {
+    const u32 steps = entries.x & 15;
+    return {entries.x - steps, 32u * __popc(steps), steps};
   }
 
   static INLINE bool has_step(u32 steps, u32 step) { return steps >> step & 1; }

@@ -11,7 +11,7 @@
 //
 // `row` shuffles a strip's rows so that one transposition leaves each lane four adjacent outputs.
 // A format whose RUN is 8 shuffles the columns too: a lane holds eight adjacent ones and not two,
-// so that it can fetch their inputs with one load. Kernels that read x through shared memory then
+// so that it can fetch their inputs with one load. Kernels that read x by `ldmatrix` or `wgmma` then
 // need it shuffled alike, which rows.cu does.
 #pragma once
 #include "../row_bitmap.cuh"
@@ -39,10 +39,12 @@ struct Extent {
   u32 start, size, note;
 };
 
-// For formats whose table holds plain offsets.
-INLINE Extent plain_extent(const Tiles& w, u32 tile) {
-  const u32 start = __ldg(w.table + tile), size = __ldg(w.table + tile + 1) - start;
-  return {start, size, size};
+// The table's entry for a tile, and the one after it.
+INLINE uint2 table_entries(const Tiles& w, u32 tile) { return {__ldg(w.table + tile), __ldg(w.table + tile + 1)}; }
+
+template <class Format> INLINE Extent extent_of(const Tiles& w, u32 tile) {
+  if constexpr (Format::FIXED_BYTES) return {tile * (Format::FIXED_BYTES / 16), Format::FIXED_BYTES / 16, 0};
+  else return Format::extent(table_entries(w, tile));
 }
 
 INLINE u32 strip_row(u32 lane, u32 half) { return lane / 8 * 4 + half * 2 + lane / 4 % 2; }
@@ -119,9 +121,11 @@ struct FormatDefaults {
   static constexpr bool HALF_EMPTY = false;  // whether it feeds the sparse tensor cores
   static constexpr u32 RUN = 2;              // how many adjacent columns a lane holds
   static constexpr u32 FIXED_BYTES = 0;      // the size of every tile, if they are all alike
+  static constexpr bool HAS_GAPS = false;    // whether many tiles are empty
+  static constexpr u32 STAGE_TILES = 2;      // how many tiles a warp fetches at once for itself
   static constexpr u32 SCRATCH_BYTES = 0;    // zeroed shared memory that each warp needs
 
-  static INLINE Extent extent(const Tiles& w, u32 tile) { return plain_extent(w, tile); }
+  static INLINE Extent extent(uint2 entries) { return {entries.x, entries.y - entries.x, entries.y - entries.x}; }
 
   // Whether the tile has weights in its columns 16 step to 16 step + 15.
   static INLINE bool has_step(u32 note, u32 step) { return true; }

@@ -26,8 +26,6 @@ struct TwoFour : FormatDefaults {
     }
   };
 
-  static INLINE Extent extent(const Tiles&, u32 tile) { return {tile * (FIXED_BYTES / 16), FIXED_BYTES / 16, 0}; }
-
   static INLINE void decode(Fragment& f, u32 tile, u32, u32) {
     load_shared_quad(f.a, tile + 16 * lane_id());
     load_shared_quad(f.a + 4, tile + 512 + 16 * lane_id());

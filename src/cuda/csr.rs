@@ -105,10 +105,12 @@ impl Places {
         };
         let width = n.next_power_of_two().min(32);
         let blocks = [self.long_row_count, n.div_ceil(width).min(GRID_HEIGHT)];
-        let join = Grid::new(blocks, [width, 256 / width, 1]);
+        let join = Grid::new(blocks, [width, (256 / width).min(64), 1]);
+        let join = Grid { starts_early: true, ..join };
+        let grid = Grid { starts_early: n <= NARROW, ..self.grid(height) };
         // SAFETY: the caller's, and y and the partial sums were just sized.
         unsafe {
-            gpu.launch(&KERNELS, kernel, self.grid(height), &[&self.view(), &product])?;
+            gpu.launch(&KERNELS, kernel, grid, &[&self.view(), &product])?;
             gpu.launch(&KERNELS, format!("join_{name}"), join, &[&self.long_rows.at, &product])?;
         }
         Ok(y)

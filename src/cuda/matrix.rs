@@ -154,7 +154,7 @@ impl Matrix {
     /// Every plan that is worth timing for this many tokens. Only 16-bit tiles have any.
     pub fn plans(&self, tokens: usize) -> Result<Vec<Plan>> {
         let Layout::Tiles(tiles) = &self.layout else { return Ok(Vec::new()) };
-        Ok(table::candidates(tiles, tokens, Gpu::new(&self.device)?.chip()))
+        Ok(super::candidates::all(tiles, tokens, Gpu::new(&self.device)?.chip()))
     }
 
     /// `[tokens][cols]` to `[tokens][rows]`, unless it `takes_columns`. No size is zero.

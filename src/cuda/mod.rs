@@ -2,6 +2,7 @@
 
 pub(crate) mod activations;
 mod boxes;
+mod candidates;
 mod csr;
 mod dense;
 mod gpu;

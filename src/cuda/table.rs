@@ -1,7 +1,7 @@
 //! Picks the plan for a product with tiles. `cargo bench --bench speed -- sweep` times them all.
 
 use super::gpu::Chip;
-use super::plan::{Plan, STREAM_TOKENS, Warpgroups, Warps};
+use super::plan::{Panels, Plan, Stream, Warpgroups, Warps, width_for};
 use super::tiles::{Format, Tiles};
 use std::cell::Cell;
 
@@ -19,62 +19,10 @@ impl Plan {
     }
 }
 
-/// The narrowest of the rising `widths` that holds all tokens, or else the widest.
-fn width_for(widths: &[usize], tokens: usize) -> usize {
-    widths[widths.partition_point(|&width| width < tokens).min(widths.len() - 1)]
-}
-
-/// Every plan that is worth timing.
-pub fn candidates(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
-    let mut plans = vec![Plan::Expand];
-    plans.extend([1, 2, 4, 6, 8, 12, 16].map(Plan::Stream));
-    for strips in [1, 2, 4, 8, 16] {
-        for slices in [1, 2, 4, 8, 16].into_iter().filter(|slices| strips * slices >= 4) {
-            plans.push(Plan::Warps(Warps {
-                tokens: width_for(&Warps::TOKENS, tokens),
-                strips,
-                slices,
-            }));
-        }
-    }
-    let widest = width_for(&Warpgroups::TOKENS, tokens);
-    let is_near = |&width: &usize| width == widest || (64.max(widest / 2)..widest).contains(&width);
-    for width in Warpgroups::TOKENS.into_iter().filter(is_near) {
-        let depths = match width {
-            ..=32 => &[2, 4, 8][..],
-            64 => &[1, 2, 4],
-            _ => &[1, 2],
-        };
-        let residents = match width {
-            ..=32 => &[1, 2, 3, 4, 6][..],
-            64 | 128 => &[1, 2, 3],
-            _ => &[1],
-        };
-        for split in [1, 2, 3, 4, 6] {
-            for strips in [4, 8, 12, 16] {
-                for (&depth, &resident) in
-                    depths.iter().flat_map(|d| residents.iter().map(move |r| (d, r)))
-                {
-                    let plan = Warpgroups { tokens: width, strips, depth, split, resident };
-                    let (down, across) = plan.jobs(tiles, tokens);
-                    let fits =
-                        split == 1 || down * across * split <= 2 * resident * chip.processors;
-                    let fills = 4 * down * across * split
-                        >= chip.processors.min(tiles.view.strips as usize / 16) * 3;
-                    if fits && fills {
-                        plans.push(Plan::Warpgroups(plan));
-                    }
-                }
-            }
-        }
-    }
-    plans.retain(|plan| plan.can_run(tiles, tokens, chip));
-    plans
-}
-
 pub fn choose(tiles: &Tiles, tokens: usize, chip: Chip) -> Plan {
     let job = Job { tiles, tokens, chip };
-    let plans = [FORCED.get(), job.for_decoding(), job.on_warpgroups(), job.on_warps()];
+    let plans =
+        [FORCED.get(), job.on_panels(), job.for_decoding(), job.on_warpgroups(), job.on_warps()];
     plans
         .into_iter()
         .flatten()
@@ -93,6 +41,19 @@ impl Job<'_> {
         self.tiles.view.strips as usize
     }
 
+    fn per_strip(&self) -> usize {
+        self.tiles.view.per_strip as usize
+    }
+
+    fn is_narrow(&self) -> bool {
+        self.per_strip() <= 64
+    }
+
+    /// Whether a block for each strip is more than the chip runs at once.
+    fn has_waves(&self) -> bool {
+        self.strips() > 8 * self.chip.processors
+    }
+
     fn is_structured(&self) -> bool {
         matches!(self.tiles.format, Format::TwoFour | Format::Blocks)
     }
@@ -105,27 +66,77 @@ impl Job<'_> {
     /// Memory binds, so the inputs are split until every multiprocessor has warps enough.
     fn for_decoding(&self) -> Option<Plan> {
         use Format::{Bitmap, Blocks, TwoFour};
-        let (format, per_strip) = (self.tiles.format, self.tiles.view.per_strip as usize);
-        let tokens = width_for(&Warps::TOKENS, self.tokens);
-        let has_waves = self.strips() > 8 * self.chip.processors;
+        let (format, tokens) = (self.tiles.format, width_for(&Warps::TOKENS, self.tokens));
         // From nine tokens, a tall matrix gains by sharing x between its strips.
         let shares = tokens == 16 && self.chip.is_hopper && self.is_tall();
         let filling = (24 * self.chip.processors).div_ceil(self.strips()).clamp(4, 12);
         let warps = match format {
-            _ if self.tokens > STREAM_TOKENS => return None,
-            Blocks if shares && self.tiles.lists.is_none() => filling,
-            _ if shares => return None,
+            _ if self.tokens > 16 || shares => return None,
             TwoFour => {
                 let strips = if self.is_tall() { tokens / 4 } else { 1 };
                 return Some(Plan::Warps(Warps { tokens, strips, slices: 8 / strips }));
             }
             Blocks if tokens == 8 => filling,
-            Bitmap if tokens == 8 && has_waves => (per_strip / 8).clamp(4, 16),
+            Bitmap if tokens == 8 && self.has_waves() => (self.per_strip() / 8).clamp(4, 16),
             Bitmap if tokens == 8 => filling.min(8),
-            _ if per_strip <= 64 => filling.min(8),
+            _ if self.is_narrow() => filling.min(8),
             _ => filling,
         };
-        Some(Plan::Stream(warps.min(per_strip.div_ceil(2))))
+        Some(Plan::Stream(Stream { warps: warps.min(self.per_strip().div_ceil(2)) }))
+    }
+
+    fn panels_win(&self) -> bool {
+        let (share, is_short) = (self.tiles.share(), !self.is_tall());
+        match (self.tiles.format, self.tokens) {
+            (Format::TwoFour, _) | (Format::Scatter, 1) => false,
+            (Format::Bitmap, ..=8) => self.has_waves(),
+            (Format::Bitmap, ..=32) | (Format::Scatter, ..=16) => true,
+            (Format::Scatter, ..=32) => !self.has_waves(),
+            (Format::Scatter, ..=64) => is_short,
+            (Format::Bitmap, ..=64) => is_short && self.is_narrow(),
+            (Format::Bitmap | Format::Scatter, _) => false,
+            (Format::Blocks, ..=8) => false,
+            (Format::Blocks, _) if !self.tiles.lists.is_empty() => false,
+            (Format::Blocks, ..=16) => !is_short,
+            // Their time follows the kept blocks, and that of the other plans does not.
+            (Format::Blocks, ..=32) => true,
+            (Format::Blocks, ..=128) => share <= 0.45,
+            (Format::Blocks, _) => share <= 0.33,
+        }
+    }
+
+    /// Many warps hide the latency of decoding, but where memory binds, fewer streams are faster.
+    fn panel_warps(&self, tokens: usize) -> usize {
+        let decoding_binds = self.tiles.share() < 0.5 || tokens > 16;
+        match self.tiles.format {
+            _ if tokens >= 64 => 16,
+            Format::Bitmap | Format::Scatter if decoding_binds && self.has_waves() => 28,
+            Format::Bitmap if decoding_binds && tokens <= 16 => 21,
+            _ => 14,
+        }
+    }
+
+    /// One block for each multiprocessor. A short kernel leaves room for the next to start.
+    fn on_panels(&self) -> Option<Plan> {
+        if !self.panels_win() {
+            return None;
+        }
+        let (format, is_short) = (self.tiles.format, !self.is_tall());
+        let most_tokens = if is_short && self.tokens <= 128 { 64 } else { self.tokens };
+        let tokens = width_for(Panels::widths(format), self.tokens.min(most_tokens));
+        let is_long_enough = !self.is_narrow() || format == Format::Scatter && tokens <= 16;
+        let splits = is_short && is_long_enough && self.tokens <= 128;
+        let split = if splits && self.per_strip() >= 16 { 2 } else { 1 };
+        let places = self.chip.processors / split / self.tokens.div_ceil(tokens);
+        let strips = Panels::even_strips(self.tiles, places, 15);
+        let most_slices = if tokens >= 64 { 4 } else { 8 };
+        let slices = (self.panel_warps(tokens) / strips).min(self.per_strip() / (4 * split));
+        let slices = slices.clamp(1, most_slices);
+        let plan = |resident| move |slices| Panels { tokens, strips, slices, split, resident };
+        let leaves_room = tokens <= 16 && !self.has_waves();
+        let beside = ((3 * slices).div_ceil(4)..=slices).rev().filter(|_| leaves_room).map(plan(2));
+        let plans = beside.chain((1..=slices).rev().map(plan(1)));
+        plans.map(Plan::Panels).find(|plan| plan.can_run(self.tiles, self.tokens, self.chip))
     }
 
     /// The winners of a sweep on an H100, for a short matrix and for a tall one. Each is a job's
@@ -134,27 +145,29 @@ impl Job<'_> {
     #[allow(clippy::match_overlapping_arm, reason = "the first row that fits is the one")]
     fn warpgroup_shapes(&self) -> Option<[[usize; 5]; 2]> {
         use Format::{Bitmap, Blocks, Scatter, TwoFour};
-        let is_listed = self.tiles.lists.is_some();
+        let is_listed = !self.tiles.lists.is_empty();
         Some(match (self.tiles.format, self.tokens) {
-            (_, ..=16) if is_listed => [[16, 4, 2, 3, 2], [16, 4, 4, 2, 1]],
-            (_, ..=32) if is_listed => [[32, 4, 2, 3, 2], [32, 4, 4, 2, 1]],
+            (_, ..=16) if is_listed => [[16, 4, 2, 4, 2], [16, 4, 2, 4, 4]],
+            (_, ..=32) if is_listed => [[32, 4, 2, 4, 2], [32, 4, 2, 4, 4]],
             (_, ..=64) if is_listed => [[64, 4, 2, 3, 2], [64, 4, 2, 2, 1]],
             (_, ..=128) if is_listed => [[128, 4, 1, 3, 2], [128, 4, 2, 2, 1]],
             (_, ..=192 | 257..=384) if is_listed => [[192, 4, 2, 1, 1]; 2],
-            (_, _) if is_listed => [[128, 4, 2, 2, 2], [128, 4, 1, 3, 1]],
+            (_, ..=1024) if is_listed && self.is_narrow() => [[128, 4, 2, 2, 2], [256, 8, 1, 1, 1]],
+            (_, ..=1024) if is_listed => [[256, 8, 1, 1, 1]; 2],
+            (_, _) if is_listed => [[256, 8, 2, 1, 1]; 2],
             (TwoFour, ..=16) => [[16, 4, 2, 4, 2], [16, 8, 2, 2, 1]],
             (TwoFour, ..=32) => [[32, 4, 2, 4, 2], [32, 8, 2, 2, 1]],
             (TwoFour, ..=64) => [[64, 4, 4, 1, 1], [64, 8, 4, 1, 1]],
             (TwoFour, ..=128) => [[128, 4, 2, 1, 1], [128, 8, 2, 1, 1]],
             (TwoFour, ..=192) => [[192, 4, 1, 1, 1], [192, 8, 1, 1, 1]],
             (TwoFour, 257..=384) => [[192, 8, 1, 1, 1]; 2],
+            (TwoFour, ..=512) if self.is_narrow() => [[128, 8, 2, 1, 1], [256, 8, 1, 1, 1]],
             (Blocks, ..=32) => [[32, 4, 2, 3, 2], [32, 4, 2, 4, 4]],
             (Blocks, ..=64) => [[64, 4, 4, 1, 1], [64, 4, 2, 2, 1]],
-            (Scatter, ..=16) => [[16, 4, 4, 4, 4]; 2],
             (_, ..=16) => [[16, 4, 2, 4, 4]; 2],
             (_, ..=32) => [[32, 4, 2, 4, 3], [32, 8, 2, 2, 2]],
             (_, ..=64) => [[64, 4, 2, 3, 3], [64, 8, 2, 2, 2]],
-            (Bitmap, ..=128) => [[128, 4, 1, 3, 2], [128, 8, 2, 1, 1]],
+            (Bitmap, ..=128) if self.is_narrow() => [[128, 4, 1, 3, 2], [128, 8, 2, 1, 1]],
             (_, ..=128) => [[128, 8, 2, 1, 1]; 2],
             (_, ..=192 | 257..=384) => [[192, 8, 2, 1, 1]; 2],
             (_, ..=256) => [[128, 8, 2, 1, 1], [256, 8, 1, 1, 1]],
@@ -168,10 +181,10 @@ impl Job<'_> {
         let [tokens, strips, depth, resident, fill] =
             self.warpgroup_shapes()?[usize::from(self.is_tall())];
         let plan = Warpgroups { tokens, strips, depth, split: 1, resident };
-        let (down, across) = plan.jobs(self.tiles, self.tokens);
+        let jobs = plan.job_count(self.tiles, self.tokens);
         // Clusters of four lone blocks leave multiprocessors unused, and spill into a second wave.
-        let split = (fill * self.chip.processors / (down * across))
-            .min(self.tiles.view.per_strip as usize / 4)
+        let split = (fill * self.chip.processors / jobs)
+            .min(self.per_strip() / 4)
             .clamp(1, if resident == 1 { 3 } else { 6 });
         // Uneven weights have some large tiles, which leave room for fewer blocks.
         let plans = (1..=resident).rev().map(|resident| Warpgroups { split, resident, ..plan });

@@ -68,8 +68,9 @@ pub struct Tiles {
     pub format: Format,
     pub precision: Precision,
     pub view: View,
-    /// For each band, the tiles that hold a value, where most hold none. See `kernels/tile_wgmma.cu`.
-    pub lists: Option<Buffer>,
+    /// Where most of a band's tiles are empty: those that are not, for jobs of one band and of two.
+    /// See `kernels/tile_wgmma.cu`.
+    pub lists: Vec<Buffer>,
     /// For `Format::Blocks`, the column of each stored block.
     pub block_columns: Option<Buffer>,
     data: Buffer,
@@ -123,10 +124,11 @@ impl Tiles {
             )
         }?;
 
-        let (lists, bands) = (band_lists(&summaries, per_strip), strips.div_ceil(BAND));
-        let listed_share = (lists.len() - bands - 1) as f64 / (bands * per_strip) as f64;
-        let is_worth_it = format == Format::Blocks && listed_share < 0.7;
-        let lists = is_worth_it.then(|| gpu.upload(&lists)).transpose()?;
+        let used = summaries.chunks(BAND * per_strip).flat_map(|band| used_tiles(band, per_strip));
+        let used_share = used.count() as f64 / (strips.div_ceil(BAND) * per_strip) as f64;
+        let listed_bands = if format == Format::Blocks && used_share < 0.7 { 2 } else { 0 };
+        let upload_lists = |bands| gpu.upload(&job_lists(&summaries, bands * BAND, per_strip));
+        let lists = (1..=listed_bands).map(upload_lists).collect::<Result<_>>()?;
         let upload_columns = || gpu.upload(&block_columns(&summaries, per_strip));
         let block_columns = (format == Format::Blocks).then(upload_columns).transpose()?;
         Ok(Self { format, precision: source.precision, view, lists, block_columns, data, table })
@@ -135,6 +137,12 @@ impl Tiles {
     pub fn size_in_bytes(&self) -> usize {
         let sides = self.lists.iter().chain(&self.block_columns);
         sides.chain([&self.data, &self.table]).map(Buffer::size).sum()
+    }
+
+    /// The tiles' bytes over those of a dense matrix.
+    pub fn share(&self) -> f64 {
+        let count = f64::from(self.view.strips) * f64::from(self.view.per_strip);
+        self.data.size() as f64 / (count * (2 * TILE_ROWS * TILE_COLS) as f64)
     }
 
     pub fn expand(&self, gpu: &Gpu) -> Result<Dense> {
@@ -172,13 +180,19 @@ fn choose_format(summaries: &[Summary], density: f64) -> Format {
     }
 }
 
-/// Where each band's list starts and the last ends, then the lists.
-fn band_lists(summaries: &[Summary], per_strip: usize) -> Vec<u32> {
-    let bands = summaries.chunks(BAND * per_strip);
-    let mut lists = vec![bands.len() as u32 + 1; bands.len() + 1];
-    for (index, band) in bands.enumerate() {
-        let is_used = |&tile: &usize| band.chunks(per_strip).any(|strip| strip[tile].steps() != 0);
-        lists.extend((0..per_strip).filter(is_used).map(|tile| tile as u32));
+/// The tiles in which any of these strips holds a value.
+fn used_tiles(strips: &[Summary], per_strip: usize) -> impl Iterator<Item = u32> {
+    let is_used =
+        move |&tile: &usize| strips.chunks(per_strip).any(|strip| strip[tile].steps() != 0);
+    (0..per_strip).filter(is_used).map(|tile| tile as u32)
+}
+
+/// For jobs of this many strips: where each one's list starts and the last ends, then the lists.
+fn job_lists(summaries: &[Summary], strips: usize, per_strip: usize) -> Vec<u32> {
+    let jobs = summaries.chunks(strips * per_strip);
+    let mut lists = vec![jobs.len() as u32 + 1; jobs.len() + 1];
+    for (index, job) in jobs.enumerate() {
+        lists.extend(used_tiles(job, per_strip));
         lists[index + 1] = lists.len() as u32;
     }
     lists

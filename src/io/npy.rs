@@ -14,7 +14,7 @@ pub struct Array<'a> {
 }
 
 /// The header's parser allocates the length that a file states, backtracks on nested brackets, and
-/// multiplies the sizes unchecked. A plain array's header gives it no cause.
+/// multiplies the sizes unchecked, hexadecimal ones too. A plain array's header gives it no cause.
 fn check_header(bytes: &[u8]) -> Result<()> {
     let header = match *bytes {
         [_, _, _, _, _, _, 1, _, a, b, ref rest @ ..] => {
@@ -108,5 +108,18 @@ impl<'a> Array<'a> {
                 .1
         };
         Ok((0..numbers.len() as u64).map(|at| numbers[stored_at(at) as usize]).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn sizes_whose_product_wraps_are_refused() {
+        let header = "{'descr': '<f8', 'fortran_order': True, 'shape': (6, 0xaaaaaaaaaaaaaaab)}\n";
+        let bytes = [b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header.as_bytes(), &[0; 16]]
+            .concat();
+        assert!(
+            super::Array::parse(&bytes).is_err_and(|error| error.to_string().contains("header"))
+        );
     }
 }

@@ -65,6 +65,23 @@ fn check_steps(device: &Device, prepare: fn(Llama) -> Llama) -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_refused_step_leaves_the_cache_whole() -> Result<()> {
+    let (tiny, cpu) = (Tiny::new("llama")?, &Device::Cpu);
+    let (model, text) = (Llama::load(tiny.builder(cpu), &tiny.config()?)?, tokens(1, 65, cpu)?);
+    let mut cache = Cache::default();
+    model.forward(&text.narrow(1, 0, 64)?, &mut cache)?;
+    assert!(model.forward(&tokens(2, 1, cpu)?, &mut cache).is_err());
+    let expected = model.next_logits(&text, &mut Cache::default())?;
+    assert_within(
+        &model.next_logits(&text.narrow(1, 64, 1)?, &mut cache)?,
+        &expected,
+        1e-4,
+        "retried",
+    );
+    Ok(())
+}
+
 fn a_sliding_window_forgets(device: &Device) -> Result<()> {
     let (mut tiny, tokens) = (Tiny::new("mistral")?, tokens(1, 12, device)?);
     // The oracle's window leaves out the token itself, where that of transformers counts it.

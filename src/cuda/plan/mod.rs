@@ -1,0 +1,138 @@
+//! The ways to multiply by tiles, and their launches.
+
+mod panels;
+mod stream;
+mod warpgroups;
+mod warps;
+
+use super::dense::Operands;
+use super::gpu::{Argument, Chip, Gpu, Grid};
+use super::memory::ROWS;
+use super::tiles::{Format, Tiles};
+use candle_core::Result;
+pub(super) use {panels::Panels, stream::Stream, warpgroups::Warpgroups, warps::Warps};
+
+/// The copy engine's swizzle repeats at this many bytes.
+const RING_ALIGNMENT: usize = 1024;
+
+/// A kernel, and how it divides the work.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Plan {
+    /// `kernels/tile_stream.cu` or `kernels/block_stream.cu`.
+    Stream(Stream),
+    /// `kernels/tile_mma.cu`.
+    Warps(Warps),
+    /// `kernels/tile_panel.cu`, on Hopper.
+    Panels(Panels),
+    /// `kernels/tile_wgmma.cu`, on Hopper.
+    Warpgroups(Warpgroups),
+    /// Expands the weights into scratch space and calls cuBLAS.
+    Expand,
+}
+
+impl Plan {
+    pub(super) fn can_run(&self, tiles: &Tiles, tokens: usize, chip: Chip) -> bool {
+        match self {
+            Self::Stream(plan) => plan.can_run(tiles, tokens, chip),
+            Self::Warps(plan) => plan.can_run(tiles, tokens, chip),
+            Self::Panels(plan) => plan.can_run(tiles, chip),
+            Self::Warpgroups(plan) => plan.can_run(tiles, chip),
+            Self::Expand => true,
+        }
+    }
+
+    /// # Safety
+    /// The plan `can_run`, and the operands fit the tiles.
+    pub(super) unsafe fn run(&self, gpu: &Gpu, tiles: &Tiles, io: &Operands) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe {
+            match self {
+                Self::Stream(plan) => plan.run(gpu, tiles, io),
+                Self::Panels(plan) => plan.run(gpu, tiles, io),
+                Self::Warps(plan) => in_tile_order(gpu, tiles, io, |io| plan.run(gpu, tiles, io)),
+                Self::Warpgroups(plan) => {
+                    in_tile_order(gpu, tiles, io, |io| plan.run(gpu, tiles, io))
+                }
+                Self::Expand => tiles.expand(gpu)?.multiply(gpu, io),
+            }
+        }
+    }
+}
+
+/// Gives `product` an x whose columns are in the order of the tiles' own.
+unsafe fn in_tile_order(
+    gpu: &Gpu,
+    tiles: &Tiles,
+    io: &Operands,
+    product: impl FnOnce(&Operands) -> Result<()>,
+) -> Result<()> {
+    if tiles.format != Format::Bitmap {
+        return product(io);
+    }
+    let stride = io.stride.next_multiple_of(32);
+    let count = io.tokens as usize * stride as usize;
+    let x = gpu.buffer(2 * count)?;
+    let arguments: [&dyn Argument; _] = [&io.x, &(io.stride / 8), &x.at, &(stride / 8), &io.tokens];
+    let grid = Grid { starts_early: true, ..Grid::threads(count / 32) };
+    // SAFETY: the caller vouches for x, and its copy was just sized.
+    unsafe { gpu.launch(&ROWS, "interleave_runs", grid, &arguments) }?;
+    product(&Operands { x: x.at, stride, ..*io })
+}
+
+fn scratch_bytes(tiles: &Tiles) -> usize {
+    if tiles.format == Format::Scatter { 2048 } else { 0 }
+}
+
+/// The shared memory of one warp in `kernels/tiles/walk.cuh`.
+fn walk_bytes(tiles: &Tiles) -> usize {
+    let depth = match tiles.format {
+        Format::Blocks => return 0,
+        Format::Scatter => 4,
+        _ => 2,
+    };
+    scratch_bytes(tiles) + 2 * depth * tiles.view.capacity as usize
+}
+
+/// The shared memory for stages when `resident` blocks share a multiprocessor. Hopper has 228 KiB,
+/// of which the system and the barriers take some from each block.
+fn ring_budget(resident: usize) -> usize {
+    (228 << 10) / resident - 2048 - RING_ALIGNMENT
+}
+
+/// The narrowest of the rising `widths` that holds all tokens, or else the widest.
+pub(super) fn width_for(widths: &[usize], tokens: usize) -> usize {
+    widths[widths.partition_point(|&width| width < tokens).min(widths.len() - 1)]
+}
+
+fn kernel_name(family: &str, tiles: &Tiles, tokens: usize) -> String {
+    format!("{family}_{:?}_{}_{tokens}", tiles.format, tiles.precision.name())
+}
+
+/// As in `kernels/jobs.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Jobs {
+    strips: u32,
+    height: u32,
+    rows: u32,
+    columns: u32,
+    split: u32,
+}
+
+impl Jobs {
+    /// Each has `strips` strips and at most `width` tokens.
+    fn new(tiles: &Tiles, tokens: usize, [strips, width, split]: [usize; 3]) -> Self {
+        let columns = tokens.div_ceil(width);
+        Self {
+            strips: strips as u32,
+            height: tokens.div_ceil(columns) as u32,
+            rows: tiles.view.strips.div_ceil(strips as u32),
+            columns: columns as u32,
+            split: split as u32,
+        }
+    }
+
+    fn count(&self) -> usize {
+        self.rows as usize * self.columns as usize
+    }
+}

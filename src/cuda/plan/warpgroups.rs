@@ -1,0 +1,105 @@
+//! Launches `kernels/tile_wgmma.cu`.
+
+use super::{Jobs, RING_ALIGNMENT, kernel_name, ring_budget, scratch_bytes};
+use crate::cuda::boxes;
+use crate::cuda::dense::Operands;
+use crate::cuda::gpu::{Argument, Chip, Gpu, Grid, Source, source};
+use crate::cuda::tiles::{BAND, Format, Tiles};
+use candle_core::Result;
+
+static KERNELS: Source = source!("tile_wgmma");
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Warpgroups {
+    pub(in crate::cuda) tokens: usize,
+    pub(in crate::cuda) strips: usize,
+    /// Tiles of each strip in a stage: a power of two.
+    pub(in crate::cuda) depth: usize,
+    pub(in crate::cuda) split: usize,
+    /// How many blocks a multiprocessor's shared memory is cut for.
+    pub(in crate::cuda) resident: usize,
+}
+
+#[repr(C)]
+struct Schedule {
+    jobs: Jobs,
+    lists: u64,
+    depth: u32,
+    stages: u32,
+}
+impl Argument for Schedule {}
+
+impl Warpgroups {
+    pub(in crate::cuda) const TOKENS: [usize; 6] = [16, 32, 64, 128, 192, 256];
+    const MOST_STAGES: usize = 16;
+
+    pub(super) fn can_run(&self, tiles: &Tiles, chip: Chip) -> bool {
+        chip.is_hopper
+            && self.strips <= Self::most_strips(self.tokens)
+            && self.strips * self.depth <= 32
+            && self.stages(tiles) >= 2
+            && self.shared_bytes(tiles) <= chip.shared_bytes
+    }
+
+    /// As the kernels' launch bounds allow.
+    fn most_strips(tokens: usize) -> usize {
+        match tokens {
+            32 | 64 => 16,
+            128 => 12,
+            _ => 8,
+        }
+    }
+
+    fn stage_bytes(&self, tiles: &Tiles) -> usize {
+        self.depth * (self.tokens * 128 + self.strips * tiles.view.capacity as usize) + 128
+    }
+
+    fn stages(&self, tiles: &Tiles) -> usize {
+        let ring = ring_budget(self.resident).saturating_sub(self.strips * scratch_bytes(tiles));
+        (ring / self.stage_bytes(tiles)).min(Self::MOST_STAGES)
+    }
+
+    fn shared_bytes(&self, tiles: &Tiles) -> usize {
+        let ring =
+            self.stages(tiles) * self.stage_bytes(tiles) + self.strips * scratch_bytes(tiles);
+        let partial_sums = if self.split > 1 { self.strips * self.tokens * 64 } else { 0 };
+        RING_ALIGNMENT + ring.max(partial_sums)
+    }
+
+    pub(in crate::cuda) fn job_count(&self, tiles: &Tiles, tokens: usize) -> usize {
+        Jobs::new(tiles, tokens, [self.strips, self.tokens, self.split]).count()
+    }
+
+    pub(super) unsafe fn run(&self, gpu: &Gpu, tiles: &Tiles, io: &Operands) -> Result<()> {
+        let Self { tokens, strips, depth, split, resident } = *self;
+        let jobs = Jobs::new(tiles, io.tokens as usize, [strips, tokens, split]);
+        let lists = tiles.lists.get(strips / BAND - 1).map_or(0, |lists| lists.at);
+        let schedule =
+            Schedule { jobs, lists, depth: depth as u32, stages: self.stages(tiles) as u32 };
+        // Blocks that stay for several wide jobs load the next one while they store the last.
+        let stays = split == 1 && tokens >= 128 && (lists == 0 || resident == 1);
+        let most_clusters = if stays { gpu.chip().processors * resident } else { usize::MAX };
+        let feeders = if tokens == 256 { BAND } else { 1 };
+        let grid = Grid {
+            blocks: [jobs.count().min(most_clusters) * split, 1],
+            threads: [32 * (strips + feeders), 1, 1],
+            shared_bytes: self.shared_bytes(tiles),
+            cluster: split,
+            starts_early: true,
+        };
+        let x = boxes::of_x(io, jobs.height as usize)?;
+        let weights = match tiles.format {
+            Format::TwoFour => boxes::of_tiles(&tiles.view, strips, depth)?,
+            _ => x,
+        };
+        // SAFETY: the caller's.
+        unsafe {
+            gpu.launch(
+                &KERNELS,
+                kernel_name("wgmma", tiles, tokens),
+                grid,
+                &[&tiles.view, io, &schedule, &x, &weights],
+            )
+        }
+    }
+}

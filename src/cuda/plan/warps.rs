@@ -1,0 +1,47 @@
+//! Launches `kernels/tile_mma.cu`.
+
+use super::{kernel_name, scratch_bytes};
+use crate::cuda::dense::Operands;
+use crate::cuda::gpu::{Chip, GRID_HEIGHT, Gpu, Grid, Source, source};
+use crate::cuda::tiles::Tiles;
+use candle_core::Result;
+
+static KERNELS: Source = source!("tile_mma");
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Warps {
+    pub(in crate::cuda) tokens: usize,
+    pub(in crate::cuda) strips: usize,
+    pub(in crate::cuda) slices: usize,
+}
+
+impl Warps {
+    pub(in crate::cuda) const TOKENS: [usize; 4] = [8, 16, 32, 128];
+    const STAGES: usize = 4;
+
+    pub(super) fn can_run(&self, tiles: &Tiles, tokens: usize, chip: Chip) -> bool {
+        self.strips * self.slices <= 16
+            && self.shared_bytes(tiles) <= chip.shared_bytes
+            && tokens.div_ceil(self.tokens) <= GRID_HEIGHT
+    }
+
+    fn shared_bytes(&self, tiles: &Tiles) -> usize {
+        let warps = self.strips * self.slices;
+        let stage = self.slices * self.tokens * 128 + warps * tiles.view.capacity as usize;
+        let partial_sums = if self.slices > 1 { warps * self.tokens * 64 } else { 0 };
+        partial_sums.max(Self::STAGES * stage + warps * scratch_bytes(tiles))
+    }
+
+    pub(super) unsafe fn run(&self, gpu: &Gpu, tiles: &Tiles, io: &Operands) -> Result<()> {
+        let blocks = [
+            (tiles.view.strips as usize).div_ceil(self.strips),
+            (io.tokens as usize).div_ceil(self.tokens),
+        ];
+        let grid = Grid::new(blocks, [32, self.strips, self.slices]);
+        let grid = Grid { shared_bytes: self.shared_bytes(tiles), starts_early: true, ..grid };
+        // SAFETY: the caller's.
+        unsafe {
+            gpu.launch(&KERNELS, kernel_name("mma", tiles, self.tokens), grid, &[&tiles.view, io])
+        }
+    }
+}
