@@ -202,8 +202,9 @@ template <class Format, class T, int TOKENS> INLINE void product(const Tiles& w,
   }
 #define DEFINE_TILES(FORMAT, T) \
   DEFINE_ONE(FORMAT, T, 8, 32) DEFINE_ONE(FORMAT, T, 16, 32) DEFINE_ONE(FORMAT, T, 32, 32) DEFINE_ONE(FORMAT, T, 64, 20)
-#define DEFINE(T)                                  \
-  DEFINE_TILES(Bitmap, T) DEFINE_TILES(Scatter, T) \
-  DEFINE_ONE(Blocks, T, 16, 20) DEFINE_ONE(Blocks, T, 32, 20) DEFINE_ONE(Blocks, T, 64, 20) DEFINE_ONE(Blocks, T, 128, 16)
+#define DEFINE(T)                                                                           \
+  DEFINE_TILES(Bitmap, T) DEFINE_TILES(Scatter, T)                                          \
+  DEFINE_ONE(Blocks, T, 16, 20) DEFINE_ONE(Blocks, T, 32, 20) DEFINE_ONE(Blocks, T, 64, 20) \
+  DEFINE_ONE(Blocks, T, 80, 16) DEFINE_ONE(Blocks, T, 96, 16) DEFINE_ONE(Blocks, T, 128, 16)
 DEFINE(f16) DEFINE(bf16)
 #endif

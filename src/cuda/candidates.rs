@@ -29,20 +29,19 @@ fn on_warps(tokens: usize) -> Vec<Plan> {
 }
 
 fn on_panels(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
-    let (widths, mut plans) = (Panels::widths(tiles.format), Vec::new());
-    let widest = width_for(widths, tokens);
-    for &width in
-        widths.iter().filter(|&&width| width == widest || width == widest / 2 && width >= 32)
-    {
+    let mut plans = Vec::new();
+    let mut widths = [64, 96, 128].map(|most| Panels::width(tiles.format, tokens, most)).to_vec();
+    widths.dedup();
+    for width in widths {
         let most = Panels::most_warps(tiles.format, width);
-        for (split, resident) in [(1, 1), (1, 2), (2, 1), (2, 2)] {
+        for split in [1, 2] {
             let places = chip.processors / split / tokens.div_ceil(width);
             // The floor on the strips is for the tests, whose small matrices would get one a block.
             let strips = Panels::even_strips(tiles, places, most).max(2);
             let slices = [1, 2, 3, 4, 6, 7, 8].into_iter().filter(|slices| strips * slices >= 6);
-            plans.extend(slices.map(|slices| {
-                Plan::Panels(Panels { tokens: width, strips, slices, split, resident })
-            }));
+            plans.extend(
+                slices.map(|slices| Plan::Panels(Panels { tokens: width, strips, slices, split })),
+            );
         }
     }
     plans

@@ -109,21 +109,29 @@ impl Job<'_> {
     fn panel_warps(&self, tokens: usize) -> usize {
         let decoding_binds = self.tiles.share() < 0.5 || tokens > 16;
         match self.tiles.format {
-            _ if tokens >= 64 => 16,
-            Format::Bitmap | Format::Scatter if decoding_binds && self.has_waves() => 28,
+            Format::Bitmap | Format::Scatter
+                if decoding_binds && self.has_waves() && tokens <= 32 =>
+            {
+                28
+            }
             Format::Bitmap if decoding_binds && tokens <= 16 => 21,
-            _ => 14,
+            _ if tokens <= 16 => 14,
+            _ => 16,
         }
     }
 
-    /// One block for each multiprocessor. A short kernel leaves room for the next to start.
+    /// One block for each multiprocessor.
     fn on_panels(&self) -> Option<Plan> {
         if !self.panels_win() {
             return None;
         }
         let (format, is_short) = (self.tiles.format, !self.is_tall());
-        let most_tokens = if is_short && self.tokens <= 128 { 64 } else { self.tokens };
-        let tokens = width_for(Panels::widths(format), self.tokens.min(most_tokens));
+        let most_tokens = match self.tokens {
+            _ if !is_short => 128,
+            ..=128 => 64,
+            _ => 96,
+        };
+        let tokens = Panels::width(format, self.tokens, most_tokens);
         let is_long_enough = !self.is_narrow() || format == Format::Scatter && tokens <= 16;
         let splits = is_short && is_long_enough && self.tokens <= 128;
         let split = if splits && self.per_strip() >= 16 { 2 } else { 1 };
@@ -131,11 +139,12 @@ impl Job<'_> {
         let strips = Panels::even_strips(self.tiles, places, 15);
         let most_slices = if tokens >= 64 { 4 } else { 8 };
         let slices = (self.panel_warps(tokens) / strips).min(self.per_strip() / (4 * split));
-        let slices = slices.clamp(1, most_slices);
-        let plan = |resident| move |slices| Panels { tokens, strips, slices, split, resident };
-        let leaves_room = tokens <= 16 && !self.has_waves();
-        let beside = ((3 * slices).div_ceil(4)..=slices).rev().filter(|_| leaves_room).map(plan(2));
-        let plans = beside.chain((1..=slices).rev().map(plan(1)));
+        let plans = (1..=slices.clamp(1, most_slices)).rev().map(|slices| Panels {
+            tokens,
+            strips,
+            slices,
+            split,
+        });
         plans.map(Plan::Panels).find(|plan| plan.can_run(self.tiles, self.tokens, self.chip))
     }
 

@@ -207,7 +207,7 @@ mod plans {
         let (device, rng) = (Device::new_cuda(0)?, &mut seeded(6));
         let patterns = ["2:4", "0.5", "0.9", "block:16x16:0.75", "block:64x64:0.75"];
         for (index, pattern) in patterns.into_iter().enumerate() {
-            for (step, tokens) in [3, 13, 31, 50, 100, 151, 301, 1].into_iter().enumerate() {
+            for (step, tokens) in [3, 13, 31, 50, 100, 151, 301, 1, 171].into_iter().enumerate() {
                 let dtype = DTYPES[1 + (index + step) % 2];
                 let dims = if step % 2 == 0 { (outputs, 1405) } else { (outputs - 3, 1400) };
                 let matrix =

@@ -1,6 +1,6 @@
 //! Launches `kernels/tile_panel.cu`.
 
-use super::{Jobs, RING_ALIGNMENT, kernel_name, ring_budget, walk_bytes};
+use super::{Jobs, RING_ALIGNMENT, kernel_name, ring_budget, walk_bytes, width_for};
 use crate::cuda::boxes;
 use crate::cuda::dense::Operands;
 use crate::cuda::gpu::{Argument, Chip, Gpu, Grid, Source, source};
@@ -8,6 +8,8 @@ use crate::cuda::tiles::{Format, Tiles};
 use candle_core::Result;
 
 static KERNELS: Source = source!("tile_panel");
+/// Of a multiprocessor's shared memory.
+const MORE_THAN_HALF: usize = 115 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Panels {
@@ -16,8 +18,6 @@ pub struct Panels {
     /// How many warps of a block share a strip.
     pub(in crate::cuda) slices: usize,
     pub(in crate::cuda) split: usize,
-    /// How many blocks a multiprocessor's shared memory is cut for.
-    pub(in crate::cuda) resident: usize,
 }
 
 #[repr(C)]
@@ -34,14 +34,19 @@ impl Panels {
     /// Of all slices together.
     const MOST_STAGES: usize = 32;
 
-    pub(in crate::cuda) fn widths(format: Format) -> &'static [usize] {
-        if format == Format::Blocks { &[16, 32, 64, 128] } else { &[8, 16, 32, 64] }
+    fn widths(format: Format) -> &'static [usize] {
+        if format == Format::Blocks { &[16, 32, 64, 80, 96, 128] } else { &[8, 16, 32, 64] }
+    }
+
+    /// The narrowest kernel that takes `tokens` in as few jobs as one of `most` would.
+    pub(in crate::cuda) fn width(format: Format, tokens: usize, most: usize) -> usize {
+        width_for(Self::widths(format), tokens.div_ceil(tokens.div_ceil(most)))
     }
 
     /// As the kernels' launch bounds allow, beside the warp that feeds the rings.
     pub(in crate::cuda) fn most_warps(format: Format, tokens: usize) -> usize {
         match tokens {
-            128 => 15,
+            65.. => 15,
             ..=32 if format != Format::Blocks => 31,
             _ => 19,
         }
@@ -77,14 +82,16 @@ impl Panels {
     }
 
     fn stages(&self, tiles: &Tiles) -> usize {
-        let rings = ring_budget(self.resident).saturating_sub(self.warps() * walk_bytes(tiles));
+        let rings = ring_budget(1).saturating_sub(self.warps() * walk_bytes(tiles));
         (rings / self.stage_bytes(tiles)).min(Self::MOST_STAGES / self.slices).min(8)
     }
 
     fn shared_bytes(&self, tiles: &Tiles) -> usize {
         let rings = self.stages(tiles) * self.stage_bytes(tiles);
         let partial_sums = self.warps() * self.tokens * 64;
-        RING_ALIGNMENT + (rings + self.warps() * walk_bytes(tiles)).max(partial_sums)
+        let used = (rings + self.warps() * walk_bytes(tiles)).max(partial_sums);
+        // With room for two, blocks that start early crowd onto the multiprocessors that finish first.
+        (RING_ALIGNMENT + used).max(MORE_THAN_HALF)
     }
 
     pub(super) unsafe fn run(&self, gpu: &Gpu, tiles: &Tiles, io: &Operands) -> Result<()> {
