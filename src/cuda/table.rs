@@ -90,6 +90,7 @@ impl Job<'_> {
         match (self.tiles.format, self.tokens) {
             (Format::TwoFour, _) | (Format::Scatter, 1) => false,
             (Format::Bitmap, ..=8) => self.has_waves(),
+            (Format::Bitmap, ..=16) => !is_short || !self.is_narrow(),
             (Format::Bitmap, ..=32) | (Format::Scatter, ..=16) => true,
             (Format::Scatter, ..=32) => !self.has_waves(),
             (Format::Scatter, ..=64) => is_short,
@@ -114,7 +115,7 @@ impl Job<'_> {
             {
                 28
             }
-            Format::Bitmap if decoding_binds && tokens <= 16 => 21,
+            Format::Bitmap if decoding_binds => 16,
             _ if tokens <= 16 => 14,
             _ => 16,
         }

@@ -82,8 +82,10 @@ impl Panels {
     }
 
     fn stages(&self, tiles: &Tiles) -> usize {
+        // Strips of blocks drift far apart. The others gain from a smaller first burst of x.
+        let most = if tiles.format == Format::Blocks { 8 } else { 3 };
         let rings = ring_budget(1).saturating_sub(self.warps() * walk_bytes(tiles));
-        (rings / self.stage_bytes(tiles)).min(Self::MOST_STAGES / self.slices).min(8)
+        (rings / self.stage_bytes(tiles)).min(Self::MOST_STAGES / self.slices).min(most)
     }
 
     fn shared_bytes(&self, tiles: &Tiles) -> usize {
