@@ -18,8 +18,12 @@ fn seconds(mut round: impl FnMut() -> Result<()>) -> Result<f64> {
         round()?;
         seconds.push(start.elapsed().as_secs_f64());
     }
-    seconds.sort_by(f64::total_cmp);
-    Ok(seconds[seconds.len() / 2])
+    Ok(median(seconds))
+}
+
+fn median(mut numbers: Vec<f64>) -> f64 {
+    numbers.sort_by(f64::total_cmp);
+    numbers[numbers.len() / 2]
 }
 
 fn normal(batch: usize, inputs: usize, device: &Device) -> Tensor<2> {
@@ -44,13 +48,16 @@ fn on_flex() -> Result<()> {
         print!("| {outputs} x {inputs} |");
         for batch in [1, 16, 256] {
             let (x, twin_x) = (normal(batch, inputs, &device), random(batch)?);
-            let ours = seconds(|| {
-                Ok(layers.iter().try_for_each(|pair| pair.0.try_forward(x.clone()).map(drop))?)
-            })?;
-            let theirs = seconds(|| {
-                Ok(layers.iter().try_for_each(|pair| pair.1.forward(&twin_x).map(drop))?)
-            })?;
-            print!(" {:.2} |", ours / theirs);
+            // Taking turns lets neither suffer more than the other from a machine's slow spells.
+            let mut ratios = Vec::new();
+            for (ours, theirs) in layers.iter().cycle().take(layers.len().max(100)) {
+                let start = Instant::now();
+                ours.try_forward(x.clone())?;
+                let middle = Instant::now();
+                theirs.forward(&twin_x)?;
+                ratios.push((middle - start).div_duration_f64(middle.elapsed()));
+            }
+            print!(" {:.2} |", median(ratios));
         }
         println!();
     }
