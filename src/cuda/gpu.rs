@@ -78,7 +78,7 @@ impl Library {
         ensure!(
             major >= 8,
             "this GPU is sm_{major}{minor}: expected sm_80 (Ampere) or later. Use a newer GPU, or \
-             move the layer to Device::Cpu"
+             the CPU: `Device::Cpu` in a program, and `--device cpu` on the command line"
         );
         let attribute = |which| context.attribute(which).w().map(|value| value as usize);
         let chip = Chip {

@@ -59,6 +59,10 @@ impl<'a> Array<'a> {
         self.header.shape().iter().map(|&size| size as usize).collect()
     }
 
+    pub fn is_boolean(&self) -> bool {
+        self.kind.type_char() == TypeChar::Bool
+    }
+
     /// ASCII text, whether it was stored as bytes or as 32-bit characters.
     pub fn text(&self) -> String {
         self.data.iter().filter(|&&byte| byte != 0).take(40).map(|&byte| char::from(byte)).collect()

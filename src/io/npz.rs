@@ -18,6 +18,12 @@ fn names(arrays: Arrays) -> [&'static str; 3] {
     }
 }
 
+struct Data {
+    shape: Vec<usize>,
+    values: Vec<f32>,
+    is_boolean: bool,
+}
+
 struct Archive<R>(ZipArchive<R>);
 
 impl<R: Read + Seek> Archive<R> {
@@ -44,12 +50,12 @@ impl<R: Read + Seek> Archive<R> {
         })
     }
 
-    fn values(&mut self) -> Result<(Vec<usize>, Vec<f32>)> {
+    fn data(&mut self) -> Result<Data> {
         self.array("data", |array| {
             let values = array.numbers(|_, value| Ok(value as f32))?;
             check_entries(values.len())?;
             check_values(&values)?;
-            Ok((array.shape(), values))
+            Ok(Data { shape: array.shape(), values, is_boolean: array.is_boolean() })
         })
     }
 
@@ -121,7 +127,7 @@ pub fn read(file: impl Read + Seek) -> Result<Csr> {
         ),
     };
     check_dims(dims)?;
-    let (shape, values) = archive.values()?;
+    let Data { shape, values, is_boolean } = archive.data()?;
     let known = [Arrays::Csr, Arrays::Csc, Arrays::Coo]
         .into_iter()
         .find(|&arrays| names(arrays)[0] == format);
@@ -133,7 +139,9 @@ pub fn read(file: impl Read + Seek) -> Result<Csr> {
         (_, "dia") => return archive.diagonals(dims, &shape, &values),
         _ => fail!("the format {format:?}: expected csr, csc, coo, bsr or dia"),
     };
-    arrays.join(Entries { dims, values: &values }, &first, &second)
+    let matrix = arrays.join(Entries { dims, values: &values }, &first, &second)?;
+    // In SciPy, true and true add up to true.
+    Ok(if is_boolean { matrix.map_values(|_| 1.0) } else { matrix })
 }
 
 pub fn write(file: impl Write + Seek, matrix: Csr, arrays: Arrays) -> Result<()> {
@@ -174,4 +182,21 @@ fn add<'a, T: npyz::Serialize + ?Sized + 'a>(
     items.into_iter().try_for_each(|item| writer.push(item))?;
     writer.finish()?;
     Ok(buffered.flush()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn duplicate_booleans_stay_one() -> Result<()> {
+        let mut archive = ZipWriter::new(std::io::Cursor::new(Vec::new()));
+        add(&mut archive, "format", "|S3", &[], [&b"coo"[..]])?;
+        add(&mut archive, "shape", "<i8", &[2], &[1i64, 3])?;
+        add(&mut archive, "row", "<i4", &[4], &[0i32; 4])?;
+        add(&mut archive, "col", "<i4", &[4], &[0i32, 0, 1, 2])?;
+        add(&mut archive, "data", "|b1", &[4], &[true, true, false, true])?;
+        assert_eq!(read(archive.finish().unwrap())?.to_dense()?, [1.0, 0.0, 1.0]);
+        Ok(())
+    }
 }

@@ -138,6 +138,10 @@ impl Fields {
                 "config.json: {name} is {size}: expected 1 to {MAX_SIZE}"
             );
         }
+        ensure!(
+            self.window(self.num_hidden_layers - 1) != Some(0),
+            "config.json: sliding_window is 0: expected 1 or more, or null"
+        );
         let size = self.head_size();
         ensure!(
             size <= MAX_HEAD_SIZE,

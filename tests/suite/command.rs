@@ -1,7 +1,7 @@
 //! The command line, run as a user runs it, on a tiny model.
 
 use crate::checkpoints::contents;
-use crate::support::assert_same;
+use crate::support::{assert_error, assert_same};
 use crate::tiny::{Tiny, VOCABULARY};
 use candle_core::{DType, Device, safetensors};
 use serde_json::{Value, json};
@@ -40,11 +40,16 @@ impl Workplace {
 
     /// What it printed: stdout if it succeeded, and otherwise stderr.
     fn run(&self, line: &str) -> Result<String, String> {
+        self.run_with(line, &[("HF_HUB_OFFLINE", "1")])
+    }
+
+    fn run_with(&self, line: &str, environment: &[(&str, &str)]) -> Result<String, String> {
         let mut command = Command::new(env!("CARGO_BIN_EXE_candle-sparse"));
         let output = command
             .args(line.split(' '))
             .current_dir(self.0.path())
-            .env("HF_HUB_OFFLINE", "1")
+            .env("HF_HUB_CACHE", self.path("cache"))
+            .envs(environment.iter().copied())
             .output()
             .unwrap();
         assert!(output.status.code().is_some_and(|code| code <= 2), "{line}: {output:?}");
@@ -58,7 +63,7 @@ impl Workplace {
 
     #[track_caller]
     fn refuses(&self, line: &str, words: &[&str]) {
-        crate::support::assert_error(self.run(line), words);
+        assert_error(self.run(line), words);
     }
 }
 
@@ -226,6 +231,36 @@ fn a_config_that_does_not_fit_its_weights_is_refused() {
         place.write("dense/config.json", config.to_string());
         place.refuses(line, &[words]);
     }
+}
+
+#[test]
+fn the_cache_serves_when_the_hub_is_down_or_off() {
+    let (place, commit) = (Workplace::new("llama"), "a".repeat(40));
+    for folder in ["refs", "snapshots"] {
+        std::fs::create_dir_all(place.path("cache/models--some--model").join(folder)).unwrap();
+    }
+    place.write("cache/models--some--model/refs/main", &commit);
+    let snapshot = place.path("cache/models--some--model/snapshots").join(commit);
+    std::fs::rename(place.path("dense"), snapshot).unwrap();
+    let hub = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}", hub.local_addr().unwrap());
+    std::thread::spawn(move || hub.incoming().for_each(drop));
+
+    let down = [("HF_HUB_OFFLINE", "0"), ("HF_ENDPOINT", &address), ("NO_PROXY", "127.0.0.1")];
+    let offline = place.run("inspect some/model").unwrap();
+    assert!(offline.contains("up_proj"));
+    assert_eq!(place.run_with("inspect some/model", &down).unwrap(), offline);
+    place.refuses("inspect other/model", &["other/model", "HF_HUB_OFFLINE"]);
+    assert_error(place.run_with("inspect other/model", &down), &["other/model", "did not serve"]);
+}
+
+#[test]
+fn a_sliding_window_of_nothing_is_refused() {
+    let mut tiny = Tiny::new("mistral").unwrap();
+    tiny.config["sliding_window"] = 0.into();
+    let place = Workplace::new("mistral");
+    place.write("dense/config.json", tiny.config.to_string());
+    place.refuses("generate dense --prompt w1", &["sliding_window is 0"]);
 }
 
 #[test]

@@ -3,7 +3,21 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use candle_core::{DType, Device};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use tokenizers::Tokenizer;
+
+/// The client that hf-hub builds for itself would wait for ever on a silent connection.
+fn hub() -> Result<hf_hub::HFClientSync> {
+    let limit = std::env::var("HF_HUB_DOWNLOAD_TIMEOUT").unwrap_or_else(|_| "15".into());
+    let seconds: u32 = limit
+        .parse()
+        .with_context(|| format!("HF_HUB_DOWNLOAD_TIMEOUT is {limit:?}: expected whole seconds"))?;
+    let client = reqwest::Client::builder()
+        .user_agent(concat!("candle-sparse/", env!("CARGO_PKG_VERSION")))
+        .read_timeout(Duration::from_secs(seconds.into()))
+        .build()?;
+    Ok(hf_hub::HFClient::builder().client(client).build_sync()?)
+}
 
 /// A path that exists is taken as it is. Anything else is a name on the Hugging Face hub, which is
 /// downloaded into the hub's cache.
@@ -20,7 +34,7 @@ pub fn locate(model: &str) -> Result<PathBuf> {
         is_word(owner) && is_word(name),
         "{model:?} does not exist: expected a folder, or a hub name like owner/model"
     );
-    let repository = hf_hub::HFClientSync::new()?.model(owner, name);
+    let repository = hub()?.model(owner, name);
     let patterns =
         ["model*.safetensors", "*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"];
     let fetch = |from_cache: bool| {
