@@ -53,7 +53,7 @@ fn compile(source: &Path, (image, target): (&str, &str)) -> Result<(), String> {
         .map_err(|error| {
             format!(
                 "the `cuda` feature needs nvcc, and {nvcc:?} did not start ({error}). Install the \
-                 CUDA toolkit, 12.5 or later, and put nvcc on PATH or name it in NVCC"
+                 CUDA toolkit, 12.6 or later, and put its bin folder on PATH"
             )
         })?;
     if run.status.success() {
