@@ -169,29 +169,41 @@ fn f32_keeps_all_its_bits(device: &Device) -> Result<()> {
 mod plans {
     use super::*;
     use candle_sparse::tuning::{Plan, plans, with_portable_kernels};
-    use std::mem::discriminant;
+    use std::{mem::discriminant, ops::RangeInclusive};
+
+    const PATTERNS: [&str; 5] = ["2:4", "0.5", "0.9", "block:16x16:0.75", "block:64x64:0.75"];
 
     /// The table picks few of these for small shapes, yet any may be picked for some shape or GPU.
     #[test]
     #[ignore = "needs a GPU"]
     fn all() -> Result<()> {
-        let tried = check(331, |plans| plans)?;
+        let tried = check(0..=4, 331, |plans| plans)?;
         assert!(tried > 100);
         Ok(())
     }
 
-    /// Reaches every kernel of the tiles in few enough launches for racecheck.
-    #[test]
-    #[ignore = "needs a GPU"]
-    fn ends_of_each_family() -> Result<()> {
-        check(139, ends).map(drop)
-    }
+    /// Together these reach every kernel of the tiles, in few enough launches for racecheck. It is
+    /// slow, so each pattern has tests of its own, which can run in processes side by side.
+    macro_rules! ends_of_each_family {
+        ($($name:ident = $index:literal),+) => {$(
+            mod $name {
+                use super::*;
 
-    #[test]
-    #[ignore = "needs a GPU"]
-    fn ends_of_each_family_on_sm80() -> Result<()> {
-        with_portable_kernels(|| check(139, ends)).map(drop)
+                #[test]
+                #[ignore = "needs a GPU"]
+                fn ends_of_each_family() -> Result<()> {
+                    check($index..=$index, 139, ends).map(drop)
+                }
+
+                #[test]
+                #[ignore = "needs a GPU"]
+                fn ends_of_each_family_on_sm80() -> Result<()> {
+                    with_portable_kernels(ends_of_each_family)
+                }
+            }
+        )+};
     }
+    ends_of_each_family!(two_four = 0, half = 1, tenth = 2, small_blocks = 3, large_blocks = 4);
 
     fn ends(plans: Vec<Plan>) -> Vec<Plan> {
         let families = plans.chunk_by(|a, b| discriminant(a) == discriminant(b));
@@ -201,12 +213,15 @@ mod plans {
     }
 
     /// Returns how many plans it tried.
-    fn check(outputs: usize, pick: fn(Vec<Plan>) -> Vec<Plan>) -> Result<usize> {
+    fn check(
+        patterns: RangeInclusive<usize>,
+        outputs: usize,
+        pick: fn(Vec<Plan>) -> Vec<Plan>,
+    ) -> Result<usize> {
         let _turn = GPU.read();
         let mut tried = 0;
         let (device, rng) = (Device::new_cuda(0)?, &mut seeded(6));
-        let patterns = ["2:4", "0.5", "0.9", "block:16x16:0.75", "block:64x64:0.75"];
-        for (index, pattern) in patterns.into_iter().enumerate() {
+        for (index, pattern) in patterns.map(|index| (index, PATTERNS[index])) {
             for (step, tokens) in [3, 13, 31, 50, 100, 151, 301, 1, 171].into_iter().enumerate() {
                 let dtype = DTYPES[1 + (index + step) % 2];
                 let dims = if step % 2 == 0 { (outputs, 1405) } else { (outputs - 3, 1400) };
