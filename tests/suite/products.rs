@@ -169,15 +169,15 @@ fn f32_keeps_all_its_bits(device: &Device) -> Result<()> {
 mod plans {
     use super::*;
     use candle_sparse::tuning::{Plan, plans, with_portable_kernels};
-    use std::{mem::discriminant, ops::RangeInclusive};
+    use std::{mem::discriminant, ops::Range};
 
-    const PATTERNS: [&str; 5] = ["2:4", "0.5", "0.9", "block:16x16:0.75", "block:64x64:0.75"];
+    const TILED: [&str; 5] = ["2:4", "0.5", "0.9", "block:16x16:0.75", "block:64x64:0.75"];
 
     /// The table picks few of these for small shapes, yet any may be picked for some shape or GPU.
     #[test]
     #[ignore = "needs a GPU"]
     fn all() -> Result<()> {
-        let tried = check(0..=4, 331, |plans| plans)?;
+        let tried = check(0..TILED.len(), 331, |plans| plans)?;
         assert!(tried > 100);
         Ok(())
     }
@@ -192,7 +192,7 @@ mod plans {
                 #[test]
                 #[ignore = "needs a GPU"]
                 fn ends_of_each_family() -> Result<()> {
-                    check($index..=$index, 139, ends).map(drop)
+                    check($index..$index + 1, 139, ends).map(drop)
                 }
 
                 #[test]
@@ -214,14 +214,14 @@ mod plans {
 
     /// Returns how many plans it tried.
     fn check(
-        patterns: RangeInclusive<usize>,
+        patterns: Range<usize>,
         outputs: usize,
         pick: fn(Vec<Plan>) -> Vec<Plan>,
     ) -> Result<usize> {
         let _turn = GPU.read();
         let mut tried = 0;
         let (device, rng) = (Device::new_cuda(0)?, &mut seeded(6));
-        for (index, pattern) in patterns.map(|index| (index, PATTERNS[index])) {
+        for (index, pattern) in patterns.map(|index| (index, TILED[index])) {
             for (step, tokens) in [3, 13, 31, 50, 100, 151, 301, 1, 171].into_iter().enumerate() {
                 let dtype = DTYPES[1 + (index + step) % 2];
                 let dims = if step % 2 == 0 { (outputs, 1405) } else { (outputs - 3, 1400) };
