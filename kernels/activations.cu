@@ -17,6 +17,7 @@ struct Indices {
     else static_cast<u16*>(data)[i] = index;
   }
 };
+SHARED_LAYOUT(Indices, 16, AT(data, 0) && AT(is_wide, 8))
 
 // One block a token.
 template <class T> INLINE void top_k(const T* x, u32 width, Rule rule, Indices indices, T* values) {
@@ -53,6 +54,7 @@ template <class T> struct Weights {
   u32 outputs;
   u32 lanes;  // how many threads lie across a row, N outputs each: a power of two up to 32
 };
+SHARED_LAYOUT(Weights<f32>, 32, AT(rows, 0) && AT(bias, 8) && AT(y, 16) && AT(outputs, 24) && AT(lanes, 28))
 
 // Sums `count` scaled rows for token blockIdx.x. The block's groups of lanes take the rows in turn.
 template <class T, int N, class IndexOf, class ValueOf>

@@ -1,5 +1,7 @@
 // Number types and the warp-level helpers that every kernel shares.
 #pragma once
+#include <cstddef>
+
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -14,6 +16,17 @@ using bf16 = __nv_bfloat16;
 #define INLINE __device__ __forceinline__
 #define KERNEL extern "C" __global__ void
 #define EACH_FLOAT(DEFINE) DEFINE(f32) DEFINE(f16) DEFINE(bf16)
+
+// For a struct that the host fills: its twin in src/cuda/ asserts the same numbers.
+#define SHARED_LAYOUT(TYPE, SIZE, ...)                   \
+  namespace {                                            \
+  template <class Shared> struct Layout;                 \
+  template <> struct Layout<TYPE> {                      \
+    using Shared = TYPE;                                 \
+    static_assert(sizeof(TYPE) == SIZE && __VA_ARGS__);  \
+  };                                                     \
+  }
+#define AT(FIELD, OFFSET) offsetof(Shared, FIELD) == OFFSET
 
 constexpr u32 ALL_LANES = ~0u;
 

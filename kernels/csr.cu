@@ -20,6 +20,7 @@ struct Csr {
   const Task* tasks;
   u32 task_count;
 };
+SHARED_LAYOUT(Csr, 32, AT(starts, 0) && AT(columns, 8) && AT(tasks, 16) && AT(task_count, 24))
 
 struct Work {
   u32 first_row, rows, first_entry, entries, slot;
@@ -36,7 +37,7 @@ struct Work {
   }
 };
 
-template <class T> struct Product {
+template <class T> struct SpmmParams {
   const T *values, *x, *bias;
   T* y;
   float* partial;
@@ -50,9 +51,10 @@ template <class T> struct Product {
     *reinterpret_cast<Pack<T, N>*>(y + size_t(row) * n + column) = outputs;
   }
 };
+SHARED_LAYOUT(SpmmParams<f32>, 48, AT(values, 0) && AT(x, 8) && AT(bias, 16) && AT(y, 24) && AT(partial, 32) && AT(n, 40))
 
 // For few columns: the lanes take different entries, and blockIdx.y is the column.
-template <class T> INLINE void narrow_product(const Csr& m, const Product<T>& p) {
+template <class T> INLINE void narrow_product(const Csr& m, const SpmmParams<T>& p) {
   __shared__ float products[WARPS][TASK_ENTRIES];
   admit_next_kernel();
   if (thread_index() / 32 >= m.task_count) return;
@@ -81,7 +83,7 @@ template <class T> INLINE void narrow_product(const Csr& m, const Product<T>& p)
 }
 
 // For many columns: each lane takes N of them, and the warp walks the entries together.
-template <class T, int N> INLINE void wide_product(const Csr& m, const Product<T>& p) {
+template <class T, int N> INLINE void wide_product(const Csr& m, const SpmmParams<T>& p) {
   constexpr int IN_FLIGHT = 8;
   __shared__ u32 all_columns[WARPS][TASK_ENTRIES];
   __shared__ float all_values[WARPS][TASK_ENTRIES];
@@ -119,7 +121,7 @@ template <class T, int N> INLINE void wide_product(const Csr& m, const Product<T
 }
 
 // One block of columns x slots a long row: both are powers of two, with up to 256 threads in all.
-template <class T> INLINE void join(const LongRow* long_rows, const Product<T>& p) {
+template <class T> INLINE void join(const LongRow* long_rows, const SpmmParams<T>& p) {
   __shared__ float sums[256];
   const LongRow own = long_rows[blockIdx.x];
   const u32 thread = threadIdx.y * blockDim.x + threadIdx.x;
@@ -169,11 +171,11 @@ template <class T> INLINE void expand(const Csr& m, const T* values, T* dense, u
 }
 
 #define DEFINE(T)                                                                                        \
-  KERNEL narrow_##T(Csr m, Product<T> p) { narrow_product(m, p); }                                        \
-  KERNEL wide_1_##T(Csr m, Product<T> p) { wide_product<T, 1>(m, p); }                                    \
-  KERNEL wide_2_##T(Csr m, Product<T> p) { wide_product<T, 2>(m, p); }                                    \
-  KERNEL wide_4_##T(Csr m, Product<T> p) { wide_product<T, 4>(m, p); }                                    \
-  KERNEL join_##T(const LongRow* long_rows, Product<T> p) { join(long_rows, p); }                         \
+  KERNEL narrow_##T(Csr m, SpmmParams<T> p) { narrow_product(m, p); }                                        \
+  KERNEL wide_1_##T(Csr m, SpmmParams<T> p) { wide_product<T, 1>(m, p); }                                    \
+  KERNEL wide_2_##T(Csr m, SpmmParams<T> p) { wide_product<T, 2>(m, p); }                                    \
+  KERNEL wide_4_##T(Csr m, SpmmParams<T> p) { wide_product<T, 4>(m, p); }                                    \
+  KERNEL join_##T(const LongRow* long_rows, SpmmParams<T> p) { join(long_rows, p); }                         \
   KERNEL sampled_##T(Csr m, const T* left, const T* right, u32 n, T* out) { sampled_product(m, left, right, n, out); } \
   KERNEL expand_##T(Csr m, const T* values, T* dense, u32 cols) { expand(m, values, dense, cols); }
 EACH_FLOAT(DEFINE)

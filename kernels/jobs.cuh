@@ -18,6 +18,7 @@ struct Jobs {
     return {first + within % down, min(within / down * height, tokens - height)};
   }
 };
+SHARED_LAYOUT(Jobs, 20, AT(strips, 0) && AT(height, 4) && AT(rows, 8) && AT(columns, 12) && AT(split, 16))
 
 // Adds up, in order, the sums of the `slices` warps in each block of the cluster that share a strip,
 // and stores them. The block's first `strips` x `slices` warps call this, and it overwrites `memory`.

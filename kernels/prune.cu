@@ -27,6 +27,7 @@ struct Scores {
     return bits >> 63 ? ~bits : bits | 1ull << 63;
   }
 };
+SHARED_LAYOUT(Scores, 24, AT(data, 0) && AT(count, 8) && AT(type, 16) && AT(absolute, 20))
 
 // A matrix cut into tiles. Those at the edges are smaller.
 struct Tiling {

@@ -43,3 +43,4 @@ struct RowBitmap {
     return s.bits_from(column % SPAN) & 1 ? static_cast<const Bits*>(values)[s.rank_of(column % SPAN)] : 0;
   }
 };
+SHARED_LAYOUT(RowBitmap, 40, AT(masks, 0) && AT(ranks, 8) && AT(values, 16) && AT(rows, 24) && AT(cols, 28) && AT(spans, 32))

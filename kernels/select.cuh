@@ -15,6 +15,7 @@ struct Rule {
   u32 k;
   float threshold;
 };
+SHARED_LAYOUT(Rule, 12, AT(ranking, 0) && AT(k, 4) && AT(threshold, 8))
 
 // Keys above `key` stay, and the first `ties` that equal it.
 struct Cut {

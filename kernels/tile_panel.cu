@@ -20,6 +20,7 @@ struct Schedule {
   u32 slices, stages, depth;
   const u32* block_columns;
 };
+SHARED_LAYOUT(Schedule, 40, AT(jobs, 0) && AT(slices, 20) && AT(stages, 24) && AT(depth, 28) && AT(block_columns, 32))
 
 template <int TOKENS> struct Ring {
   static constexpr u32 X_BYTES = TOKENS * 128;

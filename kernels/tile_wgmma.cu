@@ -19,23 +19,25 @@ constexpr u32 IDLE = 1 << 15;  // in a note: the whole warpgroup has nothing in 
 // itself: racecheck does not accept one lane's arrival for the accesses of the others.
 template <class Format> constexpr u32 ARRIVING_LANES = Format::FIXED_BYTES ? 1 : 32;
 
-struct Schedule : Jobs {
+struct Schedule {
+  Jobs jobs;
   // If not null, job row i visits only the tiles listed from lists[lists[i]] to lists[lists[i + 1]].
   const u32* lists;
   u32 depth, stages;
 };
+SHARED_LAYOUT(Schedule, 40, AT(jobs, 0) && AT(lists, 24) && AT(depth, 32) && AT(stages, 36))
 
 struct Job {
   u32 first_strip, first_token, begin, end;
 
   INLINE Job(const Tiles& w, const Schedule& s, const Operands& io, u32 index, u32 rank) {
-    const uint2 place = s.row_and_first_token(index, io.tokens);
+    const uint2 place = s.jobs.row_and_first_token(index, io.tokens);
     const u32 row = place.x;
-    first_strip = row * s.strips, first_token = place.y;
+    first_strip = row * s.jobs.strips, first_token = place.y;
     begin = s.lists ? __ldg(s.lists + row) : 0, end = s.lists ? __ldg(s.lists + row + 1) : w.per_strip;
-    if (s.split > 1) {
+    if (s.jobs.split > 1) {
       const u32 first = begin, length = end - begin;
-      begin = first + length * rank / s.split, end = first + length * (rank + 1) / s.split;
+      begin = first + length * rank / s.jobs.split, end = first + length * (rank + 1) / s.jobs.split;
     }
   }
 };
@@ -46,7 +48,7 @@ template <class Format, int TOKENS> struct Ring {
   u32 stage = 0, parity = 0;
 
   INLINE Ring(const Tiles& w, const Schedule& s, u32 base, u32 barriers)
-      : base(base), barriers(barriers), stages(s.stages), depth(s.depth), strips(s.strips), strip_bytes(depth * w.capacity) {
+      : base(base), barriers(barriers), stages(s.stages), depth(s.depth), strips(s.jobs.strips), strip_bytes(depth * w.capacity) {
     scratch = base + stages * depth * X_BYTES;
     tiles = scratch + strips * Format::SCRATCH_BYTES;
     notes = tiles + stages * strips * strip_bytes;
@@ -69,12 +71,12 @@ INLINE void feed_boxes(const Tiles& w, const Operands& io, const Schedule& s, co
   if (lane_id() > 0) return;
   prefetch_map(tiles), prefetch_map(x);
   await_earlier_kernels();
-  for (u32 index = blockIdx.x / s.split; index < s.rows * s.columns; index += gridDim.x / s.split) {
+  for (u32 index = blockIdx.x / s.jobs.split; index < s.jobs.rows * s.jobs.columns; index += gridDim.x / s.jobs.split) {
     const Job job(w, s, io, index, rank);
     for (u32 at = job.begin; at < job.end; at += s.depth, ring.advance()) {
       const u32 levels = min(s.depth, job.end - at), full = ring.full(ring.stage);
       barrier_wait(ring.empty(ring.stage), ring.parity ^ 1);
-      barrier_arrive_expecting(full, s.strips * ring.strip_bytes + levels * s.height * 128);
+      barrier_arrive_expecting(full, s.jobs.strips * ring.strip_bytes + levels * s.jobs.height * 128);
       copy_tile_box(ring.strip(0), tiles, job.first_strip, at, full);
 #pragma unroll 1
       for (u32 level = 0; level < levels; level++)
@@ -90,18 +92,18 @@ INLINE void feed(const Tiles& w, const Operands& io, const Schedule& s, const Te
   const u32 own_warpgroup = (1 | 1 << s.depth | 1 << 2 * s.depth | 1 << 3 * s.depth) << (strip / 4 * 4 * s.depth + level);
   bool x_is_ready = false;
   if (lane == 0) prefetch_map(x);
-  for (u32 index = blockIdx.x / s.split; index < s.rows * s.columns; index += gridDim.x / s.split) {
+  for (u32 index = blockIdx.x / s.jobs.split; index < s.jobs.rows * s.jobs.columns; index += gridDim.x / s.jobs.split) {
     const Job job(w, s, io, index, rank);
     const u32 first_tile = min(job.first_strip + strip, w.strips - 1) * w.per_strip;
     auto tile_at = [&](u32 at) { return s.lists && at + level < job.end ? __ldg(s.lists + at + level) : at + level; };
-    auto entries_at = [&](u32 at, u32 tile) { return strip < s.strips && at + level < job.end ? table_entries(w, first_tile + tile) : uint2{}; };
+    auto entries_at = [&](u32 at, u32 tile) { return strip < s.jobs.strips && at + level < job.end ? table_entries(w, first_tile + tile) : uint2{}; };
     auto fetch_x = [&](u32 stage, u32 at, u32 tile) {
       if (strip == 0 && at + level < job.end) copy_box(ring.x(stage, level), x, job.first_token, tile * TILE_COLS, ring.full(stage));
     };
     // The lists are read two stages ahead and the table one, so that no turn waits for its own loads.
     u32 next_tile = tile_at(job.begin), later_tile = tile_at(job.begin + s.depth);
     uint2 next_entries = entries_at(job.begin, next_tile);
-    if (strip < s.strips)
+    if (strip < s.jobs.strips)
       for (u32 tile = (s.lists ? 0 : job.begin) + 16 * level; tile < (s.lists ? w.per_strip : job.end); tile += 16 * s.depth)
         prefetch_line(w.table + first_tile + tile);
 
@@ -111,7 +113,7 @@ INLINE void feed(const Tiles& w, const Operands& io, const Schedule& s, const Te
       next_tile = later_tile, next_entries = entries_at(at + s.depth, next_tile), later_tile = tile_at(at + 2 * s.depth);
       const u32 levels = min(s.depth, job.end - at), start = __shfl_sync(ALL_LANES, own.start, lane - level);
       const u32 size = __shfl_sync(ALL_LANES, own.start + own.size, lane - level + levels - 1) - start;
-      const u32 bytes = 16 * __reduce_add_sync(ALL_LANES, own.size) + levels * s.height * 128;
+      const u32 bytes = 16 * __reduce_add_sync(ALL_LANES, own.size) + levels * s.jobs.height * 128;
       const bool is_idle = Format::HAS_GAPS && (__ballot_sync(ALL_LANES, own.size > 0) & own_warpgroup) == 0;
       barrier_wait(ring.empty(ring.stage), ring.parity ^ 1);
       store_shared_u32(ring.note(lane), (own.start - start) << 20 | own.note | (is_idle ? IDLE : 0));
@@ -137,10 +139,10 @@ INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring
   const u32 scratch = ring.scratch + warp * Format::SCRATCH_BYTES;
   clear_scratch<Format>(scratch);
   await_earlier_kernels();
-  for (u32 index = blockIdx.x / s.split; index < s.rows * s.columns; index += gridDim.x / s.split) {
+  for (u32 index = blockIdx.x / s.jobs.split; index < s.jobs.rows * s.jobs.columns; index += gridDim.x / s.jobs.split) {
     const Job job(w, s, io, index, rank);
     Output<T> output(w, io, job.first_strip + warp);
-    output.tokens = job.first_token + s.height;
+    output.tokens = job.first_token + s.jobs.height;
     float sums[TOKENS / 2] = {};
     u32 left = job.end - job.begin, level = 0, spent = 0;
     auto give_back = [&] {
@@ -181,7 +183,7 @@ INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring
     }
     finish_last_tile();
     pin(sums);
-    if (s.split > 1) return join_parts<T, TOKENS / 8>(sums, s, warp, 0, 1, output, job.first_token, ring.base);
+    if (s.jobs.split > 1) return join_parts<T, TOKENS / 8>(sums, s.jobs, warp, 0, 1, output, job.first_token, ring.base);
 #pragma unroll
     for (int group = 0; group < TOKENS / 8; group++) output.store(sums + 4 * group, job.first_token + 8 * group);
   }
@@ -193,29 +195,29 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
   constexpr bool TRADE_REGISTERS = TOKENS == 256;
   extern __shared__ u8 memory[];
   __shared__ u64 barriers[2 * MAX_STAGES];
-  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), rank = blockIdx.x % s.split;
+  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), rank = blockIdx.x % s.jobs.split;
   const Ring<Format, TOKENS> ring(w, s, (shared_address(memory) + 1023) & ~1023u, shared_address(barriers));
   admit_next_kernel();
   if (threadIdx.x < s.stages) {
     barrier_init(ring.full(threadIdx.x), ARRIVING_LANES<Format>);
-    barrier_init(ring.empty(threadIdx.x), ARRIVING_LANES<Format> * s.strips);
+    barrier_init(ring.empty(threadIdx.x), ARRIVING_LANES<Format> * s.jobs.strips);
     publish_barriers();
   }
   __syncthreads();
 
-  if (warp >= s.strips) {
+  if (warp >= s.jobs.strips) {
     if (TRADE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    if (warp == s.strips) {
+    if (warp == s.jobs.strips) {
       if constexpr (Format::FIXED_BYTES) feed_boxes(w, io, s, x, tiles, ring, rank);
       else feed(w, io, s, x, ring, rank);
       __syncwarp();
     }
-    if (s.split > 1) sync_cluster(), meet_cluster();
+    if (s.jobs.split > 1) sync_cluster(), meet_cluster();
   } else {
     if (TRADE_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
     multiply<Format, T, TOKENS>(w, io, s, ring, warp, rank);
     // No block may leave while another can still reach into its shared memory.
-    if (s.split > 1) meet_cluster();
+    if (s.jobs.split > 1) meet_cluster();
   }
 }
 

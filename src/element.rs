@@ -2,14 +2,15 @@
 
 use half::{bf16, f16};
 
+/// The type of a layer: that of its inputs, its results and its exact weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Precision {
+pub(crate) enum Float {
     F32,
     F16,
     BF16,
 }
 
-impl Precision {
+impl Float {
     pub fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
@@ -28,16 +29,16 @@ impl Precision {
 }
 
 pub(crate) trait Element: bytemuck::Pod + Default + Send + Sync {
-    const PRECISION: Precision;
+    const FLOAT: Float;
 
     fn narrow(value: f32) -> Self;
     fn widen(self) -> f32;
 }
 
 macro_rules! element {
-    ($type:ty, $precision:ident, $narrow:expr) => {
+    ($type:ty, $float:ident, $narrow:expr) => {
         impl Element for $type {
-            const PRECISION: Precision = Precision::$precision;
+            const FLOAT: Float = Float::$float;
 
             #[inline(always)]
             fn narrow(value: f32) -> Self {
@@ -55,19 +56,19 @@ element!(f32, F32, std::convert::identity);
 element!(f16, F16, f16::from_f32);
 element!(bf16, BF16, bf16::from_f32);
 
-/// Evaluates an expression with a type name bound to the element of a precision.
+/// Evaluates an expression with a type name bound to the element of a float type.
 macro_rules! with_element {
-    ($precision:expr, $name:ident => $body:expr) => {
-        match $precision {
-            $crate::element::Precision::F32 => {
+    ($float:expr, $name:ident => $body:expr) => {
+        match $float {
+            $crate::element::Float::F32 => {
                 type $name = f32;
                 $body
             }
-            $crate::element::Precision::F16 => {
+            $crate::element::Float::F16 => {
                 type $name = half::f16;
                 $body
             }
-            $crate::element::Precision::BF16 => {
+            $crate::element::Float::BF16 => {
                 type $name = half::bf16;
                 $body
             }
@@ -77,14 +78,14 @@ macro_rules! with_element {
 pub(crate) use with_element;
 
 #[cfg(feature = "candle")]
-impl From<Precision> for candle_core::DType {
-    fn from(precision: Precision) -> Self {
-        with_element!(precision, T => <T as candle_core::WithDType>::DTYPE)
+impl From<Float> for candle_core::DType {
+    fn from(float: Float) -> Self {
+        with_element!(float, T => <T as candle_core::WithDType>::DTYPE)
     }
 }
 
 #[cfg(feature = "candle")]
-impl TryFrom<candle_core::DType> for Precision {
+impl TryFrom<candle_core::DType> for Float {
     type Error = crate::Error;
 
     fn try_from(dtype: candle_core::DType) -> Result<Self, Self::Error> {

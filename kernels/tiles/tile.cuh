@@ -26,6 +26,7 @@ struct Tiles {
   u32 rows, cols, strips, per_strip;
   u32 capacity;  // bytes of the largest tile
 };
+SHARED_LAYOUT(Tiles, 40, AT(data, 0) && AT(table, 8) && AT(rows, 16) && AT(cols, 20) && AT(strips, 24) && AT(per_strip, 28) && AT(capacity, 32))
 
 struct Operands {
   const void* x;     // [tokens][stride], 16-byte aligned, zero from `cols` to `stride`
@@ -33,6 +34,7 @@ struct Operands {
   void* y;           // [tokens][rows]
   u32 tokens, stride;
 };
+SHARED_LAYOUT(Operands, 32, AT(x, 0) && AT(bias, 8) && AT(y, 16) && AT(tokens, 24) && AT(stride, 28))
 
 // Where a tile lies, in units of 16 bytes, and what its format needs to know besides.
 struct Extent {
@@ -93,25 +95,25 @@ template <class T> struct Output {
     union {
       u32 words[2];
       Pack<T, 4> outputs;
-    } turned = {};
+    } transposed = {};
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       u32 pair;
       const float low = sums[2 * half] + bias[half], high = sums[2 * half + 1] + bias[half];
       if constexpr (is_bf16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
       else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(turned.words[half]) : "r"(pair));
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed.words[half]) : "r"(pair));
     }
     const u32 token = first_token + lane_id() / 4, row = first_row + lane_id() % 4 * 4;
     if (token >= tokens || row >= rows) return;
     T* to = y + size_t(token) * rows + row;
     if (rows % 4 == 0) {
-      *reinterpret_cast<Pack<T, 4>*>(to) = turned.outputs;
+      *reinterpret_cast<Pack<T, 4>*>(to) = transposed.outputs;
       return;
     }
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      if (row + i < rows) to[i] = turned.outputs.at[i];
+      if (row + i < rows) to[i] = transposed.outputs.at[i];
   }
 };
 

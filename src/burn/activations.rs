@@ -1,6 +1,6 @@
 //! The largest entries of each token.
 
-use super::host::{check_backend, precision};
+use super::host::{check_backend, float};
 use super::ops::SparseOps;
 use crate::error::{Result, ensure};
 use crate::format::check_selection;
@@ -49,7 +49,7 @@ impl<const D: usize> SparseActivations<D> {
     fn select(x: Tensor<D>, k: usize, is_signed: bool) -> Result<Self> {
         let (dims, device) = (x.dims(), x.device());
         let (tokens, width) = check_selection(&dims, k)?;
-        precision(x.dtype())?;
+        float(x.dtype())?;
         check_backend(&device)?;
         let mut shape = dims;
         shape[D - 1] = k;

@@ -9,9 +9,9 @@ use burn_autodiff::ops::{Backward, Ops, OpsKind, binary};
 use burn_autodiff::{Autodiff, grads::Gradients};
 
 #[derive(Debug)]
-struct Product;
+struct MatmulBackward;
 
-impl<B: SparseOps> Backward<B, 2> for Product {
+impl<B: SparseOps> Backward<B, 2> for MatmulBackward {
     /// The input and the values.
     type State = (FloatTensor<B>, FloatTensor<B>, Structure);
 
@@ -35,12 +35,12 @@ impl<B: SparseOps, C: CheckpointStrategy> SparseOps for Autodiff<B, C> {
         x: FloatTensor<Self>,
         values: FloatTensor<Self>,
         structure: Structure,
-        is_turned: bool,
+        is_transposed: bool,
     ) -> FloatTensor<Self> {
-        assert!(!is_turned, "{ONLY_BACKWARD}");
+        assert!(!is_transposed, "{ONLY_BACKWARD}");
         let ((x, of_x), (values, of_values)) = (x.into_parts(), values.into_parts());
         let y = B::sparse_product(x.clone(), values.clone(), structure.clone(), false);
-        match Product.prepare::<C>([of_x, of_values]).compute_bound().stateful() {
+        match MatmulBackward.prepare::<C>([of_x, of_values]).compute_bound().stateful() {
             OpsKind::Tracked(step) => step.finish((x, values, structure), y),
             OpsKind::UnTracked(step) => step.finish(y),
         }

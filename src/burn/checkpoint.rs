@@ -35,7 +35,7 @@ fn load(files: &TensorFiles, name: &str, device: &Device) -> Result<SparseLinear
     if files.has(&part("row_offsets")) {
         bits.check_row_offsets(&integers(files, &part("row_offsets"), Dtype::I64)?)?;
     }
-    let matrix = bits.with_values(values).rounded(super::host::precision(dtype)?)?;
+    let matrix = bits.with_values(values).rounded(super::host::float(dtype)?)?;
     matrix.check_finite()?;
     let bias = files.has(&part("bias")).then(|| numbers(files, &part("bias"))).transpose()?;
     if let Some(got) = bias.as_ref().map(Vec::len) {
@@ -58,15 +58,15 @@ fn integers<T: bytemuck::Pod>(files: &TensorFiles, name: &str, dtype: Dtype) -> 
 }
 
 fn numbers(files: &TensorFiles, name: &str) -> Result<Vec<f32>> {
-    use crate::element::Precision::{BF16, F16, F32};
+    use crate::element::Float::{BF16, F16, F32};
     let view = files.view(name)?;
-    let precision = match view.dtype() {
+    let float = match view.dtype() {
         Dtype::F32 => F32,
         Dtype::F16 => F16,
         Dtype::BF16 => BF16,
         other => fail!("{name:?} is {other:?}: expected F32, F16 or BF16"),
     };
     Ok(
-        with_element!(precision, T => pod_collect_to_vec::<u8, T>(view.data()).into_iter().map(T::widen).collect()),
+        with_element!(float, T => pod_collect_to_vec::<u8, T>(view.data()).into_iter().map(T::widen).collect()),
     )
 }

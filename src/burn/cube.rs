@@ -2,7 +2,7 @@
 
 use super::kernels::{self, TEAM, UNITS};
 use super::ops::{SparseOps, product_shape};
-use super::structure::{Arrays, Structure};
+use super::structure::{Arrays, Indices, Structure};
 use burn::backend::TensorMetadata;
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::ops::{FloatTensorOps, IntTensorOps};
@@ -13,37 +13,21 @@ use cubecl::{CubeCount, CubeDim, calculate_cube_count_elemwise};
 
 const CUBE: CubeDim = CubeDim::new_1d(UNITS as u32);
 
-/// A structure's arrays on a device.
-#[derive(Clone)]
-pub struct Indices {
-    starts: CubeTensor,
-    columns: CubeTensor,
-    order: CubeTensor,
-    narrow: bool,
-}
-
-impl Indices {
-    pub fn are_narrow(cols: usize) -> bool {
-        cols <= 1 << 16
-    }
-
-    fn of(structure: &Structure, is_turned: bool, beside: &CubeTensor) -> Self {
-        let upload = |mut words: Vec<u32>| {
-            // A buffer cannot be empty.
-            words.push(0);
-            let shape = [words.len()];
-            CubeBackend::int_from_data(TensorData::new(words, shape), &beside.device)
-        };
-        let build = |Arrays { cols, starts, mut columns, order }| {
-            let narrow = Self::are_narrow(cols);
-            if narrow {
-                columns =
-                    columns.chunks(2).map(|pair| pair[0] | pair[pair.len() - 1] << 16).collect();
-            }
-            Self { starts: upload(starts), columns: upload(columns), order: upload(order), narrow }
-        };
-        structure.on_gpu(is_turned, build).clone()
-    }
+fn indices_of(structure: &Structure, is_transposed: bool, beside: &CubeTensor) -> Indices {
+    let upload = |mut words: Vec<u32>| {
+        // A buffer cannot be empty.
+        words.push(0);
+        let shape = [words.len()];
+        CubeBackend::int_from_data(TensorData::new(words, shape), &beside.device)
+    };
+    let build = |Arrays { cols, starts, mut columns, order }| {
+        let narrow = Indices::are_narrow(cols);
+        if narrow {
+            columns = columns.chunks(2).map(|pair| pair[0] | pair[pair.len() - 1] << 16).collect();
+        }
+        Indices { starts: upload(starts), columns: upload(columns), order: upload(order), narrow }
+    };
+    structure.on_gpu(is_transposed, build).clone()
 }
 
 fn empty(beside: &CubeTensor, shape: Shape, dtype: DType) -> CubeTensor {
@@ -59,10 +43,11 @@ impl SparseOps for CubeBackend {
         x: CubeTensor,
         values: CubeTensor,
         structure: Structure,
-        is_turned: bool,
+        is_transposed: bool,
     ) -> CubeTensor {
-        let y = empty(&x, product_shape(&x.shape(), &structure, is_turned), x.dtype);
-        let ([tokens, rows], indices) = (y.shape().dims(), Indices::of(&structure, is_turned, &x));
+        let y = empty(&x, product_shape(&x.shape(), &structure, is_transposed), x.dtype);
+        let ([tokens, rows], indices) =
+            (y.shape().dims(), indices_of(&structure, is_transposed, &x));
         let span = tokens.next_power_of_two().min(TEAM);
         kernels::product::launch(
             &y.client,
@@ -79,7 +64,7 @@ impl SparseOps for CubeBackend {
             tokens,
             span,
             indices.narrow,
-            is_turned,
+            is_transposed,
             dtype_to_storage_type(y.dtype),
         );
         y
@@ -94,7 +79,7 @@ impl SparseOps for CubeBackend {
         let sums =
             zeros_client(left.client.clone(), left.device.clone(), Shape::new([count]), left.dtype);
         let ((rows, cols), tokens) = (structure.dims(), left.shape()[0]);
-        let indices = Indices::of(&structure, false, &left);
+        let indices = indices_of(&structure, false, &left);
         kernels::sampled::launch(
             &sums.client,
             cubes_for(&sums, rows * TEAM),

@@ -15,7 +15,7 @@ fn lent(tensor: &FlexTensor) -> Cow<'_, [f32]> {
     tensor.as_slice().map_or_else(|| floats(tensor.clone().into_data()).into(), Cow::Borrowed)
 }
 
-fn turned(tensor: FlexTensor) -> Vec<f32> {
+fn transposed(tensor: FlexTensor) -> Vec<f32> {
     floats(Flex::float_transpose(tensor).into_data())
 }
 
@@ -28,16 +28,17 @@ impl SparseOps for Flex {
         x: FlexTensor,
         values: FlexTensor,
         structure: Structure,
-        is_turned: bool,
+        is_transposed: bool,
     ) -> FlexTensor {
         let ((places, order), tokens, dtype) =
-            (structure.on_cpu(is_turned), x.shape()[0], x.dtype());
+            (structure.on_cpu(is_transposed), x.shape()[0], x.dtype());
         let all = lent(&values);
-        let values = match is_turned {
+        let values = match is_transposed {
             true => order.iter().map(|&at| all[at as usize]).collect(),
             false => Cow::Borrowed(&all[..structure.nnz()]),
         };
-        let y = places.multiply(&values, &turned(x), tokens, None).expect("memory for the result");
+        let y =
+            places.multiply(&values, &transposed(x), tokens, None).expect("memory for the result");
         let shape = [y.len() / tokens, tokens];
         Flex::float_transpose(stored(y, shape, dtype))
     }
@@ -49,8 +50,11 @@ impl SparseOps for Flex {
         count: usize,
     ) -> FlexTensor {
         let (tokens, dtype) = (left.shape()[0], left.dtype());
-        let mut sums =
-            structure.on_cpu(false).0.sampled_product(&turned(left), &turned(right), tokens);
+        let mut sums = structure.on_cpu(false).0.sampled_product(
+            &transposed(left),
+            &transposed(right),
+            tokens,
+        );
         sums.resize(count, 0.0);
         stored(sums, [count], dtype)
     }

@@ -1,6 +1,6 @@
 //! Between Burn's tensors and the slices that the rest of the crate takes.
 
-use crate::element::Precision;
+use crate::element::Float;
 use crate::error::{Result, ensure, fail};
 use crate::prune::{Ranking, check_finite};
 use crate::{Pattern, format};
@@ -11,11 +11,11 @@ pub fn floats(data: TensorData) -> Vec<f32> {
     data.convert::<f32>().try_into_vec().expect("it was just converted")
 }
 
-pub fn precision(dtype: DType) -> Result<Precision> {
+pub fn float(dtype: DType) -> Result<Float> {
     Ok(match dtype {
-        DType::F32 | DType::Flex32 => Precision::F32,
-        DType::F16 => Precision::F16,
-        DType::BF16 => Precision::BF16,
+        DType::F32 | DType::Flex32 => Float::F32,
+        DType::F16 => Float::F16,
+        DType::BF16 => Float::BF16,
         other => fail!("dtype {}: expected f32, f16 or bf16", other.name()),
     })
 }
@@ -35,13 +35,13 @@ pub fn check_backend(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// One of Burn's `[inputs, outputs]` weights, turned to `[outputs, inputs]` as patterns take it.
-pub struct Turned {
+/// One of Burn's `[inputs, outputs]` weights, transposed to `[outputs, inputs]` as patterns take it.
+pub struct Transposed {
     pub dims: (usize, usize),
     pub values: Vec<f32>,
 }
 
-impl Turned {
+impl Transposed {
     pub fn of<const D: usize>(weight: Tensor<D>) -> Result<Self> {
         let [inputs, outputs] = weight.dims()[..] else {
             fail!("weights of shape {:?}: expected [inputs, outputs]", weight.dims())
@@ -50,7 +50,7 @@ impl Turned {
             inputs > 0 && outputs > 0,
             "weights of {inputs} x {outputs}: expected at least 1 x 1"
         );
-        precision(weight.dtype())?;
+        float(weight.dtype())?;
         format::check_dense_dims((outputs, inputs))?;
         let values = floats(weight.transpose().into_data());
         check_finite(&values, inputs, "the weights, as [outputs, inputs],")?;

@@ -37,7 +37,7 @@ pub fn product<F: Float>(
     tokens: usize,
     #[comptime] span: usize,
     #[comptime] narrow: bool,
-    #[comptime] is_turned: bool,
+    #[comptime] is_transposed: bool,
     #[define(F)] _dtype: ElemType,
 ) {
     let mut sums = Shared::<[f32]>::new_slice(UNITS);
@@ -55,7 +55,7 @@ pub fn product<F: Float>(
             for step in 0..4usize {
                 let wanted = entry + step * (TEAM / span);
                 let at = min(wanted, end - 1);
-                let value = if is_turned { values[order[at] as usize] } else { values[at] };
+                let value = if is_transposed { values[order[at] as usize] } else { values[at] };
                 let input = x[column_of(columns, at, narrow) * tokens + token];
                 sum += select(wanted < end, f32::cast_from(value) * f32::cast_from(input), 0.0);
             }

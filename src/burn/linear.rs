@@ -1,6 +1,6 @@
 //! The layer that replaces `burn::nn::Linear`.
 
-use super::host::{Turned, is_flex};
+use super::host::{Transposed, is_flex};
 use super::weight::Weight;
 use crate::Pattern;
 use crate::error::{self, ensure};
@@ -68,14 +68,14 @@ impl SparseLinear {
 
     fn masked(linear: &Linear, pattern: Option<&Pattern>) -> error::Result<Self> {
         let dense = linear.weight.val();
-        let (turned, device) = (Turned::of(dense.clone())?, dense.device());
+        let (transposed, device) = (Transposed::of(dense.clone())?, dense.device());
         if let Some(bias) = &linear.bias {
-            let ([got], outputs) = (bias.dims(), turned.dims.0);
+            let ([got], outputs) = (bias.dims(), transposed.dims.0);
             ensure!(got == outputs, "a bias of shape [{got}]: expected [{outputs}]");
         }
-        let keep = pattern.map(|pattern| turned.mask(pattern));
-        let matrix = Bitmask::from_dense(&turned.values, turned.dims, keep.as_deref())?;
-        let capacity = pattern.map_or(0, |pattern| pattern.most_kept(turned.dims));
+        let keep = pattern.map(|pattern| transposed.mask(pattern));
+        let matrix = Bitmask::from_dense(&transposed.values, transposed.dims, keep.as_deref())?;
+        let capacity = pattern.map_or(0, |pattern| pattern.most_kept(transposed.dims));
         let weight = Weight::new(Host::Bitmask(matrix), capacity, dense.dtype(), &device)?;
         Ok(Self { weight, bias: linear.bias.clone() })
     }

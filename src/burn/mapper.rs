@@ -1,6 +1,6 @@
 //! Prunes the linear layers of any module, where they are.
 
-use super::host::Turned;
+use super::host::Transposed;
 use crate::Pattern;
 use crate::error::{Error, Result};
 use burn::module::{Module, ModuleMapper, Param};
@@ -58,11 +58,11 @@ impl<F: FnMut(&str) -> Option<Pattern>> ModuleMapper for Pruner<F> {
 }
 
 fn pruned<const D: usize>(weight: Tensor<D>, pattern: &Pattern) -> Result<Tensor<D>> {
-    let turned = Turned::of(weight.clone())?;
-    let (keep, (outputs, inputs)) = (turned.mask(pattern), turned.dims);
+    let transposed = Transposed::of(weight.clone())?;
+    let (keep, (outputs, inputs)) = (transposed.mask(pattern), transposed.dims);
     let places =
         (0..inputs).flat_map(|input| (0..outputs).map(move |output| output * inputs + input));
-    let values = places.map(|at| if keep[at] == 0 { 0.0 } else { turned.values[at] }).collect();
+    let values = places.map(|at| if keep[at] == 0 { 0.0 } else { transposed.values[at] }).collect();
     Ok(Tensor::from_data(
         TensorData::new(values, weight.shape()),
         (&weight.device(), weight.dtype()),

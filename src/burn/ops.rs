@@ -7,14 +7,14 @@ use burn::tensor::{DType, Shape};
 
 #[backend_extension(Flex, Cube, Fusion, Autodiff)]
 pub trait SparseOps: Backend {
-    /// `[tokens, inputs]` to `[tokens, outputs]`, or the other way if `is_turned`. There may be
+    /// `[tokens, inputs]` to `[tokens, outputs]`, or the other way if `is_transposed`. There may be
     /// more values than places.
-    #[fusion(dtype = x, shape = product_shape(x, structure, *is_turned))]
+    #[fusion(dtype = x, shape = product_shape(x, structure, *is_transposed))]
     fn sparse_product(
         x: FloatTensor<Self>,
         values: FloatTensor<Self>,
         structure: Structure,
-        is_turned: bool,
+        is_transposed: bool,
     ) -> FloatTensor<Self>;
 
     /// `[tokens, outputs]` and `[tokens, inputs]` to their product at each place, with zeros
@@ -32,7 +32,7 @@ pub trait SparseOps: Backend {
     fn top_k_indices(x: FloatTensor<Self>, k: usize, is_signed: bool) -> IntTensor<Self>;
 }
 
-pub fn product_shape(x: &Shape, structure: &Structure, is_turned: bool) -> Shape {
+pub fn product_shape(x: &Shape, structure: &Structure, is_transposed: bool) -> Shape {
     let (outputs, inputs) = structure.dims();
-    Shape::new([x[0], if is_turned { inputs } else { outputs }])
+    Shape::new([x[0], if is_transposed { inputs } else { outputs }])
 }

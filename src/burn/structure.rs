@@ -1,9 +1,9 @@
 //! Where a layer has its weights, in the form that each backend's kernels take.
 
-use super::cube::Indices;
 use crate::cpu::Places;
 use crate::error::{Result, ensure};
 use crate::format::{Csr, transpose_places, visit_bits};
+use burn_cubecl::tensor::CubeTensor;
 use std::sync::{Arc, OnceLock};
 
 /// It serves one device, for which it builds its forms when they are first needed.
@@ -27,6 +27,21 @@ pub struct Arrays {
     pub columns: Vec<u32>,
     /// For a transpose, where each entry has its value. Otherwise empty.
     pub order: Vec<u32>,
+}
+
+/// A structure's arrays on a device.
+#[derive(Clone)]
+pub struct Indices {
+    pub starts: CubeTensor,
+    pub columns: CubeTensor,
+    pub order: CubeTensor,
+    pub narrow: bool,
+}
+
+impl Indices {
+    pub fn are_narrow(cols: usize) -> bool {
+        cols <= 1 << 16
+    }
 }
 
 impl Structure {
@@ -71,7 +86,7 @@ impl Structure {
         &self.0.bits
     }
 
-    pub fn arrays(&self, is_turned: bool) -> Arrays {
+    pub fn arrays(&self, is_transposed: bool) -> Arrays {
         let ((rows, cols), mut starts, mut columns) =
             (self.dims(), vec![0], Vec::with_capacity(self.nnz()));
         for row in self.0.bits.chunks(cols.div_ceil(32)) {
@@ -81,7 +96,7 @@ impl Structure {
             visit_bits(row.chunks(2).map(wide), |column| columns.push(column as u32));
             starts.push(columns.len() as u32);
         }
-        if !is_turned {
+        if !is_transposed {
             return Arrays { cols, starts, columns, order: Vec::new() };
         }
         let (starts, columns, order) =
@@ -90,15 +105,15 @@ impl Structure {
     }
 
     /// With the order of its values, as in [`Arrays`].
-    pub fn on_cpu(&self, is_turned: bool) -> &(Places, Vec<u32>) {
-        self.0.on_cpu[usize::from(is_turned)].get_or_init(|| {
-            let Arrays { cols, starts, columns, order } = self.arrays(is_turned);
+    pub fn on_cpu(&self, is_transposed: bool) -> &(Places, Vec<u32>) {
+        self.0.on_cpu[usize::from(is_transposed)].get_or_init(|| {
+            let Arrays { cols, starts, columns, order } = self.arrays(is_transposed);
             (Places::new(cols, starts, columns), order)
         })
     }
 
-    pub fn on_gpu(&self, is_turned: bool, upload: impl FnOnce(Arrays) -> Indices) -> &Indices {
-        self.0.on_gpu[usize::from(is_turned)].get_or_init(|| upload(self.arrays(is_turned)))
+    pub fn on_gpu(&self, is_transposed: bool, upload: impl FnOnce(Arrays) -> Indices) -> &Indices {
+        self.0.on_gpu[usize::from(is_transposed)].get_or_init(|| upload(self.arrays(is_transposed)))
     }
 
     /// The bytes of the indices that a forward pass reads.

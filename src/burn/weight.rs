@@ -145,10 +145,10 @@ impl Weight {
         let ([tokens, _], dtype, device) = (x.dims(), x.dtype(), x.device());
         if let (State::Packed { matrix, .. }, false) = (&self.state, x.is_autodiff()) {
             let bias = bias.map(|bias| floats(bias.into_data()));
-            let is_turned = matrix.takes_columns();
-            let turn = |tensor: Tensor<2>| if is_turned { tensor.transpose() } else { tensor };
+            let is_transposed = matrix.takes_columns();
+            let turn = |tensor: Tensor<2>| if is_transposed { tensor.transpose() } else { tensor };
             let y = matrix.multiply(&floats(turn(x).into_data()), bias.as_deref())?;
-            let shape = if is_turned { [self.dims.0, tokens] } else { [tokens, self.dims.0] };
+            let shape = if is_transposed { [self.dims.0, tokens] } else { [tokens, self.dims.0] };
             return Ok(turn(Tensor::from_data(TensorData::new(y, shape), (&device, dtype))));
         }
         let Listed { values, structure, fault } = self.listed();

@@ -1,6 +1,7 @@
 //! The methods, over layers that share an input.
 
 use super::algebra::{diagonal, product, total};
+use super::problem::{Problem, kept};
 use super::{refit, sparsegpt};
 use crate::error::{ensure, fail};
 use crate::ops::mask::mask;
@@ -24,16 +25,6 @@ pub enum Method {
     /// The mask and the values are fitted together, to give the wanted outputs.
     #[default]
     Refit,
-}
-
-/// One layer's part of the least-squares problem.
-pub struct Problem {
-    /// `[outputs, inputs]`, finite and in f32.
-    pub weight: Tensor,
-    /// `Yᵀ X` for the wanted outputs `Y`, if those are not the layer's own.
-    pub cross: Option<Tensor>,
-    /// The type of the result.
-    pub dtype: DType,
 }
 
 impl Method {
@@ -68,11 +59,6 @@ impl Method {
             .map(|(weight, problem)| rounded(weight, problem.dtype))
             .collect()
     }
-}
-
-/// `values` where the byte of `keep` is not zero, and zero elsewhere.
-pub(super) fn kept(values: &Tensor, keep: &Tensor) -> Result<Tensor> {
-    values * keep.to_dtype(DType::F32)?
 }
 
 fn wanda(weight: &Tensor, gram: &Tensor, pattern: &Pattern) -> Result<Tensor> {

@@ -15,9 +15,10 @@
 pub(crate) mod algebra;
 mod layer;
 mod method;
+mod problem;
 mod refit;
 mod sparsegpt;
 
 pub use layer::Calibration;
 pub use method::Method;
-pub(crate) use method::{Problem, output_error};
+pub(crate) use {method::output_error, problem::Problem};

@@ -2,7 +2,7 @@
 //! conjugate gradients then the values. Inputs are scaled to a norm of one throughout.
 
 use super::algebra::{damped, diagonal, gram as square, inverse_root, product};
-use super::method::{Problem, kept};
+use super::problem::{Problem, kept};
 use crate::Pattern;
 use crate::ops::mask::mask;
 use crate::prune::Ranking;
@@ -10,8 +10,8 @@ use candle_core::{DType, Result, Tensor};
 
 /// Holds the weights near their dense values in directions that the samples hardly show.
 const RIDGE: f64 = 0.02;
-/// The pull towards the sparse iterate rises in stages, each of which costs one inversion.
-const PULL: std::ops::Range<f64> = 0.05..3.0;
+/// The penalty, which draws towards the sparse iterate, rises in stages, each of which costs one inversion.
+const RHO: std::ops::Range<f64> = 0.05..3.0;
 const STAGES: usize = 10;
 const STEPS_A_STAGE: usize = 4;
 const POLISHING_STEPS: usize = 10;
@@ -20,8 +20,8 @@ struct Fit {
     /// The right-hand side of the normal equations.
     wanted: Tensor,
     sparse: Tensor,
-    /// The dual variable over the pull.
-    debt: Tensor,
+    /// The dual variable over rho.
+    dual: Tensor,
     keep: Tensor,
 }
 
@@ -44,16 +44,16 @@ pub fn prune(
             (cross + (&sparse * RIDGE)?)?,
             Tensor::ones(sparse.shape(), DType::U8, sparse.device())?,
         );
-        Ok(Fit { wanted, debt: sparse.zeros_like()?, sparse, keep })
+        Ok(Fit { wanted, dual: sparse.zeros_like()?, sparse, keep })
     };
     let mut fits = problems.iter().map(start).collect::<Result<Vec<_>>>()?;
-    let growth = (PULL.end / PULL.start).powf(1.0 / (STAGES - 1) as f64);
+    let growth = (RHO.end / RHO.start).powf(1.0 / (STAGES - 1) as f64);
     for stage in 0..STAGES {
-        let pull = PULL.start * growth.powi(stage as i32);
-        let inverse = square(&inverse_root(&gram, RIDGE + pull)?)?;
+        let rho = RHO.start * growth.powi(stage as i32);
+        let inverse = square(&inverse_root(&gram, RIDGE + rho)?)?;
         for fit in &mut fits {
-            fit.debt = (&fit.debt / growth)?;
-            (0..STEPS_A_STAGE).try_for_each(|_| fit.step(&inverse, pull, pattern))?;
+            fit.dual = (&fit.dual / growth)?;
+            (0..STEPS_A_STAGE).try_for_each(|_| fit.step(&inverse, rho, pattern))?;
         }
     }
     let normal = damped(&gram, RIDGE)?;
@@ -61,12 +61,12 @@ pub fn prune(
 }
 
 impl Fit {
-    fn step(&mut self, inverse: &Tensor, pull: f64, pattern: &Pattern) -> Result<()> {
-        let pulled = (&self.wanted + ((&self.sparse - &self.debt)? * pull)?)?;
-        let dense = (product(&pulled, inverse)? + &self.debt)?;
+    fn step(&mut self, inverse: &Tensor, rho: f64, pattern: &Pattern) -> Result<()> {
+        let right_side = (&self.wanted + ((&self.sparse - &self.dual)? * rho)?)?;
+        let dense = (product(&right_side, inverse)? + &self.dual)?;
         self.keep = mask(&dense, Ranking::Magnitude, pattern)?;
         self.sparse = kept(&dense, &self.keep)?;
-        self.debt = (dense - &self.sparse)?;
+        self.dual = (dense - &self.sparse)?;
         Ok(())
     }
 

@@ -50,7 +50,7 @@ fn prune_one(weight: &Tensor, root: &Tensor, pattern: &Pattern) -> Result<Tensor
             )
         }
     };
-    // Turned, so that the finished columns' errors are one contiguous piece.
+    // Transposed, so that the finished columns' errors are one contiguous piece.
     let (errors, mut finished) = (Tensor::zeros((cols, rows), DType::F32, device)?, Vec::new());
     for left in (0..cols).step_by(panel_width) {
         let width = panel_width.min(cols - left);

@@ -3,7 +3,7 @@
 //! It multiplies a column's zeros too, but has no branch and reads the weights as one stream. That
 //! makes it the fastest for few tokens, and for layouts whose columns are full.
 
-use super::panels::{Panel, Panels, Product, with_constant};
+use super::panels::{GemmArgs, Panel, Panels, with_constant};
 use super::simd::{LANES, Lanes, vectorized};
 use super::slabs::{Columns, Slabs};
 use super::threads;
@@ -17,13 +17,13 @@ pub fn widest_panel(registers: usize) -> usize {
     LANES.min(registers - 2)
 }
 
-pub fn multiply(matrix: &impl Slabs, product: &Product) {
+pub fn multiply(matrix: &impl Slabs, args: &GemmArgs) {
     const WIDTHS: [usize; 8] = [1, 2, 3, 4, 6, 8, 12, 16];
-    let widest = widest_panel(product.set.registers());
-    let panels = Panels::new(product, &WIDTHS[..WIDTHS.partition_point(|&width| width <= widest)]);
-    let (panels, slabs) = (&panels.all, product.rows.div_ceil(LANES));
+    let widest = widest_panel(args.set.registers());
+    let panels = Panels::new(args, &WIDTHS[..WIDTHS.partition_point(|&width| width <= widest)]);
+    let (panels, slabs) = (&panels.all, args.rows.div_ceil(LANES));
     let slab_bytes = matrix.size_in_bytes().div_ceil(slabs);
-    let mut height = threads::items_per_task(slabs, slab_bytes * (product.tokens + 8) / 48);
+    let mut height = threads::items_per_task(slabs, slab_bytes * (args.tokens + 8) / 48);
     if panels.len() > 1 {
         height = height.min(TASK_BYTES.div_ceil(slab_bytes));
     }
@@ -32,8 +32,8 @@ pub fn multiply(matrix: &impl Slabs, product: &Product) {
         for panel in panels {
             with_constant!(panel.width, [1, 2, 3, 4, 6, 8, 12, 16], WIDTH => {
                 // SAFETY: the panel has this width, and each task has slabs of its own.
-                vectorized!(product.set, V => unsafe {
-                    pass::<V, WIDTH>(matrix, product, panel, slabs.clone())
+                vectorized!(args.set, V => unsafe {
+                    pass::<V, WIDTH>(matrix, args, panel, slabs.clone())
                 })
             });
         }
@@ -43,7 +43,7 @@ pub fn multiply(matrix: &impl Slabs, product: &Product) {
 #[inline(always)]
 unsafe fn pass<V: Lanes, const WIDTH: usize>(
     matrix: &impl Slabs,
-    product: &Product,
+    args: &GemmArgs,
     panel: &Panel,
     slabs: Range<usize>,
 ) {
@@ -73,7 +73,7 @@ unsafe fn pass<V: Lanes, const WIDTH: usize>(
                 }
             }
             for (token, total) in panel.tokens.clone().zip(totals) {
-                product.store(token, slab * LANES, total);
+                args.store(token, slab * LANES, total);
             }
         }
     }

@@ -1,13 +1,13 @@
 //! A packed matrix, with the table that picks its layout and its kernel.
 
 use super::csr::Places;
-use super::panels::{COLUMN_BLOCK, Product};
+use super::panels::{COLUMN_BLOCK, GemmArgs};
 use super::simd::{InstructionSet, LANES};
 use super::slabs::{Bitmap, Listed, Slabs, Survey};
 use super::steps::Steps;
 use super::threads::Shared;
 use super::{broadcast, skipping};
-use crate::element::{Element, Precision};
+use crate::element::{Element, Float};
 use crate::error::{Result, reserved};
 use crate::format::{Csr, Host, is_hypersparse};
 use half::{bf16, f16};
@@ -51,15 +51,15 @@ impl<T: Element> Layout<T> {
         }
     }
 
-    fn multiply(&self, product: &Product) {
+    fn multiply(&self, args: &GemmArgs) {
         match self {
-            Self::Bitmap(matrix) if skipping_wins(matrix.nnz(), product) => {
-                skipping::multiply(matrix, product)
+            Self::Bitmap(matrix) if skipping_wins(matrix.nnz(), args) => {
+                skipping::multiply(matrix, args)
             }
-            Self::Bitmap(matrix) => broadcast::multiply(matrix, product),
-            Self::Listed(matrix) => broadcast::multiply(matrix, product),
-            Self::Steps(matrix) => matrix.multiply(product),
-            Self::Fours(matrix) => matrix.multiply(product),
+            Self::Bitmap(matrix) => broadcast::multiply(matrix, args),
+            Self::Listed(matrix) => broadcast::multiply(matrix, args),
+            Self::Steps(matrix) => matrix.multiply(args),
+            Self::Fours(matrix) => matrix.multiply(args),
             Self::Csr(..) => unreachable!("compressed rows take their tokens as columns"),
         }
     }
@@ -94,7 +94,7 @@ impl<T: Element> Layout<T> {
 }
 
 /// Compares the cycles for one tile of 16 x 64 weights, as measured on Zen 4 and Zen 5.
-fn skipping_wins(nnz: usize, &Product { set, tokens, rows, cols, .. }: &Product) -> bool {
+fn skipping_wins(nnz: usize, &GemmArgs { set, tokens, rows, cols, .. }: &GemmArgs) -> bool {
     let in_tile = nnz / (rows.div_ceil(LANES) * cols.div_ceil(COLUMN_BLOCK));
     let broadcast = 64 * (tokens + 2 * tokens.div_ceil(broadcast::widest_panel(set.registers())));
     let passes = tokens.div_ceil(skipping::widest_panel(set.registers()));
@@ -127,9 +127,9 @@ impl Matrix {
     /// so a model that was saved in 16 bits and loaded as f32 reads half the bytes, to the same result.
     pub fn new(host: Host) -> Self {
         let dims = host.dims();
-        let packed = if host.fits(Precision::BF16) {
+        let packed = if host.fits(Float::BF16) {
             Packed::BF16(Layout::new(host))
-        } else if host.fits(Precision::F16) {
+        } else if host.fits(Float::F16) {
             Packed::F16(Layout::new(host))
         } else {
             Packed::F32(Layout::new(host))
@@ -163,8 +163,8 @@ impl Matrix {
         for (index, x) in x.chunks(piece * cols).enumerate() {
             let y = Shared::new(result.as_mut_ptr().wrapping_add(index * piece * rows));
             let (set, tokens) = (InstructionSet::current(), x.len() / cols);
-            let product = Product { set, x, tokens, rows, cols, bias, y };
-            with_layout!(self, layout => layout.multiply(&product));
+            let args = GemmArgs { set, x, tokens, rows, cols, bias, y };
+            with_layout!(self, layout => layout.multiply(&args));
         }
         // SAFETY: every kernel stores each row of each of its tokens.
         unsafe { result.set_len(tokens * rows) };

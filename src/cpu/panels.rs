@@ -1,4 +1,4 @@
-//! The operands of a product, with x turned so that a column's tokens lie side by side.
+//! The operands of a product, with x transposed so that a column's tokens lie side by side.
 //!
 //! ```text
 //! x [tokens][cols]  ->  panel 0 [cols, padded to 64][width 0], panel 1 [...][width 1], ...
@@ -16,7 +16,7 @@ pub const COLUMN_BLOCK: usize = 64;
 
 /// `y = x Wᵀ + bias`, for at least one token, row and column.
 #[derive(Clone, Copy)]
-pub struct Product<'a> {
+pub struct GemmArgs<'a> {
     pub set: InstructionSet,
     pub x: &'a [f32],
     pub tokens: usize,
@@ -27,7 +27,7 @@ pub struct Product<'a> {
     pub y: Shared<f32>,
 }
 
-impl Product<'_> {
+impl GemmArgs<'_> {
     /// Stores one token's sums for the sixteen rows from `row`, or for those that exist.
     ///
     /// # Safety
@@ -49,7 +49,7 @@ impl Product<'_> {
     /// # Safety
     /// As for `store`, and the width is a multiple of 16.
     #[inline(always)]
-    pub unsafe fn store_turned<V: Lanes>(
+    pub unsafe fn store_transposed<V: Lanes>(
         &self,
         panel: &Panel,
         rows: Range<usize>,
@@ -128,17 +128,17 @@ pub struct Panels {
 
 impl Panels {
     /// Cuts the tokens into the fewest panels of the given rising `widths`, about evenly.
-    pub fn new(product: &Product, widths: &[usize]) -> Self {
+    pub fn new(args: &GemmArgs, widths: &[usize]) -> Self {
         let widest = widths[widths.len() - 1];
         let mut shapes = Vec::new();
         let mut first = 0;
-        for remaining in (1..=product.tokens.div_ceil(widest)).rev() {
-            let wanted = (product.tokens - first).div_ceil(remaining);
+        for remaining in (1..=args.tokens.div_ceil(widest)).rev() {
+            let wanted = (args.tokens - first).div_ceil(remaining);
             let width = widths.iter().copied().find(|&width| width >= wanted).unwrap_or(widest);
-            shapes.push((first..product.tokens.min(first + width), width));
+            shapes.push((first..args.tokens.min(first + width), width));
             first += width;
         }
-        let padded = product.cols.next_multiple_of(COLUMN_BLOCK);
+        let padded = args.cols.next_multiple_of(COLUMN_BLOCK);
         // Narrow panels are written by overlapping stores, the last of which runs over.
         let mut memory = Scratch::for_inputs(first * padded + shapes.len() * LANES);
         let start = memory.floats().as_mut_ptr();
@@ -152,8 +152,8 @@ impl Panels {
         threads::run(all.len() * pieces, |task| {
             let (panel, first) = (&all[task / pieces], task % pieces * piece);
             // SAFETY: the memory has room for the panel, and the tasks' columns are disjoint.
-            vectorized!(product.set, V => unsafe {
-                fill::<V>(product, panel, first..padded.min(first + piece))
+            vectorized!(args.set, V => unsafe {
+                fill::<V>(args, panel, first..padded.min(first + piece))
             });
         });
         Self { all, _memory: memory }
@@ -161,8 +161,8 @@ impl Panels {
 }
 
 #[inline(always)]
-unsafe fn fill<V: Lanes>(product: &Product, panel: &Panel, columns: Range<usize>) {
-    let Product { x, cols, .. } = *product;
+unsafe fn fill<V: Lanes>(args: &GemmArgs, panel: &Panel, columns: Range<usize>) {
+    let GemmArgs { x, cols, .. } = *args;
     for first in (0..panel.width).step_by(LANES) {
         for column in columns.clone().step_by(LANES) {
             let count = LANES.min(cols.saturating_sub(column));

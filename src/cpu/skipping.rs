@@ -3,7 +3,7 @@
 //! A tile of 16 rows x 64 columns is expanded into L1. Each row then walks the set bits of its mask:
 //! one broadcast weight against that column of a panel, which is in L1 too.
 
-use super::panels::{COLUMN_BLOCK, Line, Panel, Panels, Product, Scratch, with_constant};
+use super::panels::{COLUMN_BLOCK, GemmArgs, Line, Panel, Panels, Scratch, with_constant};
 use super::simd::{LANES, Lanes, vectorized};
 use super::slabs::{Bitmap, BitmapColumns, Columns};
 use super::threads;
@@ -18,17 +18,17 @@ pub fn widest_panel(registers: usize) -> usize {
     LANES * (registers / 2).min(4)
 }
 
-pub fn multiply<T: Element>(matrix: &Bitmap<T>, product: &Product) {
-    let vectors = widest_panel(product.set.registers()) / LANES;
-    let panels = Panels::new(product, &[16, 32, 48, 64][..vectors]);
-    let (panels, slabs) = (&panels.all, product.rows.div_ceil(LANES));
-    let height = threads::items_per_task(slabs * panels.len(), product.cols * 16).min(MOST_SLABS);
+pub fn multiply<T: Element>(matrix: &Bitmap<T>, args: &GemmArgs) {
+    let vectors = widest_panel(args.set.registers()) / LANES;
+    let panels = Panels::new(args, &[16, 32, 48, 64][..vectors]);
+    let (panels, slabs) = (&panels.all, args.rows.div_ceil(LANES));
+    let height = threads::items_per_task(slabs * panels.len(), args.cols * 16).min(MOST_SLABS);
     threads::run(slabs.div_ceil(height) * panels.len(), |task| {
         let (first, panel) = (task / panels.len() * height, &panels[task % panels.len()]);
         with_constant!(panel.width / LANES, [1, 2, 3, 4], VECTORS => {
             // SAFETY: the panel has this width, and no other task has these slabs with it.
-            vectorized!(product.set, V => unsafe {
-                band::<V, T, VECTORS>(matrix, product, panel, first..slabs.min(first + height))
+            vectorized!(args.set, V => unsafe {
+                band::<V, T, VECTORS>(matrix, args, panel, first..slabs.min(first + height))
             })
         });
     });
@@ -37,7 +37,7 @@ pub fn multiply<T: Element>(matrix: &Bitmap<T>, product: &Product) {
 #[inline(always)]
 unsafe fn band<V: Lanes, T: Element, const VECTORS: usize>(
     matrix: &Bitmap<T>,
-    product: &Product,
+    args: &GemmArgs,
     panel: &Panel,
     slabs: Range<usize>,
 ) {
@@ -49,7 +49,7 @@ unsafe fn band<V: Lanes, T: Element, const VECTORS: usize>(
     let mut tile = [Line([0.0; LANES]); COLUMN_BLOCK];
     // SAFETY: the masks and the panel are padded to whole blocks, and the sums to whole slabs.
     unsafe {
-        for first_column in (0..product.cols).step_by(COLUMN_BLOCK) {
+        for first_column in (0..args.cols).step_by(COLUMN_BLOCK) {
             let x = panel.x.at(first_column * VECTORS * LANES);
             for (slab, stored_walk) in walks.iter_mut().enumerate() {
                 let mut walk = *stored_walk;
@@ -61,7 +61,7 @@ unsafe fn band<V: Lanes, T: Element, const VECTORS: usize>(
                 add_tile::<V, T, VECTORS>(&masks, &tile, x, sums.add(slab * slab_sums), &walk);
             }
         }
-        product.store_turned::<V>(panel, slabs.start * LANES..slabs.end * LANES, sums);
+        args.store_transposed::<V>(panel, slabs.start * LANES..slabs.end * LANES, sums);
     }
 }
 

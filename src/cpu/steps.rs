@@ -8,7 +8,7 @@
 //! A band is `HEIGHT` rows: one, or four where the non-zeros come in columns of four, which then
 //! share a step and the loads of x.
 
-use super::panels::{Panel, Panels, Product, Scratch, with_constant};
+use super::panels::{GemmArgs, Panel, Panels, Scratch, with_constant};
 use super::simd::{LANES, Lanes, prefetch, vectorized};
 use super::threads;
 use crate::element::Element;
@@ -89,29 +89,29 @@ impl<T: Element, const HEIGHT: usize> Steps<T, HEIGHT> {
         matrix
     }
 
-    pub fn multiply(&self, product: &Product) {
-        if product.tokens == 1 { self.multiply_one(product) } else { self.multiply_many(product) }
+    pub fn multiply(&self, args: &GemmArgs) {
+        if args.tokens == 1 { self.multiply_one(args) } else { self.multiply_many(args) }
     }
 
     /// One token: sixteen values at a time gather their inputs.
-    fn multiply_one(&self, product: &Product) {
+    fn multiply_one(&self, args: &GemmArgs) {
         // The last vector of a row walks on through the next row's steps, into these zeros.
-        let padded = product.cols + LANES * LONGEST_STEP;
+        let padded = args.cols + LANES * LONGEST_STEP;
         let mut scratch = Scratch::for_inputs(padded);
         let x = &mut scratch.floats()[..padded];
-        x[..product.cols].copy_from_slice(product.x);
-        x[product.cols..].fill(0.0);
+        x[..args.cols].copy_from_slice(args.x);
+        x[args.cols..].fill(0.0);
         let bands = self.starts.len() - 1;
         let group = threads::items_per_task(bands, 2 * self.steps.len() / bands + 20);
         threads::run(bands.div_ceil(group), |task| {
             let bands = task * group..bands.min((task + 1) * group);
             // SAFETY: x is padded as said above, and each task has bands of its own.
-            vectorized!(product.set, V => unsafe { self.gather_bands::<V>(product, x, bands) });
+            vectorized!(args.set, V => unsafe { self.gather_bands::<V>(args, x, bands) });
         });
     }
 
     #[inline(always)]
-    unsafe fn gather_bands<V: Lanes>(&self, product: &Product, x: &[f32], bands: Range<usize>) {
+    unsafe fn gather_bands<V: Lanes>(&self, args: &GemmArgs, x: &[f32], bands: Range<usize>) {
         let (steps, values) = (self.steps.as_ptr(), self.values.as_ptr().cast::<T>());
         for band in bands {
             let Range { start: mut entry, end } = self.entries(band);
@@ -128,20 +128,20 @@ impl<T: Element, const HEIGHT: usize> Steps<T, HEIGHT> {
                     let last = V::expand((1 << (end - entry)) - 1, values.add(entry));
                     sums = sums.add_product(last, V::walk::<HEIGHT>(&mut at, steps.add(entry)));
                 }
-                for row in band * HEIGHT..product.rows.min((band + 1) * HEIGHT) {
+                for row in band * HEIGHT..args.rows.min((band + 1) * HEIGHT) {
                     let own = sums.to_array().into_iter().skip(row % HEIGHT).step_by(HEIGHT);
                     let sum = if HEIGHT == 1 { sums.sum() } else { own.sum() };
-                    *product.y.at(row) = sum + product.bias.map_or(0.0, |bias| bias[row]);
+                    *args.y.at(row) = sum + args.bias.map_or(0.0, |bias| bias[row]);
                 }
             }
         }
     }
 
     /// More tokens lie in the lanes: each value is one broadcast against a column of a panel.
-    fn multiply_many(&self, product: &Product) {
-        let vectors = (product.set.registers() / 2 / HEIGHT).clamp(1, 4);
-        let panels = Panels::new(product, &[16, 32, 48, 64][..vectors]);
-        let (panels, rows) = (&panels.all, product.rows);
+    fn multiply_many(&self, args: &GemmArgs) {
+        let vectors = (args.set.registers() / 2 / HEIGHT).clamp(1, 4);
+        let panels = Panels::new(args, &[16, 32, 48, 64][..vectors]);
+        let (panels, rows) = (&panels.all, args.rows);
         let group = threads::items_per_task(rows * panels.len(), 4 * self.steps.len() / rows + 20);
         let group = group.next_multiple_of(LANES).min(MOST_ROWS);
         let groups = rows.div_ceil(group);
@@ -149,8 +149,8 @@ impl<T: Element, const HEIGHT: usize> Steps<T, HEIGHT> {
             let (first, panel) = (task % groups * group, &panels[task / groups]);
             with_constant!(panel.width / LANES, [1, 2, 3, 4], VECTORS => {
                 // SAFETY: the panel has this width, and no other task has these rows with it.
-                vectorized!(product.set, V => unsafe {
-                    self.multiply_rows::<V, VECTORS>(product, panel, first..rows.min(first + group))
+                vectorized!(args.set, V => unsafe {
+                    self.multiply_rows::<V, VECTORS>(args, panel, first..rows.min(first + group))
                 })
             });
         });
@@ -159,7 +159,7 @@ impl<T: Element, const HEIGHT: usize> Steps<T, HEIGHT> {
     #[inline(always)]
     unsafe fn multiply_rows<V: Lanes, const VECTORS: usize>(
         &self,
-        product: &Product,
+        args: &GemmArgs,
         panel: &Panel,
         rows: Range<usize>,
     ) {
@@ -171,14 +171,14 @@ impl<T: Element, const HEIGHT: usize> Steps<T, HEIGHT> {
         let mut cursors: Vec<_> = bands.map(|band| (self.entries(band), panel.x.at(0))).collect();
         // SAFETY: the cursors start at the panel's column 0, and the sums are padded to whole bands.
         unsafe {
-            for passed in 1..=(product.cols * width).div_ceil(window) {
+            for passed in 1..=(args.cols * width).div_ceil(window) {
                 for (band, cursor) in cursors.iter_mut().enumerate() {
                     let (limit, sums) =
                         (panel.x.at(passed * window), sums.add(band * HEIGHT * width));
                     self.add_window::<V, VECTORS>(cursor, limit, sums);
                 }
             }
-            product.store_turned::<V>(panel, rows, sums);
+            args.store_transposed::<V>(panel, rows, sums);
         }
     }
 

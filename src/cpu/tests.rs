@@ -2,23 +2,23 @@
 //! for Arm, and under valgrind. Every size is ragged, and every buffer exactly as long as it says.
 
 use super::{InstructionSet, Matrix, Places, Rule, gather_product, multiply_dense, top_k};
-use crate::element::{Element, Precision, with_element};
+use crate::element::{Element, Float, with_element};
 use crate::format::{Bitmask, Host};
 use crate::prune::random_weights;
 use std::fmt::Debug;
 
-const PRECISIONS: [Precision; 3] = [Precision::F32, Precision::F16, Precision::BF16];
+const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::BF16];
 
-fn random(dims: (usize, usize), pattern: &str, precision: Precision) -> Vec<f32> {
+fn random(dims: (usize, usize), pattern: &str, float: Float) -> Vec<f32> {
     let seed = (dims.0 + dims.1) as u64;
-    random_weights(dims, &pattern.parse().unwrap(), -1.0..1.0, precision, seed).unwrap()
+    random_weights(dims, &pattern.parse().unwrap(), -1.0..1.0, float, seed).unwrap()
 }
 
 fn host(dense: &[f32], dims: (usize, usize)) -> Host {
     Host::Bitmask(Bitmask::from_dense(dense, dims, None).unwrap())
 }
 
-fn turned(values: &[f32], cols: usize) -> Vec<f32> {
+fn transposed(values: &[f32], cols: usize) -> Vec<f32> {
     (0..cols).flat_map(|column| values.iter().skip(column).step_by(cols).copied()).collect()
 }
 
@@ -43,16 +43,16 @@ fn assert_on_every_set(expected: &[f32], case: impl Debug, product: impl Fn() ->
 #[test]
 fn packed_layouts_equal_the_dense_product() {
     let patterns = ["0", "0.5", "0.8", "0.9", "0.98", "block:4x1:0.75", "block:16x16:0.75"];
-    for (pattern, precision) in patterns.into_iter().flat_map(|p| PRECISIONS.map(|t| (p, t))) {
+    for (pattern, float) in patterns.into_iter().flat_map(|p| FLOATS.map(|t| (p, t))) {
         let dims @ (rows, cols) = (83, 331);
-        let (weights, bias) = (random(dims, pattern, precision), random((1, rows), "0", precision));
+        let (weights, bias) = (random(dims, pattern, float), random((1, rows), "0", float));
         let matrix = Matrix::new(host(&weights, dims));
         assert_eq!(matrix.to_csr().to_dense().unwrap(), weights);
         for tokens in [1, 2, 3, 5, 7, 11, 16, 17, 47, 70, 135] {
-            let x = random((tokens, cols), "0", Precision::F32);
+            let x = random((tokens, cols), "0", Float::F32);
             let mut expected = reference(&x, &weights, cols);
             expected.iter_mut().zip(bias.iter().cycle()).for_each(|(y, bias)| *y += bias);
-            assert_on_every_set(&expected, (pattern, precision, tokens), || {
+            assert_on_every_set(&expected, (pattern, float, tokens), || {
                 matrix.multiply(&x, Some(&bias)).unwrap()
             });
         }
@@ -62,13 +62,13 @@ fn packed_layouts_equal_the_dense_product() {
 #[test]
 fn compressed_rows_equal_the_dense_products() {
     let dims @ (rows, cols) = (37, 1501);
-    let mut weights = random(dims, "0.99", Precision::F32);
+    let mut weights = random(dims, "0.99", Float::F32);
     weights[cols..2 * cols].fill(0.25);
     let (starts, columns, values) = host(&weights, dims).into_csr().into_parts();
     let places = Places::new(cols, starts, columns);
     for n in [1, 5, 16, 67] {
-        let (left, right) = [rows, cols].map(|size| random((size, n), "0", Precision::F32)).into();
-        let expected = reference(&weights, &turned(&right, n), cols);
+        let (left, right) = [rows, cols].map(|size| random((size, n), "0", Float::F32)).into();
+        let expected = reference(&weights, &transposed(&right, n), cols);
         assert_on_every_set(&expected, n, || places.multiply(&values, &right, n, None).unwrap());
         let all = reference(&left, &right, n).into_iter().zip(&weights);
         let sampled: Vec<_> = all.filter(|place| *place.1 != 0.0).map(|place| place.0).collect();
@@ -79,16 +79,16 @@ fn compressed_rows_equal_the_dense_products() {
 #[test]
 fn dense_weights_equal_the_dense_product_whole_and_gathered() {
     let (dims @ (rows, cols), tokens) = ((149, 53), 3);
-    let x = random((tokens, cols), "0.5", Precision::F32);
+    let x = random((tokens, cols), "0.5", Float::F32);
     let kept = host(&x, (tokens, cols)).into_csr();
-    for precision in PRECISIONS {
-        let weights = random(dims, "0", precision);
+    for float in FLOATS {
+        let weights = random(dims, "0", float);
         let expected = reference(&x, &weights, cols);
-        with_element!(precision, T => {
+        with_element!(float, T => {
             let narrow = |values: &[f32]| values.iter().map(|&v| T::narrow(v)).collect::<Vec<_>>();
-            let (by_output, by_input) = (narrow(&weights), narrow(&turned(&weights, cols)));
-            assert_on_every_set(&expected, precision, || multiply_dense(&by_output, &x, cols));
-            assert_on_every_set(&expected, precision, || {
+            let (by_output, by_input) = (narrow(&weights), narrow(&transposed(&weights, cols)));
+            assert_on_every_set(&expected, float, || multiply_dense(&by_output, &x, cols));
+            assert_on_every_set(&expected, float, || {
                 gather_product(&by_input, rows, tokens, |token| kept.row(token), None).unwrap()
             });
         });
@@ -98,7 +98,7 @@ fn dense_weights_equal_the_dense_product_whole_and_gathered() {
 #[test]
 fn top_k_equals_a_stable_sort() {
     for (width, k) in [(1, 1), (63, 9), (333, 100)] {
-        let x = random((1, width), "0.2", Precision::BF16);
+        let x = random((1, width), "0.2", Float::BF16);
         let mut order: Vec<_> = (0..width as u32).collect();
         order.sort_by(|&a, &b| x[b as usize].abs().total_cmp(&x[a as usize].abs()));
         order[..k].sort();

@@ -1,6 +1,6 @@
 //! Launches of `kernels/activations.cu`. No size here is zero.
 
-use super::gpu::{Argument, GRID_HEIGHT, Gpu, Grid, Source, source};
+use super::gpu::{Argument, GRID_HEIGHT, Gpu, Grid, Source, shared_layout, source};
 use super::input::{Input, optional};
 use super::memory::{Output, Values};
 use crate::cpu::Rule;
@@ -14,7 +14,7 @@ pub const MOST_FUSED_INPUTS: usize = 28 << 10;
 
 #[repr(C)]
 struct KernelRule(u32, u32, f32);
-impl Argument for KernelRule {}
+shared_layout!(KernelRule, 12, 0: 0, 1: 4, 2: 8);
 
 impl From<Rule> for KernelRule {
     fn from(rule: Rule) -> Self {
@@ -28,7 +28,7 @@ impl From<Rule> for KernelRule {
 
 #[repr(C)]
 struct Indices(u64, u32);
-impl Argument for Indices {}
+shared_layout!(Indices, 16, 0: 0, 1: 8);
 
 impl Indices {
     fn new(at: u64, width: usize) -> Self {
@@ -44,7 +44,7 @@ struct Weights {
     outputs: u32,
     lanes: u32,
 }
-impl Argument for Weights {}
+shared_layout!(Weights, 32, rows: 0, bias: 8, y: 16, outputs: 24, lanes: 28);
 
 /// A block for each token: large ones for few tokens, and for many, small ones that overlap.
 fn selection_grid(gpu: &Gpu, tokens: usize, width: usize) -> Grid {
@@ -58,7 +58,7 @@ pub fn top_k(x: Input, width: usize, rule: Rule, k: usize) -> Result<(CudaStorag
     let (gpu, tokens) = (x.gpu()?, x.count() / width);
     let x = x.all_values(&gpu)?;
     let indices = gpu.output_of::<u8>(tokens * k * index_bytes(width))?;
-    let values = gpu.output(x.precision, tokens * k)?;
+    let values = gpu.output(x.float, tokens * k)?;
     let arguments: [&dyn Argument; _] = [
         &x.at,
         &(width as u32),
@@ -70,7 +70,7 @@ pub fn top_k(x: Input, width: usize, rule: Rule, k: usize) -> Result<(CudaStorag
     unsafe {
         gpu.launch(
             &KERNELS,
-            format!("top_k_{}", x.precision.name()),
+            format!("top_k_{}", x.float.name()),
             selection_grid(&gpu, tokens, width),
             &arguments,
         )
@@ -82,15 +82,14 @@ pub fn top_k(x: Input, width: usize, rule: Rule, k: usize) -> Result<(CudaStorag
 pub fn mask(x: Input, width: usize, rule: Rule, source: Input) -> Result<CudaStorage> {
     let (gpu, count) = (x.gpu()?, x.count());
     let x = x.all_values(&gpu)?;
-    let (source, masked) =
-        (source.values(&gpu, x.precision, count)?, gpu.output(x.precision, count)?);
+    let (source, masked) = (source.values(&gpu, x.float, count)?, gpu.output(x.float, count)?);
     let arguments: [&dyn Argument; _] =
         [&x.at, &(width as u32), &KernelRule::from(rule), &source.at, &masked.at];
     // SAFETY: all three hold `count` values.
     unsafe {
         gpu.launch(
             &KERNELS,
-            format!("mask_{}", x.precision.name()),
+            format!("mask_{}", x.float.name()),
             selection_grid(&gpu, count / width, width),
             &arguments,
         )
@@ -117,7 +116,7 @@ impl Entries<'_> {
     pub fn to_dense(self) -> Result<CudaStorage> {
         let (gpu, count) = (self.values.gpu()?, self.values.count());
         let (indices, values, tokens) = self.checked(&gpu)?;
-        let mut dense = gpu.output(values.precision, tokens * self.width)?;
+        let mut dense = gpu.output(values.float, tokens * self.width)?;
         gpu.clear(&mut dense)?;
         let arguments: [&dyn Argument; _] = [
             &indices,
@@ -131,7 +130,7 @@ impl Entries<'_> {
         unsafe {
             gpu.launch(
                 &KERNELS,
-                format!("scatter_{}", values.precision.name()),
+                format!("scatter_{}", values.float.name()),
                 Grid::threads(count),
                 &arguments,
             )
@@ -143,14 +142,14 @@ impl Entries<'_> {
     pub fn multiply(self, weights: Input) -> Result<CudaStorage> {
         let gpu = self.values.gpu()?;
         let (indices, values, tokens) = self.checked(&gpu)?;
-        let product = Product::new(&gpu, values, weights, None, self.width, (tokens, self.k))?;
+        let launch = GatherLaunch::new(&gpu, values, weights, None, self.width, (tokens, self.k))?;
         let arguments: [&dyn Argument; _] =
-            [&indices, &values.at, &(self.k as u32), &product.weights];
+            [&indices, &values.at, &(self.k as u32), &launch.weights];
         // SAFETY: each index names a row of the weights.
         unsafe {
-            gpu.launch(&KERNELS, format!("product_{}", product.variant), product.grid, &arguments)
+            gpu.launch(&KERNELS, format!("product_{}", launch.variant), launch.grid, &arguments)
         }?;
-        gpu.finish(product.y)
+        gpu.finish(launch.y)
     }
 }
 
@@ -165,25 +164,23 @@ pub fn fused_product(
     assert!(width <= MOST_FUSED_INPUTS);
     let (gpu, tokens) = (x.gpu()?, x.count() / width);
     let x = x.all_values(&gpu)?;
-    let mut product = Product::new(&gpu, x, weights, bias, width, (tokens, width))?;
-    product.grid.shared_bytes += 2 * width;
+    let mut launch = GatherLaunch::new(&gpu, x, weights, bias, width, (tokens, width))?;
+    launch.grid.shared_bytes += 2 * width;
     let arguments: [&dyn Argument; _] =
-        [&x.at, &(width as u32), &KernelRule::from(rule), &product.weights];
+        [&x.at, &(width as u32), &KernelRule::from(rule), &launch.weights];
     // SAFETY: the operands were checked, and the list has room for a whole token.
-    unsafe {
-        gpu.launch(&KERNELS, format!("fused_{}", product.variant), product.grid, &arguments)
-    }?;
-    gpu.finish(product.y)
+    unsafe { gpu.launch(&KERNELS, format!("fused_{}", launch.variant), launch.grid, &arguments) }?;
+    gpu.finish(launch.y)
 }
 
-struct Product {
+struct GatherLaunch {
     weights: Weights,
     y: Output,
     grid: Grid,
     variant: String,
 }
 
-impl Product {
+impl GatherLaunch {
     fn new(
         gpu: &Gpu,
         x: Values,
@@ -192,13 +189,11 @@ impl Product {
         width: usize,
         (tokens, entries): (usize, usize),
     ) -> Result<Self> {
-        let (precision, outputs) = (x.precision, weights.count() / width);
-        let rows = weights.values(gpu, precision, width * outputs)?.at;
-        let (bias, y) = (
-            optional(bias, gpu, precision.into(), outputs)?,
-            gpu.output(precision, tokens * outputs)?,
-        );
-        let vector = 16 / precision.bytes();
+        let (float, outputs) = (x.float, weights.count() / width);
+        let rows = weights.values(gpu, float, width * outputs)?.at;
+        let (bias, y) =
+            (optional(bias, gpu, float.into(), outputs)?, gpu.output(float, tokens * outputs)?);
+        let vector = 16 / float.bytes();
         let is_aligned = outputs.is_multiple_of(vector) && rows.is_multiple_of(16);
         let (each, kind) = if is_aligned { (vector, "aligned") } else { (1, "ragged") };
         // The narrowest blocks that still give each multiprocessor at most one, and as many threads
@@ -215,7 +210,7 @@ impl Product {
         Ok(Self {
             weights: Weights { rows, bias, y: y.at, outputs: outputs as u32, lanes: lanes as u32 },
             grid: Grid { shared_bytes: 4 * threads * each, starts_early: true, ..grid },
-            variant: format!("{kind}_{}", precision.name()),
+            variant: format!("{kind}_{}", float.name()),
             y,
         })
     }

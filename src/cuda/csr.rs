@@ -1,6 +1,6 @@
 //! Compressed sparse rows on the device, for `kernels/csr.cu`.
 
-use super::gpu::{Argument, GRID_HEIGHT, Gpu, Grid, Source, source};
+use super::gpu::{Argument, GRID_HEIGHT, Gpu, Grid, Source, shared_layout, source};
 use super::memory::{Buffer, Output, Values};
 use crate::format::Partition;
 use candle_core::Result;
@@ -16,10 +16,10 @@ struct View {
     tasks: u64,
     task_count: u32,
 }
-impl Argument for View {}
+shared_layout!(View, 32, starts: 0, columns: 8, tasks: 16, task_count: 24);
 
 #[repr(C)]
-struct Product {
+struct SpmmParams {
     values: u64,
     x: u64,
     bias: u64,
@@ -27,7 +27,7 @@ struct Product {
     partial: u64,
     n: u32,
 }
-impl Argument for Product {}
+shared_layout!(SpmmParams, 48, values: 0, x: 8, bias: 16, y: 24, partial: 32, n: 40);
 
 /// Where a matrix has its entries. The values come with each call, so that they can be trained.
 pub struct Places {
@@ -89,12 +89,12 @@ impl Places {
         n: usize,
         bias: u64,
     ) -> Result<Output> {
-        let (name, size) = (values.precision.name(), values.precision.bytes());
-        let y = gpu.output(values.precision, self.dims.0 * n)?;
+        let (name, size) = (values.float.name(), values.float.bytes());
+        let y = gpu.output(values.float, self.dims.0 * n)?;
         let partial = (self.slots > 0).then(|| gpu.buffer(4 * self.slots * n)).transpose()?;
         let partial_at = partial.as_ref().map_or(0, |partial| partial.at);
         let product =
-            Product { values: values.at, x, bias, y: y.at, partial: partial_at, n: n as u32 };
+            SpmmParams { values: values.at, x, bias, y: y.at, partial: partial_at, n: n as u32 };
         let divides = |each: &usize| {
             n > 16 * each && n.is_multiple_of(*each) && x.is_multiple_of((each * size) as u64)
         };
@@ -127,16 +127,11 @@ impl Places {
         right: u64,
         n: usize,
     ) -> Result<Output> {
-        let out = gpu.output(left.precision, self.nnz)?;
+        let out = gpu.output(left.float, self.nnz)?;
         let arguments: [&dyn Argument; _] = [&self.view(), &left.at, &right, &(n as u32), &out.at];
         // SAFETY: the caller's.
         unsafe {
-            gpu.launch(
-                &KERNELS,
-                format!("sampled_{}", left.precision.name()),
-                self.grid(1),
-                &arguments,
-            )
+            gpu.launch(&KERNELS, format!("sampled_{}", left.float.name()), self.grid(1), &arguments)
         }?;
         Ok(out)
     }
@@ -144,7 +139,7 @@ impl Places {
     /// # Safety
     /// There is a value for each entry.
     pub unsafe fn expand(&self, gpu: &Gpu, values: Values) -> Result<Output> {
-        let mut dense = gpu.output(values.precision, self.dims.0 * self.dims.1)?;
+        let mut dense = gpu.output(values.float, self.dims.0 * self.dims.1)?;
         gpu.clear(&mut dense)?;
         let arguments: [&dyn Argument; _] =
             [&self.view(), &values.at, &dense.at, &(self.dims.1 as u32)];
@@ -152,7 +147,7 @@ impl Places {
         unsafe {
             gpu.launch(
                 &KERNELS,
-                format!("expand_{}", values.precision.name()),
+                format!("expand_{}", values.float.name()),
                 self.grid(1),
                 &arguments,
             )

@@ -1,8 +1,8 @@
 //! Dense weights, held for good or expanded for one product, and cuBLAS on them.
 
-use super::gpu::Gpu;
+use super::gpu::{Gpu, shared_layout};
 use super::memory::{Buffer, Values, aligned_stride};
-use crate::element::Precision;
+use crate::element::Float;
 use candle_core::Result;
 use candle_core::cuda::WrapErr;
 use cudarc::cublas::{result::gemm_ex, sys};
@@ -19,26 +19,26 @@ pub struct Operands {
     pub tokens: u32,
     pub stride: u32,
 }
-impl super::gpu::Argument for Operands {}
+shared_layout!(Operands, 32, x: 0, bias: 8, y: 16, tokens: 24, stride: 28);
 
 /// Rows are padded with zeros to `stride`.
 pub struct Dense {
     pub values: Buffer,
-    pub precision: Precision,
+    pub float: Float,
     pub rows: usize,
     pub stride: usize,
 }
 
 impl Dense {
     /// Holds stale values.
-    pub fn new(gpu: &Gpu, (rows, cols): (usize, usize), precision: Precision) -> Result<Self> {
-        let stride = aligned_stride(cols, precision);
-        let values = gpu.buffer(rows * stride * precision.bytes())?;
-        Ok(Self { values, precision, rows, stride })
+    pub fn new(gpu: &Gpu, (rows, cols): (usize, usize), float: Float) -> Result<Self> {
+        let stride = aligned_stride(cols, float);
+        let values = gpu.buffer(rows * stride * float.bytes())?;
+        Ok(Self { values, float, rows, stride })
     }
 
     pub fn values(&self) -> Values {
-        Values { at: self.values.at, precision: self.precision }
+        Values { at: self.values.at, float: self.float }
     }
 
     /// # Safety
@@ -46,7 +46,7 @@ impl Dense {
     pub unsafe fn multiply(&self, gpu: &Gpu, io: &Operands) -> Result<()> {
         let (rows, tokens) = (self.rows, io.tokens as usize);
         if io.bias != 0 {
-            let bias = Values { at: io.bias, precision: self.precision };
+            let bias = Values { at: io.bias, float: self.float };
             // SAFETY: the bias is one row of y.
             unsafe { gpu.copy_rows((bias, 0), (io.y, rows), (tokens, rows)) }?;
         }
@@ -67,10 +67,10 @@ pub unsafe fn gemm(
     io: &Operands,
 ) -> Result<()> {
     use sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
-    let kind = match weights.precision {
-        Precision::F32 => sys::cudaDataType_t::CUDA_R_32F,
-        Precision::F16 => sys::cudaDataType_t::CUDA_R_16F,
-        Precision::BF16 => sys::cudaDataType_t::CUDA_R_16BF,
+    let kind = match weights.float {
+        Float::F32 => sys::cudaDataType_t::CUDA_R_32F,
+        Float::F16 => sys::cudaDataType_t::CUDA_R_16F,
+        Float::BF16 => sys::cudaDataType_t::CUDA_R_16BF,
     };
     let (turn, lead) = if is_output_major { (CUBLAS_OP_T, inputs) } else { (CUBLAS_OP_N, outputs) };
     let (alpha, beta) = (1f32, f32::from(io.bias != 0));

@@ -122,6 +122,18 @@ impl Argument for u64 {}
 impl Argument for f32 {}
 impl<T: Argument, const N: usize> Argument for [T; N] {}
 
+/// Makes a struct an [`Argument`], and asserts its size and offsets. Its twin in `kernels/` asserts
+/// the same numbers.
+macro_rules! shared_layout {
+    ($type:ty, $size:literal, $($field:tt: $offset:literal),+) => {
+        impl $crate::cuda::gpu::Argument for $type {}
+        const _: () = assert!(
+            size_of::<$type>() == $size $(&& std::mem::offset_of!($type, $field) == $offset)+
+        );
+    };
+}
+pub(super) use shared_layout;
+
 #[derive(Debug, Clone, Copy)]
 pub struct Grid {
     pub blocks: [usize; 2],

@@ -2,7 +2,7 @@
 
 use super::gpu::Gpu;
 use super::memory::Values;
-use crate::element::Precision;
+use crate::element::Float;
 use crate::error::ensure;
 use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::{CudaStorage, DType, Layout, Result};
@@ -34,8 +34,8 @@ impl Input<'_> {
         gpu.address(storage, layout)
     }
 
-    pub(super) fn values(&self, gpu: &Gpu, precision: Precision, count: usize) -> Result<Values> {
-        Ok(Values { at: self.items(gpu, precision.into(), count)?, precision })
+    pub(super) fn values(&self, gpu: &Gpu, float: Float, count: usize) -> Result<Values> {
+        Ok(Values { at: self.items(gpu, float.into(), count)?, float })
     }
 
     /// All of its values, whichever float type they have.

@@ -9,7 +9,7 @@ use super::plan::Plan;
 use super::row_bitmap::RowBitmap;
 use super::table;
 use super::tiles::Tiles;
-use crate::element::Precision;
+use crate::element::Float;
 use crate::format::{Csr, Host, check_dense_dims, check_entries, is_hypersparse};
 use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, CudaStorage, DType, Result};
@@ -29,7 +29,7 @@ enum Layout {
 pub struct Matrix {
     device: CudaDevice,
     pub dims: (usize, usize),
-    precision: Precision,
+    float: Float,
     pub nnz: usize,
     layout: Layout,
 }
@@ -42,42 +42,42 @@ impl Matrix {
         let keep = optional(keep, &gpu, DType::U8, dense.count())?;
         // SAFETY: both inputs were just checked against the size.
         let source = unsafe { RowBitmap::from_dense(&gpu, dense.all_values(&gpu)?, dims, keep) }?;
-        if wants_csr(dims, source.nnz, source.precision) {
-            return Self::from_csr(&gpu, &source.download(&gpu, dims.1)?, source.precision);
+        if wants_csr(dims, source.nnz, source.float) {
+            return Self::from_csr(&gpu, &source.download(&gpu, dims.1)?, source.float);
         }
         Self::from_row_bitmap(&gpu, source)
     }
 
-    /// `precision` holds the values exactly.
-    pub fn upload(device: &CudaDevice, host: Host, precision: Precision) -> Result<Self> {
+    /// `float` holds the values exactly.
+    pub fn upload(device: &CudaDevice, host: Host, float: Float) -> Result<Self> {
         let gpu = Gpu::new(device)?;
-        if wants_csr(host.dims(), host.values().len(), precision) {
-            return Self::from_csr(&gpu, &host.into_csr(), precision);
+        if wants_csr(host.dims(), host.values().len(), float) {
+            return Self::from_csr(&gpu, &host.into_csr(), float);
         }
-        Self::from_row_bitmap(&gpu, RowBitmap::upload(&gpu, &host.into_bitmask()?, precision)?)
+        Self::from_row_bitmap(&gpu, RowBitmap::upload(&gpu, &host.into_bitmask()?, float)?)
     }
 
-    fn from_csr(gpu: &Gpu, host: &Csr, precision: Precision) -> Result<Self> {
+    fn from_csr(gpu: &Gpu, host: &Csr, float: Float) -> Result<Self> {
         let places = Places::upload(gpu, host.dims().1, host.starts(), host.columns())?;
-        let layout = Layout::Csr(places, gpu.upload_values(host.values(), precision)?);
-        Self::new(gpu, host.dims(), precision, host.values().len(), layout)
+        let layout = Layout::Csr(places, gpu.upload_values(host.values(), float)?);
+        Self::new(gpu, host.dims(), float, host.values().len(), layout)
     }
 
     fn from_row_bitmap(gpu: &Gpu, source: RowBitmap) -> Result<Self> {
-        let RowBitmap { dims, precision, nnz, .. } = source;
-        let layout = match precision {
-            Precision::F32 => Layout::RowBitmap(source),
+        let RowBitmap { dims, float, nnz, .. } = source;
+        let layout = match float {
+            Float::F32 => Layout::RowBitmap(source),
             _ => Layout::Tiles(Tiles::pack(gpu, &source)?),
         };
-        let matrix = Self::new(gpu, dims, precision, nnz, layout)?;
-        let dense_bytes = dims.0 * dims.1 * precision.bytes();
+        let matrix = Self::new(gpu, dims, float, nnz, layout)?;
+        let dense_bytes = dims.0 * dims.1 * float.bytes();
         match &matrix.layout {
             _ if matrix.size_in_bytes() as f64 <= DENSE_SHARE * dense_bytes as f64 => Ok(matrix),
             Layout::Tiles(tiles) => {
-                Self::new(gpu, dims, precision, nnz, Layout::Dense(tiles.expand(gpu)?))
+                Self::new(gpu, dims, float, nnz, Layout::Dense(tiles.expand(gpu)?))
             }
             Layout::RowBitmap(rows) => {
-                Self::new(gpu, dims, precision, nnz, Layout::Dense(rows.expand(gpu)?))
+                Self::new(gpu, dims, float, nnz, Layout::Dense(rows.expand(gpu)?))
             }
             Layout::Dense(_) | Layout::Csr(..) => Ok(matrix),
         }
@@ -86,13 +86,13 @@ impl Matrix {
     fn new(
         gpu: &Gpu,
         dims: (usize, usize),
-        precision: Precision,
+        float: Float,
         nnz: usize,
         layout: Layout,
     ) -> Result<Self> {
         // Products read the weights without waiting: early, or from another thread's stream.
         gpu.stream.synchronize().w()?;
-        Ok(Self { device: gpu.device.clone(), dims, precision, nnz, layout })
+        Ok(Self { device: gpu.device.clone(), dims, float, nnz, layout })
     }
 
     pub fn size_in_bytes(&self) -> usize {
@@ -116,11 +116,11 @@ impl Matrix {
     pub fn to_dense(&self) -> Result<CudaStorage> {
         let (gpu, (rows, cols)) = (Gpu::new(&self.device)?, self.dims);
         if let Layout::Csr(places, values) = &self.layout {
-            let values = Values { at: values.at, precision: self.precision };
+            let values = Values { at: values.at, float: self.float };
             // SAFETY: these are the places' values.
             return gpu.finish(unsafe { places.expand(&gpu, values) }?);
         }
-        let result = gpu.output(self.precision, rows * cols)?;
+        let result = gpu.output(self.float, rows * cols)?;
         // SAFETY: both have this matrix's size.
         self.with_dense(&gpu, |dense| unsafe {
             gpu.copy_rows((dense.values(), dense.stride), (result.at, cols), self.dims)
@@ -133,7 +133,7 @@ impl Matrix {
         match &self.layout {
             Layout::Csr(places, values) => {
                 let (starts, columns) = places.arrays(&gpu)?;
-                let values = gpu.download_values(values, self.nnz, self.precision)?;
+                let values = gpu.download_values(values, self.nnz, self.float)?;
                 Ok(Csr::from_places(cols, starts, columns, values))
             }
             Layout::RowBitmap(bitmap) => bitmap.download(&gpu, cols),
@@ -159,17 +159,17 @@ impl Matrix {
 
     /// `[tokens][cols]` to `[tokens][rows]`, unless it `takes_columns`. No size is zero.
     pub fn multiply(&self, x: Input, bias: Option<Input>) -> Result<CudaStorage> {
-        let (gpu, (rows, cols), precision) = (Gpu::new(&self.device)?, self.dims, self.precision);
+        let (gpu, (rows, cols), float) = (Gpu::new(&self.device)?, self.dims, self.float);
         let tokens = x.count() / cols;
         check_entries(tokens)?;
-        let x = x.values(&gpu, precision, tokens * cols)?;
-        let bias = optional(bias, &gpu, precision.into(), rows)?;
+        let x = x.values(&gpu, float, tokens * cols)?;
+        let bias = optional(bias, &gpu, float.into(), rows)?;
         if let Layout::Csr(places, values) = &self.layout {
-            let values = Values { at: values.at, precision };
+            let values = Values { at: values.at, float };
             // SAFETY: x and the bias were just checked.
             return gpu.finish(unsafe { places.multiply(&gpu, values, x.at, tokens, bias) }?);
         }
-        let y = gpu.output(precision, tokens * rows)?;
+        let y = gpu.output(float, tokens * rows)?;
         // SAFETY: x and the bias were just checked, y was just sized, and a chosen plan can run.
         unsafe {
             let x = gpu.align(x, (tokens, cols))?;
@@ -187,7 +187,7 @@ impl Matrix {
     }
 }
 
-fn wants_csr(dims: (usize, usize), nnz: usize, precision: Precision) -> bool {
+fn wants_csr(dims: (usize, usize), nnz: usize, float: Float) -> bool {
     // Below one in 32, an f32 row bitmap spends more on its masks than indices would take.
-    is_hypersparse(dims, nnz) || precision == Precision::F32 && nnz <= dims.0 * dims.1 / 32
+    is_hypersparse(dims, nnz) || float == Float::F32 && nnz <= dims.0 * dims.1 / 32
 }

@@ -1,7 +1,7 @@
 //! Device memory, as the addresses that kernels take.
 
 use super::gpu::{GRID_HEIGHT, Gpu, Grid, Source, source};
-use crate::element::{Element, Precision, with_element};
+use crate::element::{Element, Float, with_element};
 use crate::error::fail;
 use bytemuck::Pod;
 use candle_core::cuda::{CudaDType, CudaStorageSlice, WrapErr};
@@ -32,7 +32,7 @@ pub struct Output {
 #[derive(Debug, Clone, Copy)]
 pub struct Values {
     pub at: u64,
-    pub precision: Precision,
+    pub float: Float,
 }
 
 /// A matrix whose rows start at multiples of 16 bytes, and are padded with zeros to get there.
@@ -42,8 +42,8 @@ pub struct Aligned {
     pub _copy: Option<Buffer>,
 }
 
-pub fn aligned_stride(cols: usize, precision: Precision) -> usize {
-    cols.next_multiple_of(16 / precision.bytes())
+pub fn aligned_stride(cols: usize, float: Float) -> usize {
+    cols.next_multiple_of(16 / float.bytes())
 }
 
 macro_rules! with_slice {
@@ -82,8 +82,8 @@ impl Gpu {
         Ok(buffer)
     }
 
-    pub fn upload_values(&self, values: &[f32], precision: Precision) -> Result<Buffer> {
-        with_element!(precision, T => {
+    pub fn upload_values(&self, values: &[f32], float: Float) -> Result<Buffer> {
+        with_element!(float, T => {
             self.upload(&values.iter().map(|&value| T::narrow(value)).collect::<Vec<_>>())
         })
     }
@@ -98,13 +98,8 @@ impl Gpu {
         Ok(items)
     }
 
-    pub fn download_values(
-        &self,
-        buffer: &Buffer,
-        count: usize,
-        precision: Precision,
-    ) -> Result<Vec<f32>> {
-        with_element!(precision, T => {
+    pub fn download_values(&self, buffer: &Buffer, count: usize, float: Float) -> Result<Vec<f32>> {
+        with_element!(float, T => {
             Ok(self.download::<T>(buffer, count)?.into_iter().map(T::widen).collect())
         })
     }
@@ -116,8 +111,8 @@ impl Gpu {
         Ok(Output { storage: CudaStorage::wrap_cuda_slice(slice, self.device.clone()), at })
     }
 
-    pub fn output(&self, precision: Precision, count: usize) -> Result<Output> {
-        with_element!(precision, T => self.output_of::<T>(count))
+    pub fn output(&self, float: Float, count: usize) -> Result<Output> {
+        with_element!(float, T => self.output_of::<T>(count))
     }
 
     pub fn clear(&self, output: &mut Output) -> Result<()> {
@@ -149,7 +144,7 @@ impl Gpu {
         (to, to_stride): (u64, usize),
         (rows, cols): (usize, usize),
     ) -> Result<()> {
-        let words = |count: usize| (count * from.precision.bytes() / 2) as u32;
+        let words = |count: usize| (count * from.float.bytes() / 2) as u32;
         let mut grid = Grid::threads(words(to_stride) as usize);
         grid.blocks[1] = rows.min(GRID_HEIGHT);
         let (width, rows) = (words(cols), rows as u32);
@@ -167,11 +162,11 @@ impl Gpu {
     /// # Safety
     /// `x` holds `rows × cols` values.
     pub unsafe fn align(&self, x: Values, (rows, cols): (usize, usize)) -> Result<Aligned> {
-        let stride = aligned_stride(cols, x.precision);
+        let stride = aligned_stride(cols, x.float);
         if stride == cols && x.at.is_multiple_of(16) {
             return Ok(Aligned { at: x.at, stride, _copy: None });
         }
-        let copy = self.buffer(rows * stride * x.precision.bytes())?;
+        let copy = self.buffer(rows * stride * x.float.bytes())?;
         // SAFETY: the caller's, and the copy was just sized.
         unsafe { self.copy_rows((x, cols), (copy.at, stride), (rows, cols)) }?;
         Ok(Aligned { at: copy.at, stride, _copy: Some(copy) })

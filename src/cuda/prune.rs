@@ -1,6 +1,6 @@
 //! Scores to masks on the device, through `kernels/prune.cu`.
 
-use super::gpu::{Argument, Gpu, Grid, Source, source};
+use super::gpu::{Gpu, Grid, Source, shared_layout, source};
 use super::input::Input;
 use crate::format::check_dense_dims;
 use crate::pattern::{Contest, Pattern};
@@ -11,7 +11,7 @@ static KERNELS: Source = source!("prune");
 const DIGIT_BITS: usize = 12;
 /// Up to this size, each element of a tile compares itself with all others.
 const SMALL_TILE: usize = 32;
-/// The kernels' number for f64. Those below it are the precisions', in their order.
+/// The kernels' number for f64. Those below it are those of `Float`, in their order.
 const F64_SCORES: u32 = 3;
 
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ struct Scores {
     kind: u32,
     is_absolute: u32,
 }
-impl Argument for Scores {}
+shared_layout!(Scores, 24, data: 0, count: 8, kind: 16, is_absolute: 20);
 
 impl Scores {
     fn new(gpu: &Gpu, input: Input, ranking: Ranking) -> Result<Self> {
@@ -31,7 +31,7 @@ impl Scores {
         Ok(Self {
             data: values.at,
             count: input.count() as u64,
-            kind: values.precision as u32,
+            kind: values.float as u32,
             is_absolute,
         })
     }

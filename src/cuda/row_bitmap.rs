@@ -1,9 +1,9 @@
 //! The layout of `kernels/row_bitmap.cuh`: what f32 layers hold, and what tiles are packed from.
 
 use super::dense::{Dense, Operands};
-use super::gpu::{Argument, Gpu, Grid, Source, source};
+use super::gpu::{Argument, Gpu, Grid, Source, shared_layout, source};
 use super::memory::{Buffer, Values};
-use crate::element::Precision;
+use crate::element::Float;
 use crate::format::{Bitmask, Csr};
 use candle_core::Result;
 
@@ -19,11 +19,11 @@ pub struct View {
     cols: u32,
     spans: u32,
 }
-impl Argument for View {}
+shared_layout!(View, 40, masks: 0, ranks: 8, values: 16, rows: 24, cols: 28, spans: 32);
 
 pub struct RowBitmap {
     pub dims: (usize, usize),
-    pub precision: Precision,
+    pub float: Float,
     pub nnz: usize,
     masks: Buffer,
     ranks: Buffer,
@@ -41,11 +41,11 @@ impl RowBitmap {
         dims: (usize, usize),
         keep: u64,
     ) -> Result<Self> {
-        let (precision, spans) = (dense.precision, dims.0 * dims.1.div_ceil(SPAN));
+        let (float, spans) = (dense.float, dims.0 * dims.1.div_ceil(SPAN));
         let (masks, ranks, values) =
             (gpu.buffer(16 * spans)?, gpu.buffer(4 * spans)?, gpu.buffer(0)?);
-        let mut matrix = Self { dims, precision, nnz: 0, masks, ranks, values };
-        let (name, view) = (precision.name(), matrix.view());
+        let mut matrix = Self { dims, float, nnz: 0, masks, ranks, values };
+        let (name, view) = (float.name(), matrix.view());
         // SAFETY: the caller's, and each span has its mask and its count.
         unsafe {
             let arguments: [&dyn Argument; _] = [&view, &dense.at, &keep, &view.masks, &view.ranks];
@@ -54,7 +54,7 @@ impl RowBitmap {
         let mut ranks = gpu.download::<u32>(&matrix.ranks, spans)?;
         matrix.nnz = counts_to_ranks(&mut ranks);
         matrix.ranks = gpu.upload(&ranks)?;
-        matrix.values = gpu.buffer(matrix.nnz * precision.bytes())?;
+        matrix.values = gpu.buffer(matrix.nnz * float.bytes())?;
         let (view, grid) = (matrix.view(), Grid::threads(dims.0 * dims.1));
         // SAFETY: the values have room for every marked element.
         unsafe {
@@ -63,7 +63,7 @@ impl RowBitmap {
         Ok(matrix)
     }
 
-    pub fn upload(gpu: &Gpu, host: &Bitmask, precision: Precision) -> Result<Self> {
+    pub fn upload(gpu: &Gpu, host: &Bitmask, float: Float) -> Result<Self> {
         let dims = host.dims();
         let words = 2 * dims.1.div_ceil(SPAN);
         let padded = |row| host.words(row).chain([0]).take(words);
@@ -72,15 +72,15 @@ impl RowBitmap {
             masks.chunks(2).map(|span| span[0].count_ones() + span[1].count_ones()).collect();
         let nnz = counts_to_ranks(&mut ranks);
         let (masks, ranks) = (gpu.upload(&masks)?, gpu.upload(&ranks)?);
-        let values = gpu.upload_values(host.values(), precision)?;
-        Ok(Self { dims, precision, nnz, masks, ranks, values })
+        let values = gpu.upload_values(host.values(), float)?;
+        Ok(Self { dims, float, nnz, masks, ranks, values })
     }
 
     /// Only the first `cols` columns may hold values.
     pub fn download(&self, gpu: &Gpu, cols: usize) -> Result<Csr> {
         let words = 2 * self.dims.1.div_ceil(SPAN);
         let masks = gpu.download::<u64>(&self.masks, self.dims.0 * words)?;
-        let mut values = gpu.download_values(&self.values, self.nnz, self.precision)?.into_iter();
+        let mut values = gpu.download_values(&self.values, self.nnz, self.float)?.into_iter();
         let mut matrix = Csr::with_capacity(cols, self.nnz);
         for row in 0..self.dims.0 {
             let row = masks[row * words..][..words].iter().copied();
@@ -104,8 +104,8 @@ impl RowBitmap {
 
     /// For f32 only.
     pub fn expand(&self, gpu: &Gpu) -> Result<Dense> {
-        assert_eq!(self.precision, Precision::F32);
-        let dense = Dense::new(gpu, self.dims, self.precision)?;
+        assert_eq!(self.float, Float::F32);
+        let dense = Dense::new(gpu, self.dims, self.float)?;
         let grid = Grid::threads(32 * self.dims.0 * self.dims.1.div_ceil(SPAN));
         // SAFETY: the dense matrix has this one's size.
         unsafe {

@@ -35,17 +35,15 @@ impl Structure {
     /// `[cols][n]` to `[rows][n]`.
     pub fn multiply(&self, values: Input, x: Input, n: usize) -> Result<CudaStorage> {
         let (gpu, (rows, cols)) = (Gpu::new(&self.device)?, self.places.dims);
-        let precision = x.all_values(&gpu)?.precision;
-        let (values, x) = (
-            values.values(&gpu, precision, self.places.nnz)?,
-            x.values(&gpu, precision, cols * n)?,
-        );
+        let float = x.all_values(&gpu)?.float;
+        let (values, x) =
+            (values.values(&gpu, float, self.places.nnz)?, x.values(&gpu, float, cols * n)?);
         // A pruned layer is full enough that tensor cores beat rows of indices on many tokens.
         if n < 16 || self.places.nnz < rows * cols / 32 {
             // SAFETY: both were just checked.
             return gpu.finish(unsafe { self.places.multiply(&gpu, values, x.at, n, 0) }?);
         }
-        let y = gpu.output(precision, rows * n)?;
+        let y = gpu.output(float, rows * n)?;
         // SAFETY: as above. To cuBLAS, x is the weights and the expanded matrix holds the tokens.
         unsafe {
             let dense = self.places.expand(&gpu, values)?;
@@ -56,7 +54,7 @@ impl Structure {
                 tokens: rows as u32,
                 stride: cols as u32,
             };
-            gemm(&gpu, (Values { at: x.at, precision }, false), (n, cols), &io)?;
+            gemm(&gpu, (Values { at: x.at, float }, false), (n, cols), &io)?;
         }
         gpu.finish(y)
     }
@@ -64,9 +62,9 @@ impl Structure {
     /// For each entry, its row of `left` times its column's row of `right`. Rows hold `n` values.
     pub fn sampled_product(&self, left: Input, right: Input, n: usize) -> Result<CudaStorage> {
         let (gpu, (rows, cols)) = (Gpu::new(&self.device)?, self.places.dims);
-        let precision = left.all_values(&gpu)?.precision;
+        let float = left.all_values(&gpu)?.float;
         let (left, right) =
-            (left.values(&gpu, precision, rows * n)?, right.values(&gpu, precision, cols * n)?);
+            (left.values(&gpu, float, rows * n)?, right.values(&gpu, float, cols * n)?);
         // SAFETY: both were just checked.
         gpu.finish(unsafe { self.places.sampled_product(&gpu, left, right.at, n) }?)
     }

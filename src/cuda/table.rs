@@ -20,9 +20,14 @@ impl Plan {
 }
 
 pub fn choose(tiles: &Tiles, tokens: usize, chip: Chip) -> Plan {
-    let job = Job { tiles, tokens, chip };
-    let plans =
-        [FORCED.get(), job.on_panels(), job.for_decoding(), job.on_warpgroups(), job.on_warps()];
+    let problem = Problem { tiles, tokens, chip };
+    let plans = [
+        FORCED.get(),
+        problem.on_panels(),
+        problem.for_decoding(),
+        problem.on_warpgroups(),
+        problem.on_warps(),
+    ];
     plans
         .into_iter()
         .flatten()
@@ -30,13 +35,45 @@ pub fn choose(tiles: &Tiles, tokens: usize, chip: Chip) -> Plan {
         .unwrap_or(Plan::Expand)
 }
 
-struct Job<'a> {
+/// How `tile_wgmma.cu` divides a product.
+#[derive(Clone, Copy)]
+struct TileShape {
+    /// The tokens and the strips of a thread block's tile.
+    tokens: usize,
+    strips: usize,
+    /// The tiles along K in one pipeline stage.
+    depth: usize,
+    /// The thread blocks that are resident on a multiprocessor.
+    occupancy: usize,
+    /// Split-K goes on until each multiprocessor has this many thread blocks.
+    split_k_target: usize,
+}
+
+const fn tile(tokens: usize, strips: usize) -> TileShape {
+    TileShape { tokens, strips, depth: 1, occupancy: 1, split_k_target: 1 }
+}
+
+impl TileShape {
+    const fn depth(self, depth: usize) -> Self {
+        Self { depth, ..self }
+    }
+
+    const fn occupancy(self, occupancy: usize) -> Self {
+        Self { occupancy, split_k_target: occupancy, ..self }
+    }
+
+    const fn split_k_target(self, split_k_target: usize) -> Self {
+        Self { split_k_target, ..self }
+    }
+}
+
+struct Problem<'a> {
     tiles: &'a Tiles,
     tokens: usize,
     chip: Chip,
 }
 
-impl Job<'_> {
+impl Problem<'_> {
     fn strips(&self) -> usize {
         self.tiles.view.strips as usize
     }
@@ -45,7 +82,7 @@ impl Job<'_> {
         self.tiles.view.per_strip as usize
     }
 
-    fn is_narrow(&self) -> bool {
+    fn has_short_k(&self) -> bool {
         self.per_strip() <= 64
     }
 
@@ -79,7 +116,7 @@ impl Job<'_> {
             Blocks if tokens == 8 => filling,
             Bitmap if tokens == 8 && self.has_waves() => (self.per_strip() / 8).clamp(4, 16),
             Bitmap if tokens == 8 => filling.min(8),
-            _ if self.is_narrow() => filling.min(8),
+            _ if self.has_short_k() => filling.min(8),
             _ => filling,
         };
         Some(Plan::Stream(Stream { warps: warps.min(self.per_strip().div_ceil(2)) }))
@@ -90,11 +127,11 @@ impl Job<'_> {
         match (self.tiles.format, self.tokens) {
             (Format::TwoFour, _) | (Format::Scatter, 1) => false,
             (Format::Bitmap, ..=8) => self.has_waves(),
-            (Format::Bitmap, ..=16) => !is_short || !self.is_narrow(),
+            (Format::Bitmap, ..=16) => !is_short || !self.has_short_k(),
             (Format::Bitmap, ..=32) | (Format::Scatter, ..=16) => true,
             (Format::Scatter, ..=32) => !self.has_waves(),
             (Format::Scatter, ..=64) => is_short,
-            (Format::Bitmap, ..=64) => is_short && self.is_narrow(),
+            (Format::Bitmap, ..=64) => is_short && self.has_short_k(),
             (Format::Bitmap | Format::Scatter, _) => false,
             (Format::Blocks, ..=8) => false,
             (Format::Blocks, _) if !self.tiles.lists.is_empty() => false,
@@ -133,7 +170,7 @@ impl Job<'_> {
             _ => 96,
         };
         let tokens = Panels::width(format, self.tokens, most_tokens);
-        let is_long_enough = !self.is_narrow() || format == Format::Scatter && tokens <= 16;
+        let is_long_enough = !self.has_short_k() || format == Format::Scatter && tokens <= 16;
         let splits = is_short && is_long_enough && self.tokens <= 128;
         let split = if splits && self.per_strip() >= 16 { 2 } else { 1 };
         let places = self.chip.processors / split / self.tokens.div_ceil(tokens);
@@ -149,51 +186,79 @@ impl Job<'_> {
         plans.map(Plan::Panels).find(|plan| plan.can_run(self.tiles, self.tokens, self.chip))
     }
 
-    /// The winners of a sweep on an H100, for a short matrix and for a tall one. Each is a job's
-    /// tokens and strips, a stage's depth, the resident blocks, and the blocks to split up to for
-    /// each multiprocessor.
+    /// The winners of a sweep on an H100, for a short matrix and for a tall one.
     #[allow(clippy::match_overlapping_arm, reason = "the first row that fits is the one")]
-    fn warpgroup_shapes(&self) -> Option<[[usize; 5]; 2]> {
+    fn warpgroup_shapes(&self) -> Option<[TileShape; 2]> {
         use Format::{Bitmap, Blocks, Scatter, TwoFour};
         let is_listed = !self.tiles.lists.is_empty();
         Some(match (self.tiles.format, self.tokens) {
-            (_, ..=16) if is_listed => [[16, 4, 2, 4, 2], [16, 4, 2, 4, 4]],
-            (_, ..=32) if is_listed => [[32, 4, 2, 4, 2], [32, 4, 2, 4, 4]],
-            (_, ..=64) if is_listed => [[64, 4, 2, 3, 2], [64, 4, 2, 2, 1]],
-            (_, ..=128) if is_listed => [[128, 4, 1, 3, 2], [128, 4, 2, 2, 1]],
-            (_, ..=192 | 257..=384) if is_listed => [[192, 4, 2, 1, 1]; 2],
-            (_, ..=1024) if is_listed && self.is_narrow() => [[128, 4, 2, 2, 2], [256, 8, 1, 1, 1]],
-            (_, ..=1024) if is_listed => [[256, 8, 1, 1, 1]; 2],
-            (_, _) if is_listed => [[256, 8, 2, 1, 1]; 2],
-            (TwoFour, ..=16) => [[16, 4, 2, 4, 2], [16, 8, 2, 2, 1]],
-            (TwoFour, ..=32) => [[32, 4, 2, 4, 2], [32, 8, 2, 2, 1]],
-            (TwoFour, ..=64) => [[64, 4, 4, 1, 1], [64, 8, 4, 1, 1]],
-            (TwoFour, ..=128) => [[128, 4, 2, 1, 1], [128, 8, 2, 1, 1]],
-            (TwoFour, ..=192) => [[192, 4, 1, 1, 1], [192, 8, 1, 1, 1]],
-            (TwoFour, 257..=384) => [[192, 8, 1, 1, 1]; 2],
-            (TwoFour, ..=512) if self.is_narrow() => [[128, 8, 2, 1, 1], [256, 8, 1, 1, 1]],
-            (Blocks, ..=32) => [[32, 4, 2, 3, 2], [32, 4, 2, 4, 4]],
-            (Blocks, ..=64) => [[64, 4, 4, 1, 1], [64, 4, 2, 2, 1]],
-            (_, ..=16) => [[16, 4, 2, 4, 4]; 2],
-            (_, ..=32) => [[32, 4, 2, 4, 3], [32, 8, 2, 2, 2]],
-            (_, ..=64) => [[64, 4, 2, 3, 3], [64, 8, 2, 2, 2]],
-            (Bitmap, ..=128) if self.is_narrow() => [[128, 4, 1, 3, 2], [128, 8, 2, 1, 1]],
-            (_, ..=128) => [[128, 8, 2, 1, 1]; 2],
-            (_, ..=192 | 257..=384) => [[192, 8, 2, 1, 1]; 2],
-            (_, ..=256) => [[128, 8, 2, 1, 1], [256, 8, 1, 1, 1]],
-            (Scatter, ..=1024) => [[256, 8, 2, 1, 1]; 2],
-            (Bitmap, ..=768) | (Blocks, ..=2048) | (TwoFour, _) => [[256, 8, 1, 1, 1]; 2],
+            (_, ..=16) if is_listed => [
+                tile(16, 4).depth(2).occupancy(4).split_k_target(2),
+                tile(16, 4).depth(2).occupancy(4),
+            ],
+            (_, ..=32) if is_listed => [
+                tile(32, 4).depth(2).occupancy(4).split_k_target(2),
+                tile(32, 4).depth(2).occupancy(4),
+            ],
+            (_, ..=64) if is_listed => [
+                tile(64, 4).depth(2).occupancy(3).split_k_target(2),
+                tile(64, 4).depth(2).occupancy(2).split_k_target(1),
+            ],
+            (_, ..=128) if is_listed => [
+                tile(128, 4).occupancy(3).split_k_target(2),
+                tile(128, 4).depth(2).occupancy(2).split_k_target(1),
+            ],
+            (_, ..=192 | 257..=384) if is_listed => [tile(192, 4).depth(2); 2],
+            (_, ..=1024) if is_listed && self.has_short_k() => {
+                [tile(128, 4).depth(2).occupancy(2), tile(256, 8)]
+            }
+            (_, ..=1024) if is_listed => [tile(256, 8); 2],
+            (_, _) if is_listed => [tile(256, 8).depth(2); 2],
+            (TwoFour, ..=16) => [
+                tile(16, 4).depth(2).occupancy(4).split_k_target(2),
+                tile(16, 8).depth(2).occupancy(2).split_k_target(1),
+            ],
+            (TwoFour, ..=32) => [
+                tile(32, 4).depth(2).occupancy(4).split_k_target(2),
+                tile(32, 8).depth(2).occupancy(2).split_k_target(1),
+            ],
+            (TwoFour, ..=64) => [tile(64, 4).depth(4), tile(64, 8).depth(4)],
+            (TwoFour, ..=128) => [tile(128, 4).depth(2), tile(128, 8).depth(2)],
+            (TwoFour, ..=192) => [tile(192, 4), tile(192, 8)],
+            (TwoFour, 257..=384) => [tile(192, 8); 2],
+            (TwoFour, ..=512) if self.has_short_k() => [tile(128, 8).depth(2), tile(256, 8)],
+            (Blocks, ..=32) => [
+                tile(32, 4).depth(2).occupancy(3).split_k_target(2),
+                tile(32, 4).depth(2).occupancy(4),
+            ],
+            (Blocks, ..=64) => {
+                [tile(64, 4).depth(4), tile(64, 4).depth(2).occupancy(2).split_k_target(1)]
+            }
+            (_, ..=16) => [tile(16, 4).depth(2).occupancy(4); 2],
+            (_, ..=32) => [
+                tile(32, 4).depth(2).occupancy(4).split_k_target(3),
+                tile(32, 8).depth(2).occupancy(2),
+            ],
+            (_, ..=64) => [tile(64, 4).depth(2).occupancy(3), tile(64, 8).depth(2).occupancy(2)],
+            (Bitmap, ..=128) if self.has_short_k() => {
+                [tile(128, 4).occupancy(3).split_k_target(2), tile(128, 8).depth(2)]
+            }
+            (_, ..=128) => [tile(128, 8).depth(2); 2],
+            (_, ..=192 | 257..=384) => [tile(192, 8).depth(2); 2],
+            (_, ..=256) => [tile(128, 8).depth(2), tile(256, 8)],
+            (Scatter, ..=1024) => [tile(256, 8).depth(2); 2],
+            (Bitmap, ..=768) | (Blocks, ..=2048) | (TwoFour, _) => [tile(256, 8); 2],
             (_, _) => return None,
         })
     }
 
     fn on_warpgroups(&self) -> Option<Plan> {
-        let [tokens, strips, depth, resident, fill] =
+        let TileShape { tokens, strips, depth, occupancy: resident, split_k_target } =
             self.warpgroup_shapes()?[usize::from(self.is_tall())];
         let plan = Warpgroups { tokens, strips, depth, split: 1, resident };
         let jobs = plan.job_count(self.tiles, self.tokens);
         // Clusters of four lone blocks leave multiprocessors unused, and spill into a second wave.
-        let split = (fill * self.chip.processors / jobs)
+        let split = (split_k_target * self.chip.processors / jobs)
             .min(self.per_strip() / 4)
             .clamp(1, if resident == 1 { 3 } else { 6 });
         // Uneven weights have some large tiles, which leave room for fewer blocks.

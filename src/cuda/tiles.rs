@@ -1,10 +1,10 @@
 //! The 16-bit layouts of `kernels/tiles/`: picks a format, packs it and expands it.
 
 use super::dense::Dense;
-use super::gpu::{Argument, Gpu, Grid, Source, source};
+use super::gpu::{Gpu, Grid, Source, shared_layout, source};
 use super::memory::Buffer;
 use super::row_bitmap::RowBitmap;
-use crate::element::Precision;
+use crate::element::Float;
 use candle_core::Result;
 
 static KERNELS: Source = source!("tile_pack");
@@ -62,11 +62,11 @@ pub struct View {
     /// Bytes of the largest tile.
     pub capacity: u32,
 }
-impl Argument for View {}
+shared_layout!(View, 40, data: 0, table: 8, rows: 16, cols: 20, strips: 24, per_strip: 28, capacity: 32);
 
 pub struct Tiles {
     pub format: Format,
-    pub precision: Precision,
+    pub float: Float,
     pub view: View,
     /// Where most of a band's tiles are empty: those that are not, for jobs of one band and of two.
     /// See `kernels/tile_wgmma.cu`.
@@ -131,7 +131,7 @@ impl Tiles {
         let lists = (1..=listed_bands).map(upload_lists).collect::<Result<_>>()?;
         let upload_columns = || gpu.upload(&block_columns(&summaries, per_strip));
         let block_columns = (format == Format::Blocks).then(upload_columns).transpose()?;
-        Ok(Self { format, precision: source.precision, view, lists, block_columns, data, table })
+        Ok(Self { format, float: source.float, view, lists, block_columns, data, table })
     }
 
     pub fn size_in_bytes(&self) -> usize {
@@ -147,7 +147,7 @@ impl Tiles {
 
     pub fn expand(&self, gpu: &Gpu) -> Result<Dense> {
         let View { rows, cols, strips, per_strip, .. } = self.view;
-        let dense = Dense::new(gpu, (rows as usize, cols as usize), self.precision)?;
+        let dense = Dense::new(gpu, (rows as usize, cols as usize), self.float)?;
         let (name, grid) = (
             format!("expand_{:?}", self.format),
             Grid::threads(32 * (strips * per_strip) as usize),

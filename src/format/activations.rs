@@ -1,14 +1,14 @@
 //! The bytes of sparse activations. `docs/formats.md` describes them.
 
 use super::{MAX_DIM, MAX_ENTRIES};
-use crate::element::Precision;
+use crate::element::Float;
 use crate::error::{Result, ensure, fail};
 
 const MAGIC: &[u8; 4] = b"CSAC";
 const VERSION: u16 = 1;
 const FIXED_BYTES: usize = 12;
 /// In the order of their codes.
-const PRECISIONS: [Precision; 3] = [Precision::F32, Precision::F16, Precision::BF16];
+const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::BF16];
 
 pub fn index_bytes(width: usize) -> usize {
     if width <= 1 << 16 { 2 } else { 4 }
@@ -53,14 +53,14 @@ pub struct Encoded<'a> {
     /// The dense shape.
     pub dims: Vec<usize>,
     pub k: usize,
-    pub precision: Precision,
+    pub float: Float,
     pub indices: &'a [u8],
     pub values: &'a [u8],
 }
 
 impl<'a> Encoded<'a> {
     pub fn to_bytes(&self) -> Vec<u8> {
-        let code = PRECISIONS.iter().position(|&known| known == self.precision).unwrap_or(0) as u8;
+        let code = FLOATS.iter().position(|&known| known == self.float).unwrap_or(0) as u8;
         let dims: Vec<u8> =
             self.dims.iter().flat_map(|&size| (size as u64).to_le_bytes()).collect();
         let (rank, k) = (self.dims.len() as u8, (self.k as u32).to_le_bytes());
@@ -87,7 +87,7 @@ impl<'a> Encoded<'a> {
             version == VERSION,
             "format version {version}: expected {VERSION}. Update candle-sparse"
         );
-        let Some(&precision) = PRECISIONS.get(usize::from(code)) else {
+        let Some(&float) = FLOATS.get(usize::from(code)) else {
             fail!("dtype code {code}: expected 0, 1 or 2")
         };
         let header = FIXED_BYTES + 8 * usize::from(rank);
@@ -99,7 +99,7 @@ impl<'a> Encoded<'a> {
         let dims: Vec<usize> = dims.as_chunks().0.iter().map(size).collect();
         let (tokens, width) = check_selection(&dims, k)?;
         let expected =
-            header as u64 + (tokens * k) as u64 * (index_bytes(width) + precision.bytes()) as u64;
+            header as u64 + (tokens * k) as u64 * (index_bytes(width) + float.bytes()) as u64;
         ensure!(
             length as u64 == expected,
             "{length} bytes: expected {expected} for {k} of each token of {dims:?}"
@@ -118,6 +118,6 @@ impl<'a> Encoded<'a> {
                 );
             }
         }
-        Ok(Self { dims, k, precision, indices, values })
+        Ok(Self { dims, k, float, indices, values })
     }
 }

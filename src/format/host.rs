@@ -1,7 +1,7 @@
 //! A matrix in either host layout, and the checks of its values.
 
 use super::{Bitmask, Csr};
-use crate::element::Precision;
+use crate::element::Float;
 use crate::error::Result;
 use rayon::prelude::*;
 
@@ -67,22 +67,22 @@ impl Host {
         }
     }
 
-    /// Whether `precision` holds every value exactly.
-    pub fn fits(&self, precision: Precision) -> bool {
-        let exact = |&value: &f32| precision.round(value).to_bits() == value.to_bits();
-        precision == Precision::F32
+    /// Whether `float` holds every value exactly.
+    pub fn fits(&self, float: Float) -> bool {
+        let exact = |&value: &f32| float.round(value).to_bits() == value.to_bits();
+        float == Float::F32
             || self.values().par_chunks(1 << 16).all(|chunk| chunk.iter().all(exact))
     }
 
     /// Rounds the values and drops those that become zero. One that overflows is an error.
-    pub fn rounded(self, precision: Precision) -> Result<Self> {
-        if self.fits(precision) {
+    pub fn rounded(self, float: Float) -> Result<Self> {
+        if self.fits(float) {
             return Ok(self);
         }
-        let overflows = |value: &&f32| value.is_finite() && !precision.round(**value).is_finite();
+        let overflows = |value: &&f32| value.is_finite() && !float.round(**value).is_finite();
         if let Some(value) = self.values().iter().find(overflows) {
-            crate::error::fail!("the value {value} is too large for {}", precision.name());
+            crate::error::fail!("the value {value} is too large for {}", float.name());
         }
-        Ok(Self::Csr(self.into_csr().map_values(|value| precision.round(value))))
+        Ok(Self::Csr(self.into_csr().map_values(|value| float.round(value))))
     }
 }

@@ -1,5 +1,6 @@
 //! Checkpoints and matrix files. `docs/formats.md` describes them.
 
+mod arrays;
 mod checkpoint;
 mod companions;
 mod destination;
@@ -13,8 +14,8 @@ mod raw;
 mod shard;
 mod writer;
 
+pub use arrays::Arrays;
 pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::refuse_quantised;
 pub use inventory::StoredLayer;
-pub use matrix::Arrays;
 pub use writer::CheckpointWriter;

@@ -1,6 +1,6 @@
 //! SciPy's `.npz`: a zip archive of NumPy arrays.
 
-use super::matrix::{Arrays, check_values};
+use super::arrays::{Arrays, check_values};
 use super::npy::Array;
 use crate::error::{ensure, fail};
 use crate::format::{Csr, Entries, MAX_DIM, check_dims, check_entries, check_pointers, entry_rows};

@@ -1,7 +1,7 @@
 //! A matrix as three files of little-endian 32-bit numbers.
 
+use super::arrays::{Arrays, check_values};
 use super::files::{Draft, at};
-use super::matrix::{Arrays, check_values};
 use crate::error::{ensure, fail, filled};
 use crate::format::{Csr, Entries, check_dims, check_entries, check_pointers};
 use candle_core::Result;

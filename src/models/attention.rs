@@ -3,24 +3,6 @@
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::RmsNorm;
 
-/// The keys and values of the tokens that a decoder has seen. A new one is empty.
-#[derive(Debug, Default)]
-pub struct Cache {
-    pub(super) positions: usize,
-    pub(super) layers: Vec<LayerCache>,
-    /// It holds on to the layers whose memory the recording names.
-    #[cfg(feature = "cuda")]
-    pub(super) recorded:
-        Option<(super::replay::Replay, std::sync::Arc<[super::sublayer::Sublayer]>)>,
-}
-
-impl Cache {
-    /// How many positions it holds.
-    pub fn positions(&self) -> usize {
-        self.positions
-    }
-}
-
 /// Keys and values, `[batch, heads, capacity, size]`.
 #[derive(Debug, Default)]
 pub(super) struct LayerCache([Option<Tensor>; 2]);
@@ -143,7 +125,7 @@ impl Attention {
             let x = self
                 .norms
                 .as_ref()
-                .map_or(Ok(x.clone()), |norms| super::sublayer::rms_norm(&norms[which], &x))?;
+                .map_or(Ok(x.clone()), |norms| super::norms::rms_norm(&norms[which], &x))?;
             match &positions.rotation {
                 Some((cos, sin)) if x.track_op() => candle_nn::rotary_emb::rope_slow(&x, cos, sin),
                 Some((cos, sin)) => candle_nn::rotary_emb::rope(&x, cos, sin),

@@ -2,7 +2,8 @@
 
 use super::attention::{Attention, Positions};
 use super::config::{Config, Fields};
-use super::sublayer::{self, Layer, Mixer, Norm, Sublayer, layer_norm};
+use super::norms::layer_norm;
+use super::sublayer::{self, Layer, Mixer, Norm, Sublayer};
 use super::vocabulary::Table;
 use crate::error::ensure;
 use candle_core::{Result, Tensor};
@@ -127,12 +128,12 @@ pub(super) fn load_sublayer(vb: &VarBuilder, config: &Fields, index: usize) -> R
     };
     Ok(Sublayer {
         norm: Norm::After(load_norm(&block.pp(output), config)?),
-        readers: names
+        in_projections: names
             .iter()
             .map(|name| Layer::load(hidden, width, true, block.pp(name)))
             .collect::<Result<_>>()?,
         joined_widths: Vec::new(),
         mixer,
-        writer: Layer::load(width, hidden, true, block.pp(output).pp("dense"))?,
+        out_projection: Layer::load(width, hidden, true, block.pp(output).pp("dense"))?,
     })
 }

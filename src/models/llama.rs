@@ -1,9 +1,11 @@
 //! The decoder of Llama, Mistral, Qwen2 and Qwen3.
 
-use super::attention::{Attention, Cache, LayerCache, Positions};
+use super::attention::{Attention, LayerCache, Positions};
+use super::cache::Cache;
 use super::config::{Config, Family, Fields};
+use super::norms::rms_norm;
 use super::sampler::Sampler;
-use super::sublayer::{self, Layer, Mixer, Norm, Sublayer, rms_norm};
+use super::sublayer::{self, Layer, Mixer, Norm, Sublayer};
 use super::vocabulary::{Head, Table};
 use crate::error::ensure;
 use candle_core::{D, DType, Device, IndexOp, Result, Tensor};
@@ -37,7 +39,7 @@ impl Llama {
         let embedding = load_embedding(&vb, &config)?;
         let sublayers = (0..2 * config.num_hidden_layers).map(|index| {
             let sublayer = load_sublayer(&vb, &config, index)?;
-            if vb.device().is_cuda() { sublayer.with_joined_readers() } else { Ok(sublayer) }
+            if vb.device().is_cuda() { sublayer.with_fused_projections() } else { Ok(sublayer) }
         });
         Ok(Self {
             sublayers: sublayers.collect::<Result<_>>()?,
@@ -271,19 +273,19 @@ pub(super) fn load_sublayer(vb: &VarBuilder, config: &Fields, index: usize) -> R
     let norm = |size, vb| candle_nn::rms_norm(size, config.epsilon(), vb);
     if index % 2 == 1 {
         let (mlp, wide, bias) = (block.pp("mlp"), config.intermediate_size, config.mlp_bias);
-        let reader = |name| Layer::load(hidden, wide, bias, mlp.pp(name));
+        let projection = |name| Layer::load(hidden, wide, bias, mlp.pp(name));
         return Ok(Sublayer {
             norm: Norm::Before(norm(hidden, block.pp("post_attention_layernorm"))?),
-            readers: vec![reader("gate_proj")?, reader("up_proj")?],
+            in_projections: vec![projection("gate_proj")?, projection("up_proj")?],
             joined_widths: Vec::new(),
             mixer: Mixer::Activation(config.activation()),
-            writer: Layer::load(wide, hidden, bias, mlp.pp("down_proj"))?,
+            out_projection: Layer::load(wide, hidden, bias, mlp.pp("down_proj"))?,
         });
     }
     let (attention, head_size) = (block.pp("self_attn"), config.head_size());
     let (queries, keys) = (config.num_attention_heads * head_size, config.key_heads() * head_size);
     let bias = config.attention_bias || config.model_type == Family::Qwen2;
-    let reader = |name, outputs| Layer::load(hidden, outputs, bias, attention.pp(name));
+    let projection = |name, outputs| Layer::load(hidden, outputs, bias, attention.pp(name));
     let norms = match config.model_type {
         Family::Qwen3 => Some([
             norm(head_size, attention.pp("q_norm"))?,
@@ -293,10 +295,14 @@ pub(super) fn load_sublayer(vb: &VarBuilder, config: &Fields, index: usize) -> R
     };
     Ok(Sublayer {
         norm: Norm::Before(norm(hidden, block.pp("input_layernorm"))?),
-        readers: vec![reader("q_proj", queries)?, reader("k_proj", keys)?, reader("v_proj", keys)?],
+        in_projections: vec![
+            projection("q_proj", queries)?,
+            projection("k_proj", keys)?,
+            projection("v_proj", keys)?,
+        ],
         joined_widths: Vec::new(),
         mixer: Mixer::Attention(Attention { head_size, window: config.window(index / 2), norms }),
-        writer: Layer::load(
+        out_projection: Layer::load(
             queries,
             hidden,
             bias && config.model_type != Family::Qwen2,

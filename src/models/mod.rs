@@ -2,8 +2,11 @@
 
 mod attention;
 mod bert;
+mod cache;
 mod config;
+mod job;
 mod llama;
+mod norms;
 mod pruning;
 #[cfg(feature = "cuda")]
 mod replay;
@@ -12,8 +15,8 @@ mod streams;
 mod sublayer;
 mod vocabulary;
 
-pub use attention::Cache;
 pub use bert::Bert;
+pub use cache::Cache;
 pub use config::Config;
 pub use llama::Llama;
 pub use pruning::Pruner;

@@ -1,6 +1,7 @@
 //! Prunes a checkpoint's layers, with one sublayer in memory at a time.
 
 use super::config::Config;
+use super::job::Job;
 use super::streams::Streams;
 use super::{bert, llama};
 use crate::calibrate::{Method, output_error};
@@ -10,7 +11,6 @@ use crate::io::refuse_quantised;
 use crate::nn::in_layer;
 use crate::{Pattern, SparseMatrix};
 use candle_core::{DType, Device, Result, Tensor};
-use std::collections::BTreeMap;
 
 const HEAD: &str = "lm_head";
 /// A part of a name that marks an embedding or a head, in the models of transformers.
@@ -39,18 +39,6 @@ pub struct Pruner {
     method: Method,
     /// Each candidate, in order, with the tensor that it starts from and whether it is chosen.
     layers: Vec<(String, String, bool)>,
-}
-
-/// Takes each layer's name, its pruned weight and its error.
-pub(super) type Sink<'a> = &'a mut dyn FnMut(&str, SparseMatrix, f64) -> Result<()>;
-
-/// What the sublayers need to know of the job.
-pub(super) struct Job<'a> {
-    pub pattern: Pattern,
-    pub method: Method,
-    /// The chosen layers that are not yet pruned, with their dtypes.
-    pub pending: BTreeMap<String, DType>,
-    pub sink: Sink<'a>,
 }
 
 impl Pruner {

@@ -2,7 +2,7 @@
 
 use super::attention::Positions;
 use super::config::Config;
-use super::pruning::Job;
+use super::job::Job;
 use super::sublayer::{Layer, Sublayer};
 use super::{bert, llama};
 use crate::SparseLinear;
@@ -68,22 +68,27 @@ impl Streams {
     /// Prunes a dense sublayer's chosen layers, and moves the streams past it.
     pub fn prune_sublayer(&mut self, original: Sublayer, job: &mut Job) -> Result<()> {
         let mut sublayer = original.clone();
-        self.prune_readers(&mut sublayer.readers, |stream| original.input(stream), job)?;
+        self.prune_in_projections(
+            &mut sublayer.in_projections,
+            |stream| original.input(stream),
+            job,
+        )?;
         let mix = |sublayer: &Sublayer, stream: &Tensor| {
             sublayer.mix(&sublayer.read(&sublayer.input(stream)?)?, &self.positions, None)
         };
         let mixed =
             self.pruned.iter().map(|stream| mix(&sublayer, stream)).collect::<Result<Vec<_>>>()?;
-        let is_chosen = job.pending.contains_key(&sublayer.writer.name);
+        let is_chosen = job.pending.contains_key(&sublayer.out_projection.name);
         let (mut squares, mut cross) = (Sum::default(), Sum::default());
         for (piece, mixed) in mixed.iter().enumerate() {
             let mut x = rows(mixed)?;
             if let Some(dense) = &mut self.dense {
-                let sum = (original.writer.linear.forward(&mix(&original, &dense[piece])?)?
-                    + &dense[piece])?;
-                // The writer aims at the dense stream, so that it also mends what earlier layers lost.
+                let sum =
+                    (original.out_projection.linear.forward(&mix(&original, &dense[piece])?)?
+                        + &dense[piece])?;
+                // The output projection aims at the dense stream, so that it also mends what earlier layers lost.
                 let mut wanted = rows(&(&sum - &self.pruned[piece])?)?;
-                if let Some(bias) = original.writer.linear.bias() {
+                if let Some(bias) = original.out_projection.linear.bias() {
                     wanted = wanted.broadcast_sub(bias)?;
                 }
                 // The next norm divides an error by its token's size, and a few tokens are huge.
@@ -98,9 +103,10 @@ impl Streams {
                 squares.add(gram(&x)?)?;
             }
         }
-        prune_layers(vec![&mut sublayer.writer], squares, |_| Ok(cross.0.clone()), job)?;
+        prune_layers(vec![&mut sublayer.out_projection], squares, |_| Ok(cross.0.clone()), job)?;
         for (stream, mixed) in self.pruned.iter_mut().zip(&mixed) {
-            *stream = sublayer.finish((sublayer.writer.linear.forward(mixed)? + &*stream)?)?;
+            *stream =
+                sublayer.finish((sublayer.out_projection.linear.forward(mixed)? + &*stream)?)?;
         }
         Ok(())
     }
@@ -113,19 +119,19 @@ impl Streams {
         job: &mut Job,
     ) -> Result<()> {
         let head = Layer { name: name.into(), linear: Linear::new(weight, None) };
-        self.prune_readers(&mut [head], |stream| norm.forward(stream), job)
+        self.prune_in_projections(&mut [head], |stream| norm.forward(stream), job)
     }
 
     /// For layers that all take `input` of the stream.
-    fn prune_readers(
+    fn prune_in_projections(
         &self,
-        readers: &mut [Layer],
+        projections: &mut [Layer],
         input: impl Fn(&Tensor) -> Result<Tensor>,
         job: &mut Job,
     ) -> Result<()> {
         let chosen: Vec<_> =
-            readers.iter_mut().filter(|layer| job.pending.contains_key(&layer.name)).collect();
-        // Since the dense outputs are the dense inputs times a weight, one product serves all readers.
+            projections.iter_mut().filter(|layer| job.pending.contains_key(&layer.name)).collect();
+        // Since the dense outputs are the dense inputs times a weight, one product serves all projections.
         let (mut squares, mut overlap) = (Sum::default(), Sum::default());
         for (piece, stream) in self.pruned.iter().enumerate().filter(|_| !chosen.is_empty()) {
             let x = rows(&input(stream)?)?;

@@ -2,6 +2,7 @@
 //! one more layer writes it back. Decoders, encoders and calibration all go by this one shape.
 
 use super::attention::{Attention, LayerCache, Positions};
+use super::norms::{layer_norm, rms_norm};
 use crate::nn::{Linear, linear_b};
 use candle_core::{Module, Result, Tensor};
 use candle_nn::{Activation, LayerNorm, RmsNorm, VarBuilder};
@@ -24,20 +25,6 @@ pub(super) enum Norm {
     After(LayerNorm),
 }
 
-/// Candle's fused norms pass on no gradient.
-pub(super) fn rms_norm(norm: &RmsNorm, x: &Tensor) -> Result<Tensor> {
-    if x.track_op() || norm.weight().track_op() { norm.forward_diff(x) } else { norm.forward(x) }
-}
-
-pub(super) fn layer_norm(norm: &LayerNorm, x: &Tensor) -> Result<Tensor> {
-    match norm.bias() {
-        Some(bias) if x.track_op() || bias.track_op() => {
-            candle_nn::ops::layer_norm_slow(x, norm.weight(), bias, norm.eps() as f32)
-        }
-        _ => norm.forward(x),
-    }
-}
-
 #[derive(Debug, Clone)]
 pub(super) enum Mixer {
     Attention(Attention),
@@ -48,19 +35,20 @@ pub(super) enum Mixer {
 #[derive(Debug, Clone)]
 pub(super) struct Sublayer {
     pub norm: Norm,
-    pub readers: Vec<Layer>,
-    /// If one layer stands for all readers, how many outputs each has.
+    pub in_projections: Vec<Layer>,
+    /// If one layer stands for all projections, how many outputs each has.
     pub joined_widths: Vec<usize>,
     pub mixer: Mixer,
-    pub writer: Layer,
+    pub out_projection: Layer,
 }
 
 impl Sublayer {
-    /// Has the readers run as one launch, where they are of one kind.
-    pub fn with_joined_readers(mut self) -> Result<Self> {
-        let readers: Vec<_> = self.readers.iter().map(|reader| &reader.linear).collect();
-        if let Some((linear, widths)) = Linear::stacked(&readers)? {
-            self.readers = vec![Layer { name: self.readers[0].name.clone(), linear }];
+    /// Has the projections run as one launch, where they are of one kind.
+    pub fn with_fused_projections(mut self) -> Result<Self> {
+        let projections: Vec<_> =
+            self.in_projections.iter().map(|projection| &projection.linear).collect();
+        if let Some((linear, widths)) = Linear::stacked(&projections)? {
+            self.in_projections = vec![Layer { name: self.in_projections[0].name.clone(), linear }];
             self.joined_widths = widths;
         }
         Ok(self)
@@ -73,10 +61,10 @@ impl Sublayer {
         cache: Option<&mut LayerCache>,
     ) -> Result<Tensor> {
         let mixed = self.mix(&self.read(&self.input(stream)?)?, positions, cache)?;
-        self.finish((self.writer.linear.forward(&mixed)? + stream)?)
+        self.finish((self.out_projection.linear.forward(&mixed)? + stream)?)
     }
 
-    /// What the readers take.
+    /// What the projections take.
     pub fn input(&self, stream: &Tensor) -> Result<Tensor> {
         if let Norm::Before(norm) = &self.norm {
             rms_norm(norm, stream)
@@ -87,9 +75,13 @@ impl Sublayer {
 
     pub fn read(&self, input: &Tensor) -> Result<Vec<Tensor>> {
         if self.joined_widths.is_empty() {
-            return self.readers.iter().map(|reader| reader.linear.forward(input)).collect();
+            return self
+                .in_projections
+                .iter()
+                .map(|projection| projection.linear.forward(input))
+                .collect();
         }
-        let (all, mut end) = (self.readers[0].linear.forward(input)?, 0);
+        let (all, mut end) = (self.in_projections[0].linear.forward(input)?, 0);
         let part = |&width: &usize| {
             end += width;
             all.narrow(candle_core::D::Minus1, end - width, width)
@@ -97,7 +89,7 @@ impl Sublayer {
         self.joined_widths.iter().map(part).collect()
     }
 
-    /// What the writer takes.
+    /// What the output projection takes.
     pub fn mix(
         &self,
         read: &[Tensor],
@@ -108,17 +100,17 @@ impl Sublayer {
             (Mixer::Attention(attention), [q, k, v]) => attention.mix([q, k, v], positions, cache),
             (Mixer::Activation(activation), [gate, up]) => activation.forward(gate)? * up,
             (Mixer::Activation(activation), [only]) => activation.forward(only),
-            _ => unreachable!("each mixer is built with its readers"),
+            _ => unreachable!("each mixer is built with its projections"),
         }
     }
 
-    /// The next stream, from the sum of this one and the writer's output.
+    /// The next stream, from the sum of this one and the output projection's output.
     pub fn finish(&self, sum: Tensor) -> Result<Tensor> {
         if let Norm::After(norm) = &self.norm { layer_norm(norm, &sum) } else { Ok(sum) }
     }
 
     pub fn layers(&self) -> impl Iterator<Item = &Layer> {
-        self.readers.iter().chain([&self.writer])
+        self.in_projections.iter().chain([&self.out_projection])
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::sparse_linear::checked_bias;
 use crate::cpu::Rule;
-use crate::element::Precision;
+use crate::element::Float;
 use crate::error::ensure;
 use crate::format::check_selection;
 use crate::ops::product::{EmptyProduct, add_bias};
@@ -15,7 +15,7 @@ use candle_nn::Linear;
 /// `y = x Wᵀ + b` over only the large entries of each token of `x`, so that a decode step reads
 /// only their part of a dense weight. For many tokens it multiplies the masked input densely.
 ///
-/// It holds a constant copy of the weight, turned to `[inputs, outputs]`. Gradients reach the kept
+/// It holds a constant copy of the weight, transposed to `[inputs, outputs]`. Gradients reach the kept
 /// inputs, and the bias if it is a variable.
 ///
 /// # Shapes
@@ -89,7 +89,7 @@ impl SparseInputLinear {
             "weights of shape {:?}: expected [outputs, inputs]",
             weight.dims()
         );
-        Precision::try_from(weight.dtype())?;
+        Float::try_from(weight.dtype())?;
         let bias = checked_bias(linear.bias(), weight.dim(0)?, weight.dtype(), weight.device())?;
         Ok(Self { weight: contiguous(&weight.detach().t()?)?, bias, rule, share })
     }

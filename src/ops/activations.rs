@@ -5,7 +5,7 @@ use super::selection::{self, Scatter};
 use super::storage::{check_operand, contiguous};
 use super::structure::Structure;
 use crate::cpu::Rule;
-use crate::element::Precision;
+use crate::element::Float;
 use crate::error::ensure;
 use crate::format::{Encoded, check_selection, decode_indices};
 use crate::pattern::kept_by_ratio;
@@ -62,7 +62,7 @@ impl SparseActivations {
     }
 
     fn select(x: &Tensor, rule: Rule, k: usize) -> Result<Self> {
-        Precision::try_from(x.dtype())?;
+        Float::try_from(x.dtype())?;
         check_selection(x.dims(), k)?;
         let (x, dims) = (contiguous(x)?, x.dims().to_vec());
         let shape = with_last(&dims, k);
@@ -131,7 +131,7 @@ impl SparseActivations {
             "a matrix of shape {:?}: expected [{width}, outputs]",
             matrix.dims()
         );
-        Precision::try_from(matrix.dtype())?;
+        Float::try_from(matrix.dtype())?;
         check_operand("activations", &self.values, matrix.dtype(), matrix.device())?;
         let shape = super::storage::output_shape(&self.values, (matrix.dim(1)?, k))?;
         if self.values.elem_count() == 0 || shape.elem_count() == 0 {
@@ -152,10 +152,10 @@ impl SparseActivations {
 
     /// The versioned, little-endian form that `docs/formats.md` describes.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let (precision, k) = (self.values.dtype().try_into()?, self.values.dim(D::Minus1)?);
+        let (float, k) = (self.values.dtype().try_into()?, self.values.dim(D::Minus1)?);
         let (indices, values) =
             (super::storage::bytes_in(&self.indices)?, super::storage::bytes_in(&self.values)?);
-        Ok(Encoded { dims: self.dims.clone(), k, precision, indices: &indices, values: &values }
+        Ok(Encoded { dims: self.dims.clone(), k, float, indices: &indices, values: &values }
             .to_bytes())
     }
 
@@ -164,11 +164,11 @@ impl SparseActivations {
     /// # Errors
     /// If the buffer is cut, padded or inconsistent, or of a newer version.
     pub fn from_bytes(bytes: &[u8], device: &Device) -> Result<Self> {
-        let Encoded { dims, k, precision, indices, values } = Encoded::parse(bytes)?;
+        let Encoded { dims, k, float, indices, values } = Encoded::parse(bytes)?;
         let shape = with_last(&dims, k);
         let values = match values {
-            [] => Tensor::zeros(shape, precision.into(), device)?,
-            _ => Tensor::from_raw_buffer(values, precision.into(), shape.dims(), device)?,
+            [] => Tensor::zeros(shape, float.into(), device)?,
+            _ => Tensor::from_raw_buffer(values, float.into(), shape.dims(), device)?,
         };
         Ok(Self { values, indices: Tensor::from_slice(indices, indices.len(), device)?, dims })
     }

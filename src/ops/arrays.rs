@@ -67,7 +67,7 @@ impl SparseMatrix {
         arrange: impl FnOnce(Entries) -> crate::error::Result<Csr>,
     ) -> Result<Self> {
         ensure!(values.rank() == 1, "values of shape {:?}: expected [entries]", values.dims());
-        crate::element::Precision::try_from(values.dtype())?;
+        crate::element::Float::try_from(values.dtype())?;
         let rows = with_floats(values, |values| Ok(arrange(Entries { dims, values })?))?;
         Self::from_host(Host::Csr(rows), values.dtype(), values.device())
     }

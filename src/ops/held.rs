@@ -1,7 +1,7 @@
 //! The one copy of a matrix's values, in the packed layout of its device.
 
 use super::storage::{upload, with_floats};
-use crate::element::Precision;
+use crate::element::Float;
 use crate::format::{Bitmask, Host};
 use candle_core::{DType, Device, Result, Tensor};
 
@@ -14,15 +14,15 @@ pub enum Held {
 }
 
 impl Held {
-    /// `precision` holds the values exactly.
-    pub fn from_host(host: Host, precision: Precision, device: &Device) -> Result<Self> {
+    /// `float` holds the values exactly.
+    pub fn from_host(host: Host, float: Float, device: &Device) -> Result<Self> {
         Ok(match device {
             Device::Cpu => Self::Cpu(crate::cpu::Matrix::new(host)),
             #[cfg(feature = "cuda")]
             Device::Cuda(device) => {
-                Self::Cuda(crate::cuda::Matrix::upload(device, host, precision)?.into())
+                Self::Cuda(crate::cuda::Matrix::upload(device, host, float)?.into())
             }
-            _ => Self::Plain(dense_from(host, precision.into(), device)?),
+            _ => Self::Plain(dense_from(host, float.into(), device)?),
         })
     }
 

@@ -43,7 +43,7 @@ pub fn mask(scores: &Tensor, ranking: Ranking, pattern: &Pattern) -> Result<Tens
 /// Refuses all but a matrix of finite f32, f16 or bf16 numbers, which an error calls `what`.
 pub fn check_matrix(what: &str, matrix: &Tensor) -> Result<()> {
     ensure!(matrix.rank() == 2, "{what} of shape {:?}: expected [outputs, inputs]", matrix.dims());
-    if let Err(error) = crate::element::Precision::try_from(matrix.dtype()) {
+    if let Err(error) = crate::element::Float::try_from(matrix.dtype()) {
         crate::error::fail!("{what} of {error}");
     }
     let (rows, cols) = matrix.dims2()?;

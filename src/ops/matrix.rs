@@ -3,7 +3,7 @@
 use super::held::Held;
 use super::mask::{check_matrix, mask};
 use super::storage::{check_device, place};
-use crate::element::Precision;
+use crate::element::Float;
 use crate::error::ensure;
 use crate::format::{Bitmask, Csr, Host, check_dense_dims};
 use crate::pattern::Pattern;
@@ -33,7 +33,7 @@ struct Inner {
     held: Held,
     dims: (usize, usize),
     nnz: usize,
-    precision: Precision,
+    float: Float,
     device: Device,
     /// Built by the first backward pass.
     transpose: OnceLock<SparseMatrix>,
@@ -66,7 +66,7 @@ impl SparseMatrix {
         let (got, expected) = (scores.dims(), weight.dims());
         ensure!(got == expected, "scores of shape {got:?}: expected {expected:?}, as the weights");
         check_device("scores", scores, weight.device())?;
-        let is_float = Precision::try_from(scores.dtype()).is_ok();
+        let is_float = Float::try_from(scores.dtype()).is_ok();
         let scores = if is_float { scores.clone() } else { scores.to_dtype(DType::F32)? };
         check_matrix("scores", &scores)?;
         Self::masked(weight, Some(&mask(&scores, Ranking::Signed, pattern)?))
@@ -109,21 +109,15 @@ impl SparseMatrix {
 
     /// Rounds the values to `dtype`.
     pub(crate) fn from_host(host: Host, dtype: DType, device: &Device) -> Result<Self> {
-        let precision = dtype.try_into()?;
-        let host = host.rounded(precision)?;
+        let float = dtype.try_into()?;
+        let host = host.rounded(float)?;
         let (dims, nnz) = (host.dims(), host.values().len());
-        Ok(Self::new(Held::from_host(host, precision, device)?, dims, nnz, precision, device))
+        Ok(Self::new(Held::from_host(host, float, device)?, dims, nnz, float, device))
     }
 
-    fn new(
-        held: Held,
-        dims: (usize, usize),
-        nnz: usize,
-        precision: Precision,
-        device: &Device,
-    ) -> Self {
+    fn new(held: Held, dims: (usize, usize), nnz: usize, float: Float, device: &Device) -> Self {
         let (device, transpose) = (device.clone(), OnceLock::new());
-        Self(Arc::new(Inner { held, dims, nnz, precision, device, transpose }))
+        Self(Arc::new(Inner { held, dims, nnz, float, device, transpose }))
     }
 
     /// Rows and columns: outputs and inputs, for a layer's weight.
@@ -138,7 +132,7 @@ impl SparseMatrix {
 
     /// The type of its values.
     pub fn dtype(&self) -> DType {
-        self.0.precision.into()
+        self.0.float.into()
     }
 
     /// Where it is held.
@@ -231,7 +225,7 @@ impl SparseMatrix {
 
 impl std::fmt::Debug for SparseMatrix {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let ((rows, cols), nnz, dtype) = (self.dims(), self.nnz(), self.0.precision.name());
+        let ((rows, cols), nnz, dtype) = (self.dims(), self.nnz(), self.0.float.name());
         write!(
             f,
             "SparseMatrix[{rows}, {cols}; {nnz} non-zeros, {dtype}, {}]",

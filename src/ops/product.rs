@@ -8,14 +8,14 @@ use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, CustomOp1, D, Layout, Result, Shape, Tensor};
 
 /// One kernel call, on a contiguous input that lies the way the matrix's kernel takes it.
-struct Product {
+struct SparseMatmul {
     matrix: SparseMatrix,
     /// A constant.
     bias: Option<Tensor>,
     shape: Shape,
 }
 
-impl CustomOp1 for Product {
+impl CustomOp1 for SparseMatmul {
     fn name(&self) -> &'static str {
         "sparse-matmul"
     }
@@ -151,6 +151,6 @@ impl SparseMatrix {
     }
 
     fn apply(&self, x: &Tensor, bias: Option<&Tensor>, shape: Shape) -> Result<Tensor> {
-        x.contiguous()?.apply_op1(Product { matrix: self.clone(), bias: bias.cloned(), shape })
+        x.contiguous()?.apply_op1(SparseMatmul { matrix: self.clone(), bias: bias.cloned(), shape })
     }
 }

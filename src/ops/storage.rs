@@ -1,6 +1,6 @@
 //! Between Candle's tensors and the slices and addresses that kernels take.
 
-use crate::element::Precision;
+use crate::element::Float;
 use crate::error::{ensure, fail};
 use candle_core::{CpuStorage, DType, Device, Layout, Result, Shape, Storage, Tensor, WithDType};
 use half::slice::HalfFloatSliceExt;
@@ -27,11 +27,11 @@ pub fn span(layout: &Layout) -> Result<std::ops::Range<usize>> {
 }
 
 /// Rounds once, to the nearest.
-pub fn stored_as(values: Vec<f32>, precision: Precision) -> CpuStorage {
-    match precision {
-        Precision::F32 => CpuStorage::F32(values),
-        Precision::F16 => CpuStorage::F16(Vec::from_f32_slice(&values)),
-        Precision::BF16 => CpuStorage::BF16(Vec::from_f32_slice(&values)),
+pub fn stored_as(values: Vec<f32>, float: Float) -> CpuStorage {
+    match float {
+        Float::F32 => CpuStorage::F32(values),
+        Float::F16 => CpuStorage::F16(Vec::from_f32_slice(&values)),
+        Float::BF16 => CpuStorage::BF16(Vec::from_f32_slice(&values)),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Seeded random matrices that follow a pattern.
 
 use super::mask::{Ranking, mask};
-use crate::element::Precision;
+use crate::element::Float;
 use crate::error::{Result, ensure, filled};
 use crate::pattern::Pattern;
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -9,17 +9,17 @@ use rayon::prelude::*;
 use std::ops::Range;
 
 /// A dense row-major matrix with exactly the pattern's zeros. The rest is drawn evenly from the
-/// non-zero numbers of `values` that the precision can hold.
+/// non-zero numbers of `values` that the type can hold.
 pub fn random_weights(
     (rows, cols): (usize, usize),
     pattern: &Pattern,
     values: Range<f64>,
-    precision: Precision,
+    float: Float,
     seed: u64,
 ) -> Result<Vec<f32>> {
     let Range { start, end } = values;
-    let fits = |bound: f64| precision.round(bound as f32).is_finite();
-    let name = precision.name();
+    let fits = |bound: f64| float.round(bound as f32).is_finite();
+    let name = float.name();
     ensure!(
         start < end && fits(start) && fits(end),
         "values {start}..{end}: expected a rising range that {name} can hold"
@@ -42,7 +42,7 @@ pub fn random_weights(
             if kept == 1 {
                 let draws = (0..100).map(|_| start + (end - start) * generator.random::<f64>());
                 let usable = |value: &f32| *value != 0.0 && values.contains(&f64::from(*value));
-                let drawn = draws.map(|value| precision.round(value as f32)).find(usable);
+                let drawn = draws.map(|value| float.round(value as f32)).find(usable);
                 ensure!(drawn.is_some(), "values {start}..{end}: expected non-zero {name} numbers");
                 *weight = drawn.unwrap_or_default();
             }

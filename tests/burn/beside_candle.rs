@@ -9,8 +9,8 @@ use candle_sparse::burn::SparseLinear;
 fn both_frameworks_give_the_same_mask() -> Result {
     let mut linear = dense(70, 45, 1, &Device::flex());
     linear.weight = linear.weight.map(|weight| (weight * 8.0).round());
-    let turned = values(linear.weight.val().transpose());
-    let weight = candle_core::Tensor::from_vec(turned, (45, 70), &candle_core::Device::Cpu)?;
+    let transposed = values(linear.weight.val().transpose());
+    let weight = candle_core::Tensor::from_vec(transposed, (45, 70), &candle_core::Device::Cpu)?;
     for pattern in PATTERNS {
         let ours = SparseLinear::prune(&linear, &pattern.parse()?)?.to_linear()?.weight.val();
         let theirs = SparseMatrix::prune(&weight, &pattern.parse()?)?.to_dense()?;

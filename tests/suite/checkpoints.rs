@@ -168,7 +168,7 @@ fn a_writer_touches_nothing_but_its_own_output() -> Result<()> {
 }
 
 #[test]
-fn magnitude_takes_any_architecture_but_a_turned_one() -> Result<()> {
+fn magnitude_takes_any_architecture_but_a_transposed_one() -> Result<()> {
     let (folder, pattern) = (tempfile::tempdir()?, "2:4".parse()?);
     let open = |names: &[&str]| {
         let matrix = random(&mut seeded(1), &[8, 24], 1.0, DType::F16, &Device::Cpu)?;

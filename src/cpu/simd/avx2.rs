@@ -4,7 +4,7 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 use super::{LANES, Lanes};
-use crate::element::{Element, Precision};
+use crate::element::{Element, Float};
 use std::arch::x86_64::*;
 
 pub fn detected() -> bool {
@@ -43,10 +43,10 @@ static SOURCES: Sources = {
 
 #[inline(always)]
 unsafe fn load_eight<T: Element>(from: *const T) -> __m256 {
-    match T::PRECISION {
-        Precision::F32 => _mm256_loadu_ps(from.cast()),
-        Precision::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
-        Precision::BF16 => {
+    match T::FLOAT {
+        Float::F32 => _mm256_loadu_ps(from.cast()),
+        Float::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
+        Float::BF16 => {
             let wide = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(wide))
         }
@@ -90,10 +90,10 @@ impl Lanes for Avx2 {
     #[inline(always)]
     unsafe fn splat_from<T: Element>(from: *const T) -> Self {
         Self(
-            [match T::PRECISION {
-                Precision::F32 => _mm256_set1_ps(*from.cast()),
-                Precision::F16 => _mm256_cvtph_ps(_mm_set1_epi16(*from.cast())),
-                Precision::BF16 => {
+            [match T::FLOAT {
+                Float::F32 => _mm256_set1_ps(*from.cast()),
+                Float::F16 => _mm256_cvtph_ps(_mm_set1_epi16(*from.cast())),
+                Float::BF16 => {
                     _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_set1_epi16(*from.cast())))
                 }
             }; 2],

@@ -4,7 +4,7 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 use super::{LANES, Lanes};
-use crate::element::{Element, Precision};
+use crate::element::{Element, Float};
 use std::arch::x86_64::*;
 
 pub fn detected() -> bool {
@@ -50,10 +50,10 @@ impl Lanes for Avx512 {
 
     #[inline(always)]
     unsafe fn splat_from<T: Element>(from: *const T) -> Self {
-        Self(match T::PRECISION {
-            Precision::F32 => _mm512_set1_ps(*from.cast()),
-            Precision::F16 => _mm512_cvtph_ps(_mm256_set1_epi16(*from.cast())),
-            Precision::BF16 => {
+        Self(match T::FLOAT {
+            Float::F32 => _mm512_set1_ps(*from.cast()),
+            Float::F16 => _mm512_cvtph_ps(_mm256_set1_epi16(*from.cast())),
+            Float::BF16 => {
                 _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_set1_epi16(*from.cast())))
             }
         })
@@ -61,10 +61,10 @@ impl Lanes for Avx512 {
 
     #[inline(always)]
     unsafe fn load<T: Element>(from: *const T) -> Self {
-        Self(match T::PRECISION {
-            Precision::F32 => _mm512_loadu_ps(from.cast()),
-            Precision::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
-            Precision::BF16 => {
+        Self(match T::FLOAT {
+            Float::F32 => _mm512_loadu_ps(from.cast()),
+            Float::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
+            Float::BF16 => {
                 let wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
                 _mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide))
             }

@@ -4,7 +4,7 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 use super::{LANES, Lanes};
-use crate::element::{Element, Precision};
+use crate::element::{Element, Float};
 use std::arch::aarch64::*;
 use std::array::from_fn;
 
@@ -36,10 +36,10 @@ static SOURCES: [[u8; 16]; 16] = {
 
 #[inline(always)]
 unsafe fn load_four<T: Element>(from: *const T) -> float32x4_t {
-    match T::PRECISION {
-        Precision::F32 => vld1q_f32(from.cast()),
-        Precision::F16 => vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from.cast()))),
-        Precision::BF16 => vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from.cast()))),
+    match T::FLOAT {
+        Float::F32 => vld1q_f32(from.cast()),
+        Float::F16 => vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from.cast()))),
+        Float::BF16 => vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from.cast()))),
     }
 }
 

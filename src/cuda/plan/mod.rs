@@ -6,7 +6,7 @@ mod warpgroups;
 mod warps;
 
 use super::dense::Operands;
-use super::gpu::{Argument, Chip, Gpu, Grid};
+use super::gpu::{Argument, Chip, Gpu, Grid, shared_layout};
 use super::memory::ROWS;
 use super::tiles::{Format, Tiles};
 use candle_core::Result;
@@ -105,7 +105,7 @@ pub(super) fn width_for(widths: &[usize], tokens: usize) -> usize {
 }
 
 fn kernel_name(family: &str, tiles: &Tiles, tokens: usize) -> String {
-    format!("{family}_{:?}_{}_{tokens}", tiles.format, tiles.precision.name())
+    format!("{family}_{:?}_{}_{tokens}", tiles.format, tiles.float.name())
 }
 
 /// As in `kernels/jobs.cuh`.
@@ -118,6 +118,8 @@ struct Jobs {
     columns: u32,
     split: u32,
 }
+
+shared_layout!(Jobs, 20, strips: 0, height: 4, rows: 8, columns: 12, split: 16);
 
 impl Jobs {
     /// Each has `strips` strips and at most `width` tokens.

@@ -3,7 +3,7 @@
 use super::{Jobs, RING_ALIGNMENT, kernel_name, ring_budget, walk_bytes, width_for};
 use crate::cuda::boxes;
 use crate::cuda::dense::Operands;
-use crate::cuda::gpu::{Argument, Chip, Gpu, Grid, Source, source};
+use crate::cuda::gpu::{Chip, Gpu, Grid, Source, shared_layout, source};
 use crate::cuda::tiles::{Format, Tiles};
 use candle_core::Result;
 
@@ -28,7 +28,7 @@ struct Schedule {
     depth: u32,
     block_columns: u64,
 }
-impl Argument for Schedule {}
+shared_layout!(Schedule, 40, jobs: 0, slices: 20, stages: 24, depth: 28, block_columns: 32);
 
 impl Panels {
     /// Of all slices together.

@@ -3,7 +3,7 @@
 use super::{Jobs, RING_ALIGNMENT, kernel_name, ring_budget, scratch_bytes};
 use crate::cuda::boxes;
 use crate::cuda::dense::Operands;
-use crate::cuda::gpu::{Argument, Chip, Gpu, Grid, Source, source};
+use crate::cuda::gpu::{Chip, Gpu, Grid, Source, shared_layout, source};
 use crate::cuda::tiles::{BAND, Format, Tiles};
 use candle_core::Result;
 
@@ -27,7 +27,7 @@ struct Schedule {
     depth: u32,
     stages: u32,
 }
-impl Argument for Schedule {}
+shared_layout!(Schedule, 40, jobs: 0, lists: 24, depth: 32, stages: 36);
 
 impl Warpgroups {
     pub(in crate::cuda) const TOKENS: [usize; 6] = [16, 32, 64, 128, 192, 256];
