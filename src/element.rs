@@ -1,6 +1,7 @@
 //! The number types that weights are held in.
 
 use half::{bf16, f16};
+use rayon::prelude::*;
 
 /// The type of a layer: that of its inputs, its results and its exact weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,6 +26,23 @@ impl Float {
 
     pub fn round(self, value: f32) -> f32 {
         with_element!(self, T => T::narrow(value).widen())
+    }
+
+    /// The smallest type that holds all of `values` exactly.
+    pub fn narrowest(values: &[f32]) -> Self {
+        [Self::BF16, Self::F16].into_iter().find(|float| float.holds(values)).unwrap_or(Self::F32)
+    }
+
+    pub fn holds(self, values: &[f32]) -> bool {
+        let exact = |&value: &f32| self.round(value).to_bits() == value.to_bits();
+        self == Self::F32 || values.par_chunks(1 << 16).all(|chunk| chunk.iter().all(exact))
+    }
+
+    /// The values rounded to this type, as bytes.
+    pub fn to_bytes(self, values: &[f32]) -> Vec<u8> {
+        with_element!(self, T => {
+            bytemuck::pod_collect_to_vec(&values.iter().map(|&v| T::narrow(v)).collect::<Vec<_>>())
+        })
     }
 }
 

@@ -29,6 +29,11 @@ pub(crate) fn at<E: std::fmt::Display>(path: &std::path::Path) -> impl Fn(E) -> 
     move |error| Error::new(format!("{path:?}: {error}"))
 }
 
+/// Puts a layer's name before an error.
+pub(crate) fn in_layer<E: std::fmt::Display + From<Error>>(name: &str) -> impl Fn(E) -> E {
+    move |error| Error::new(format!("layer {name:?}: {error}")).into()
+}
+
 /// Returns a formatted error, of whichever type the function has.
 macro_rules! fail {
     ($($message:tt)+) => {

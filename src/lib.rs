@@ -16,6 +16,7 @@
 mod element;
 mod error;
 mod pattern;
+mod precision;
 
 mod cpu;
 mod format;
@@ -41,6 +42,7 @@ pub mod tuning;
 
 pub use error::Error;
 pub use pattern::Pattern;
+pub use precision::Precision;
 pub use prune::{BlockStats, CubicSchedule};
 #[cfg(feature = "candle")]
 pub use {

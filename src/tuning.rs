@@ -1,4 +1,5 @@
-//! For this crate's own tests and benchmarks: ways to force a kernel, and to time one.
+//! For this crate's own command, tests and benchmarks: ways to force a kernel and to time one, and
+//! which files make a model.
 //!
 //! Nothing here is part of the API, and any release may change it.
 
@@ -8,6 +9,14 @@ use std::time::{Duration, Instant};
 pub use crate::cpu::InstructionSet;
 #[cfg(feature = "cuda")]
 pub use crate::cuda::{Plan, with_portable_kernels};
+
+pub use crate::format::checkpoint::{WEIGHT_FILES, shards_in};
+pub use crate::io::companions::is_companion;
+
+/// Whether a model would run these layers as one.
+pub fn can_stack(layers: &[&crate::nn::Linear]) -> Result<bool> {
+    Ok(crate::nn::Linear::stacked(layers)?.is_some())
+}
 
 /// Every way in which the GPU could multiply this matrix by this many tokens.
 #[cfg(feature = "cuda")]

@@ -18,7 +18,7 @@ use candle_sparse::{Pattern, tuning::InstructionSet};
 use clap::{Parser, ValueEnum};
 use std::path::PathBuf;
 
-#[path = "../../src/bin/candle-sparse/source.rs"]
+#[path = "../../src/bin/candle-sparse/source/mod.rs"]
 #[allow(dead_code, reason = "the benchmark uses a part")]
 mod source;
 

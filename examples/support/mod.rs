@@ -1,7 +1,7 @@
 //! What the examples on real models share.
 #![allow(dead_code, reason = "each example uses a part")]
 
-#[path = "../../src/bin/candle-sparse/source.rs"]
+#[path = "../../src/bin/candle-sparse/source/mod.rs"]
 pub mod source;
 
 use anyhow::Result;
@@ -39,7 +39,7 @@ impl ModelOptions {
         let (checkpoint, tokenizer) = (Checkpoint::open(&folder)?, source::tokenizer(&folder)?);
         Ok(Source {
             vb: checkpoint.var_builder(source::fastest_dtype(&device), &device),
-            config: Config::from_json(&checkpoint.config()?)?,
+            config: Config::from_checkpoint(&checkpoint)?,
             story: source::encode(&tokenizer, STORY, false)?,
             tokenizer,
             device,

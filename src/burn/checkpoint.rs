@@ -2,13 +2,10 @@
 
 use super::SparseLinear;
 use super::weight::Weight;
-use crate::element::{Element, with_element};
-use crate::error::{Error, Result, ensure, fail};
-use crate::format::{StoredBits, TensorFiles};
+use crate::error::{Result, ensure, fail, in_layer};
+use crate::format::checkpoint::{Form, TensorFiles, levels::Threshold};
 use burn::module::Param;
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use bytemuck::pod_collect_to_vec;
-use safetensors::Dtype;
 use std::path::Path;
 
 impl SparseLinear {
@@ -18,26 +15,29 @@ impl SparseLinear {
     /// # Errors
     /// If the checkpoint is damaged or of a newer version, or does not hold that layer compressed.
     pub fn from_checkpoint(path: impl AsRef<Path>, name: &str, device: &Device) -> Result<Self> {
-        let files = TensorFiles::open(path.as_ref())?;
-        load(&files, name, device).map_err(|error| Error::new(format!("layer {name:?}: {error}")))
+        let files = TensorFiles::open(path.as_ref(), None)?;
+        load(&files, name, device).map_err(in_layer(name))
     }
 }
 
 fn load(files: &TensorFiles, name: &str, device: &Device) -> Result<SparseLinear> {
-    let (part, dtype) =
-        (|part| format!("{name}.{part}"), DType::from(device.settings().float_dtype));
-    let dims = match integers::<i64>(files, &part("shape"), Dtype::I64)?[..] {
-        [rows @ (1..), cols @ (1..)] => (rows as usize, cols as usize),
-        _ => fail!("a stored shape that is not two positive sizes"),
+    let dtype = DType::from(device.settings().float_dtype);
+    let form = Form::required(files, &format!("{name}.weight"))?;
+    ensure!(
+        !form.is_plain(),
+        "a dense weight: expected a compressed one, with its \"{name}.shape\""
+    );
+    ensure!(
+        Threshold::read(files, &format!("{name}."))?.is_none(),
+        "it skips inputs: expected a layer that takes them all"
+    );
+    let weight = form.read(files)?;
+    let [rows, cols] = weight.shape[..] else {
+        fail!("a weight of shape {:?}: expected a matrix", weight.shape)
     };
-    let values = numbers(files, &part("compressed"))?;
-    let bits = StoredBits::new(dims, integers(files, &part("bitmask"), Dtype::U8)?, values.len())?;
-    if files.has(&part("row_offsets")) {
-        bits.check_row_offsets(&integers(files, &part("row_offsets"), Dtype::I64)?)?;
-    }
-    let matrix = bits.with_values(values).rounded(super::host::float(dtype)?)?;
-    matrix.check_finite()?;
-    let bias = files.has(&part("bias")).then(|| numbers(files, &part("bias"))).transpose()?;
+    let (dims, matrix) = ((rows, cols), weight.into_host()?.0.rounded(super::host::float(dtype)?)?);
+    let bias = Form::of(files, &format!("{name}.bias"))?;
+    let bias = bias.map(|form| form.read(files)?.into_raw()?.floats()).transpose()?;
     if let Some(got) = bias.as_ref().map(Vec::len) {
         ensure!(got == dims.0, "a bias of {got} values: expected {}", dims.0);
     }
@@ -49,24 +49,4 @@ fn load(files: &TensorFiles, name: &str, device: &Device) -> Result<SparseLinear
         weight: Weight::new(matrix, capacity, dtype, device)?,
         bias: bias.map(upload),
     })
-}
-
-fn integers<T: bytemuck::Pod>(files: &TensorFiles, name: &str, dtype: Dtype) -> Result<Vec<T>> {
-    let view = files.view(name)?;
-    ensure!(view.dtype() == dtype, "{name:?} is {:?}: expected {dtype:?}", view.dtype());
-    Ok(pod_collect_to_vec(view.data()))
-}
-
-fn numbers(files: &TensorFiles, name: &str) -> Result<Vec<f32>> {
-    use crate::element::Float::{BF16, F16, F32};
-    let view = files.view(name)?;
-    let float = match view.dtype() {
-        Dtype::F32 => F32,
-        Dtype::F16 => F16,
-        Dtype::BF16 => BF16,
-        other => fail!("{name:?} is {other:?}: expected F32, F16 or BF16"),
-    };
-    Ok(
-        with_element!(float, T => pod_collect_to_vec::<u8, T>(view.data()).into_iter().map(T::widen).collect()),
-    )
 }

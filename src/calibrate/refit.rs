@@ -23,6 +23,8 @@ struct Fit {
     /// The dual variable over rho.
     dual: Tensor,
     keep: Tensor,
+    /// One for the weights that were not removed before, and zero for the others.
+    alive: Tensor,
 }
 
 /// `gram` has been multiplied by `unit`, and the problems' cross terms have not.
@@ -44,7 +46,13 @@ pub fn prune(
             (cross + (&sparse * RIDGE)?)?,
             Tensor::ones(sparse.shape(), DType::U8, sparse.device())?,
         );
-        Ok(Fit { wanted, dual: sparse.zeros_like()?, sparse, keep })
+        Ok(Fit {
+            wanted,
+            dual: sparse.zeros_like()?,
+            sparse,
+            keep,
+            alive: problem.weight.ne(0f32)?.to_dtype(DType::F32)?,
+        })
     };
     let mut fits = problems.iter().map(start).collect::<Result<Vec<_>>>()?;
     let growth = (RHO.end / RHO.start).powf(1.0 / (STAGES - 1) as f64);
@@ -64,15 +72,16 @@ impl Fit {
     fn step(&mut self, inverse: &Tensor, rho: f64, pattern: &Pattern) -> Result<()> {
         let right_side = (&self.wanted + ((&self.sparse - &self.dual)? * rho)?)?;
         let dense = (product(&right_side, inverse)? + &self.dual)?;
-        self.keep = mask(&dense, Ranking::Magnitude, pattern)?;
-        self.sparse = kept(&dense, &self.keep)?;
+        let allowed = (&dense * &self.alive)?;
+        self.keep = mask(&allowed, Ranking::Magnitude, pattern)?;
+        self.sparse = kept(&allowed, &self.keep)?;
         self.dual = (dense - &self.sparse)?;
         Ok(())
     }
 
     /// Every row solves its own equations, over the weights that it keeps.
     fn polished(self, normal: &Tensor) -> Result<Tensor> {
-        let (keep, mut values) = (self.keep.to_dtype(DType::F32)?, self.sparse);
+        let (keep, mut values) = (kept(&self.alive, &self.keep)?, self.sparse);
         let dot = |a: &Tensor, b: &Tensor| (a * b)?.sum_keepdim(1);
         let ratio = |a: &Tensor, b: &Tensor| a / b.maximum(1e-30)?;
         let mut residual = ((self.wanted - product(&values, normal)?)? * &keep)?;

@@ -64,7 +64,9 @@ fn prune_one(weight: &Tensor, root: &Tensor, pattern: &Pattern) -> Result<Tensor
         }
         let on_host = |tensor: &Tensor| with_floats(tensor, |values| Ok(values.to_vec()));
         let (mut values, mut pushed) = (on_host(&values)?, vec![0.0; rows * width]);
-        let panel = Panel { root: &on_host(&band.narrow(0, left, width)?)?, width, left, cols };
+        let (root, original) =
+            (on_host(&band.narrow(0, left, width)?)?, on_host(&weight.narrow(1, left, width)?)?);
+        let panel = Panel { root: &root, original: &original, width, left, cols };
         panel.sweep(&mut values, &mut pushed, &choice, pattern);
         errors.slice_set(
             &Tensor::from_vec(pushed, (rows, width), device)?.t()?.contiguous()?,
@@ -79,6 +81,8 @@ fn prune_one(weight: &Tensor, root: &Tensor, pattern: &Pattern) -> Result<Tensor
 struct Panel<'a> {
     /// The root's `[width, width]` block on the diagonal.
     root: &'a [f32],
+    /// The weights before any error was pushed into them. Those that were zero stay so.
+    original: &'a [f32],
     width: usize,
     left: usize,
     cols: usize,
@@ -93,14 +97,16 @@ impl Panel<'_> {
                 .par_chunks_mut(width)
                 .zip(errors.par_chunks_mut(width))
                 .zip(keep.par_chunks(stride));
-            rows.for_each(|((row, errors), keep)| self.remove(row, errors, 0, &keep[..width]));
+            rows.enumerate().for_each(|(index, ((row, errors), keep))| {
+                self.remove((index, row), errors, 0, &keep[..width])
+            });
         };
         match *choice {
             Choice::Fixed(ref keep) => by_rows(values, &keep[self.left..], self.cols),
             Choice::ByPanel => {
                 let count =
                     pattern.kept(rows * (self.left + width)) - pattern.kept(rows * self.left);
-                let keep = prune::highest(&self.costs(values, 0..width), count, |cost| {
+                let keep = prune::highest(&self.costs((0, values), 0..width), count, |cost| {
                     prune::key(cost.into())
                 });
                 by_rows(values, &keep, width);
@@ -109,17 +115,25 @@ impl Panel<'_> {
                 let bands = values
                     .par_chunks_mut(height * width)
                     .zip(errors.par_chunks_mut(height * width));
-                bands.for_each(|(band, errors)| self.sweep_tiles(band, errors, across, pattern));
+                bands.enumerate().for_each(|(index, (band, errors))| {
+                    self.sweep_tiles((index * height, band), errors, across, pattern)
+                });
             }
         }
     }
 
-    fn sweep_tiles(&self, band: &mut [f32], errors: &mut [f32], across: usize, pattern: &Pattern) {
+    fn sweep_tiles(
+        &self,
+        (top, band): (usize, &mut [f32]),
+        errors: &mut [f32],
+        across: usize,
+        pattern: &Pattern,
+    ) {
         let (mut keep, mut spare) = (Vec::new(), Vec::new());
         for first in (0..self.width).step_by(across) {
             let columns = first..self.width.min(first + across);
             let keys: Vec<u64> = self
-                .costs(band, columns.clone())
+                .costs((top, band), columns.clone())
                 .into_iter()
                 .map(|cost| prune::key(cost.into()))
                 .collect();
@@ -128,24 +142,40 @@ impl Panel<'_> {
                 keep.push(u8::from(kept))
             });
             let rows = band.chunks_mut(self.width).zip(errors.chunks_mut(self.width));
-            rows.zip(keep.chunks(columns.len()))
-                .for_each(|((row, errors), keep)| self.remove(row, errors, first, keep));
+            rows.zip(keep.chunks(columns.len())).zip(top..).for_each(
+                |(((row, errors), keep), index)| self.remove((index, row), errors, first, keep),
+            );
         }
     }
 
     /// The root of what removing each weight of some columns would add to the squared error.
-    fn costs(&self, values: &[f32], columns: std::ops::Range<usize>) -> Vec<f32> {
-        let cost =
-            |row: &[f32], column: usize| (row[column] / self.root[column * (self.width + 1)]).abs();
-        values
-            .chunks(self.width)
-            .flat_map(|row| columns.clone().map(move |column| cost(row, column)))
+    fn costs(&self, (top, values): (usize, &[f32]), columns: std::ops::Range<usize>) -> Vec<f32> {
+        let cost = |index: usize, row: &[f32], column: usize| match self.was_removed(index, column)
+        {
+            true => 0.0,
+            false => (row[column] / self.root[column * (self.width + 1)]).abs(),
+        };
+        let rows = values.chunks(self.width).zip(top..);
+        rows.flat_map(|(row, index)| columns.clone().map(move |column| cost(index, row, column)))
             .collect()
     }
 
+    fn was_removed(&self, row: usize, column: usize) -> bool {
+        self.original[row * self.width + column] == 0.0
+    }
+
     /// Removes a row's weights from column `first` on where `keep` is zero, and mends the later ones.
-    fn remove(&self, row: &mut [f32], errors: &mut [f32], first: usize, keep: &[u8]) {
-        for (column, _) in (first..).zip(keep).filter(|(_, kept)| **kept == 0) {
+    fn remove(
+        &self,
+        (index, row): (usize, &mut [f32]),
+        errors: &mut [f32],
+        first: usize,
+        keep: &[u8],
+    ) {
+        for (column, _) in (first..)
+            .zip(keep)
+            .filter(|&(column, &kept)| kept == 0 || self.was_removed(index, column))
+        {
             let root = &self.root[column * self.width..][column..self.width];
             let error = row[column] / root[0];
             row[column..].iter_mut().zip(root).for_each(|(value, root)| *value -= error * root);

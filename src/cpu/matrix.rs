@@ -127,12 +127,10 @@ impl Matrix {
     /// so a model that was saved in 16 bits and loaded as f32 reads half the bytes, to the same result.
     pub fn new(host: Host) -> Self {
         let dims = host.dims();
-        let packed = if host.fits(Float::BF16) {
-            Packed::BF16(Layout::new(host))
-        } else if host.fits(Float::F16) {
-            Packed::F16(Layout::new(host))
-        } else {
-            Packed::F32(Layout::new(host))
+        let packed = match Float::narrowest(host.values()) {
+            Float::BF16 => Packed::BF16(Layout::new(host)),
+            Float::F16 => Packed::F16(Layout::new(host)),
+            Float::F32 => Packed::F32(Layout::new(host)),
         };
         Self { dims, packed }
     }

@@ -1,20 +1,56 @@
 //! Runs a kernel's tasks on all cores, at a cost of well under a microsecond for each call.
 //!
 //! A decode step is hundreds of products of some 30 us each, and waking a thread takes as long. So
-//! the caller always works itself and never waits for a helper to arrive, and helpers stay a little
-//! for the next product. They are rayon's own threads and run its other jobs while they wait, so
-//! they do not compete with Candle's operators for the cores.
+//! the caller always works itself and never waits for a helper to arrive, and helpers stay awake a
+//! little for the next product, giving way to any thread that has work. They are threads of our own:
+//! one of rayon's would keep the jobs under it waiting for as long as products came.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 const LINGER: Duration = Duration::from_micros(200);
 
-static LATEST: Mutex<Option<Arc<Job>>> = Mutex::new(None);
+static BOARD: Mutex<Board> = Mutex::new(Board { jobs: Vec::new(), helpers: 0, asleep: 0 });
+static WAKE: Condvar = Condvar::new();
+/// Counts the jobs, so that a helper that is awake need not take the lock to see a new one.
 static POSTED: AtomicUsize = AtomicUsize::new(0);
-static HELPERS: AtomicUsize = AtomicUsize::new(0);
+
+struct Board {
+    /// Each with how many more helpers may join it.
+    jobs: Vec<(Arc<Job>, usize)>,
+    helpers: usize,
+    asleep: usize,
+}
+
+impl Board {
+    fn lock() -> MutexGuard<'static, Self> {
+        BOARD.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn post(&mut self, job: Arc<Job>, wanted: usize) {
+        self.jobs.push((job, wanted));
+        POSTED.fetch_add(1, Ordering::Release);
+        // Where no thread can be had, the caller does all the work.
+        let start = || std::thread::Builder::new().name("candle-sparse".into()).spawn(help);
+        while self.helpers < wanted && start().is_ok() {
+            self.helpers += 1;
+        }
+        for _ in self.helpers - self.asleep..wanted.min(self.helpers) {
+            WAKE.notify_one();
+        }
+    }
+
+    fn join(&mut self) -> Option<Arc<Job>> {
+        let is_open = |(job, seats): &&mut (Arc<Job>, usize)| {
+            *seats > 0 && job.claimed.load(Ordering::Relaxed) < job.count
+        };
+        let (job, seats) = self.jobs.iter_mut().find(is_open)?;
+        *seats -= 1;
+        Some(job.clone())
+    }
+}
 
 type Task<'a> = dyn Fn(usize) + Sync + 'a;
 
@@ -46,6 +82,7 @@ impl Job {
     }
 }
 
+/// As many as the caller's rayon pool has.
 pub fn count() -> usize {
     rayon::current_num_threads()
 }
@@ -71,12 +108,9 @@ pub fn run(tasks: usize, task: impl Fn(usize) + Sync) {
         finished: AtomicUsize::new(0),
         panicked: AtomicBool::new(false),
     });
-    *LATEST.lock().unwrap_or_else(PoisonError::into_inner) = Some(job.clone());
-    POSTED.fetch_add(1, Ordering::Release);
-    for _ in HELPERS.fetch_max(wanted, Ordering::Relaxed)..wanted {
-        rayon::spawn(help);
-    }
+    Board::lock().post(job.clone(), wanted);
     job.work();
+    Board::lock().jobs.retain(|(other, _)| !Arc::ptr_eq(other, &job));
     let mut spins = 0u32;
     while job.finished.load(Ordering::Acquire) < tasks {
         spins = spins.saturating_add(1);
@@ -86,20 +120,26 @@ pub fn run(tasks: usize, task: impl Fn(usize) + Sync) {
 }
 
 fn help() {
-    let (mut seen, mut idle_since) = (0, Instant::now());
-    while idle_since.elapsed() < LINGER {
-        let posted = POSTED.load(Ordering::Acquire);
-        if posted == seen {
-            rayon::yield_now();
-            std::thread::yield_now();
+    let mut idle_since = Instant::now();
+    loop {
+        let mut board = Board::lock();
+        let seen = POSTED.load(Ordering::Acquire);
+        if let Some(job) = board.join() {
+            drop(board);
+            job.work();
+            idle_since = Instant::now();
+        } else if idle_since.elapsed() >= LINGER {
+            board.asleep += 1;
+            WAKE.wait(board).unwrap_or_else(PoisonError::into_inner).asleep -= 1;
+            idle_since = Instant::now();
             continue;
+        } else {
+            drop(board);
         }
-        seen = posted;
-        let job = LATEST.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        job.inspect(|job| job.work());
-        idle_since = Instant::now();
+        while POSTED.load(Ordering::Acquire) == seen && idle_since.elapsed() < LINGER {
+            std::thread::yield_now();
+        }
     }
-    HELPERS.fetch_sub(1, Ordering::Relaxed);
 }
 
 /// A buffer whose disjoint parts the tasks write.

@@ -9,7 +9,27 @@ use candle_core::{CudaStorage, DType, Layout, Result};
 
 /// A storage with the layout of one tensor in it.
 #[derive(Clone, Copy)]
-pub struct Input<'a>(pub &'a CudaStorage, pub &'a Layout);
+pub struct Input<'a>(pub(super) &'a CudaStorage, pub(super) &'a Layout);
+
+/// The only way to an [`Input`]. Where cudarc orders streams by events, dropping this records that the
+/// kernels launched meanwhile read the tensor, so that no other stream frees or writes it under them.
+pub struct Reading<'a>(Input<'a>);
+
+impl<'a> Reading<'a> {
+    pub fn of(storage: &'a CudaStorage, layout: &'a Layout) -> Self {
+        Self(Input(storage, layout))
+    }
+
+    pub fn input(&self) -> Input<'_> {
+        self.0
+    }
+}
+
+impl Drop for Reading<'_> {
+    fn drop(&mut self) {
+        super::memory::record_read(self.0.0);
+    }
+}
 
 impl Input<'_> {
     pub fn gpu(&self) -> Result<Gpu> {

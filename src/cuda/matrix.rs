@@ -151,6 +151,10 @@ impl Matrix {
         matches!(self.layout, Layout::Csr(..))
     }
 
+    pub fn format(&self) -> Option<super::tiles::Format> {
+        if let Layout::Tiles(tiles) = &self.layout { Some(tiles.format) } else { None }
+    }
+
     /// Every plan that is worth timing for this many tokens. Only 16-bit tiles have any.
     pub fn plans(&self, tokens: usize) -> Result<Vec<Plan>> {
         let Layout::Tiles(tiles) = &self.layout else { return Ok(Vec::new()) };

@@ -83,9 +83,7 @@ impl Gpu {
     }
 
     pub fn upload_values(&self, values: &[f32], float: Float) -> Result<Buffer> {
-        with_element!(float, T => {
-            self.upload(&values.iter().map(|&value| T::narrow(value)).collect::<Vec<_>>())
-        })
+        self.upload(&float.to_bytes(values))
     }
 
     pub fn download<T: Pod>(&self, buffer: &Buffer, count: usize) -> Result<Vec<T>> {
@@ -125,7 +123,7 @@ impl Gpu {
         Ok(output.storage)
     }
 
-    /// Where a tensor's first element is.
+    /// Where a tensor's first element is. The stream now waits for whatever writes it.
     pub fn address(&self, storage: &CudaStorage, layout: &Layout) -> Result<u64> {
         fn size<T>(_: &CudaSlice<T>) -> usize {
             size_of::<T>()
@@ -171,6 +169,17 @@ impl Gpu {
         unsafe { self.copy_rows((x, cols), (copy.at, stride), (rows, cols)) }?;
         Ok(Aligned { at: copy.at, stride, _copy: Some(copy) })
     }
+}
+
+/// cudarc records its event as the guard beside an address is dropped.
+pub fn record_read(storage: &CudaStorage) {
+    let stream = storage.device.cuda_stream();
+    let record = || -> Result<()> {
+        with_slice!(&storage.slice, slice => drop(slice.device_ptr(&stream)));
+        Ok(())
+    };
+    // No kernel has read a tensor of another type.
+    record().unwrap_or(());
 }
 
 /// The most bytes that were in use from the device's pool while `body` ran.

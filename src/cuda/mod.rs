@@ -19,7 +19,7 @@ mod tiles;
 
 pub use gpu::with_portable_kernels;
 pub(crate) use graph::Graph;
-pub(crate) use input::Input;
+pub(crate) use input::{Input, Reading};
 pub(crate) use matrix::Matrix;
 pub(crate) use memory::peak_bytes;
 pub use plan::Plan;

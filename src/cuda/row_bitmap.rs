@@ -66,7 +66,7 @@ impl RowBitmap {
     pub fn upload(gpu: &Gpu, host: &Bitmask, float: Float) -> Result<Self> {
         let dims = host.dims();
         let words = 2 * dims.1.div_ceil(SPAN);
-        let padded = |row| host.words(row).chain([0]).take(words);
+        let padded = |row| host.mask().words(row).chain([0]).take(words);
         let masks: Vec<u64> = (0..dims.0).flat_map(padded).collect();
         let mut ranks: Vec<u32> =
             masks.chunks(2).map(|span| span[0].count_ones() + span[1].count_ones()).collect();

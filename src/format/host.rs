@@ -1,9 +1,10 @@
 //! A matrix in either host layout, and the checks of its values.
 
-use super::{Bitmask, Csr};
+use super::{Bitmask, Csr, Mask};
 use crate::element::Float;
 use crate::error::Result;
 use rayon::prelude::*;
+use std::sync::Arc;
 
 pub(crate) fn first_non_finite(values: &[f32]) -> Option<usize> {
     // Without a branch for each value, the usual answer comes at the speed of memory.
@@ -20,6 +21,24 @@ pub(crate) enum Host {
 }
 
 impl Host {
+    /// One value for each entry of the mask. Those that are zero are dropped.
+    pub fn at_mask(mask: Arc<Mask>, values: Vec<f32>) -> Self {
+        let matrix = Bitmask { mask, values };
+        if matrix.values.contains(&0.0) {
+            Self::Csr(matrix.to_csr())
+        } else {
+            Self::Bitmask(matrix)
+        }
+    }
+
+    /// Row-major.
+    pub fn to_dense(&self) -> Result<Vec<f32>> {
+        match self {
+            Self::Bitmask(matrix) => matrix.mask.scatter(&matrix.values),
+            Self::Csr(matrix) => matrix.to_dense(),
+        }
+    }
+
     pub fn dims(&self) -> (usize, usize) {
         match self {
             Self::Bitmask(matrix) => matrix.dims(),
@@ -67,16 +86,9 @@ impl Host {
         }
     }
 
-    /// Whether `float` holds every value exactly.
-    pub fn fits(&self, float: Float) -> bool {
-        let exact = |&value: &f32| float.round(value).to_bits() == value.to_bits();
-        float == Float::F32
-            || self.values().par_chunks(1 << 16).all(|chunk| chunk.iter().all(exact))
-    }
-
     /// Rounds the values and drops those that become zero. One that overflows is an error.
     pub fn rounded(self, float: Float) -> Result<Self> {
-        if self.fits(float) {
+        if float.holds(self.values()) {
             return Ok(self);
         }
         let overflows = |value: &&f32| value.is_finite() && !float.round(**value).is_finite();

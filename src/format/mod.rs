@@ -1,25 +1,27 @@
 //! Validated layouts in host memory, between dense weights or files and the packed layouts.
 //!
-//! Values are f32, which holds the 16-bit types exactly, and are never zero.
+//! Exact values are f32, which holds the 16-bit types exactly, and are never zero.
 
 mod activations;
 mod bitmask;
+#[cfg(any(feature = "candle", feature = "burn"))]
+pub(crate) mod checkpoint;
 mod csr;
 mod entries;
 mod host;
 mod limits;
+mod mask;
 mod partition;
-#[cfg(any(feature = "candle", feature = "burn"))]
-pub(crate) mod tensor_files;
+mod rounded;
 
 #[cfg(feature = "cuda")]
 pub(crate) use activations::index_bytes;
 pub(crate) use activations::{Encoded, check_selection, decode_indices, encode_indices};
-pub(crate) use bitmask::{Bitmask, StoredBits, visit_bits};
+pub(crate) use bitmask::Bitmask;
 pub(crate) use csr::{Axis, Csr, entry_rows, transpose_places};
 pub(crate) use entries::{Entries, check_pointers};
 pub(crate) use host::{Host, first_non_finite};
 pub(crate) use limits::*;
+pub(crate) use mask::{Mask, padded_to, visit_bits};
 pub(crate) use partition::{Partition, TASK_ENTRIES, WHOLE_ROWS};
-#[cfg(any(feature = "candle", feature = "burn"))]
-pub(crate) use tensor_files::TensorFiles;
+pub(crate) use rounded::{GROUP_UNIT, Rounded, Scales};

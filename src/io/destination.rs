@@ -1,10 +1,14 @@
 //! A model's folder that appears whole or not at all.
 
+use super::Checkpoint;
+use super::companions::{self, Files};
 use super::files::{at, parent_of};
-use super::{Checkpoint, companions};
 use crate::error::ensure;
-use crate::format::tensor_files::{INDEX_FILE, SINGLE_FILE};
+use crate::format::checkpoint::{
+    CONFIG_FILE, FILES_KEY, INDEX_FILE, TensorFiles, VERSION_KEY, WEIGHT_FILES,
+};
 use candle_core::Result;
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,8 +20,8 @@ pub struct Destination {
     /// Absolute, with no links.
     folder: PathBuf,
     may_replace: bool,
-    /// The source's, which an earlier run from it has copied here.
-    companions: Vec<PathBuf>,
+    /// The source's.
+    pub companions: Files,
 }
 
 impl Destination {
@@ -30,7 +34,9 @@ impl Destination {
             }
             _ => resolve(path)?,
         };
-        for input in &source.files().paths() {
+        let companions = companions::of(source, &folder)?;
+        for input in source.files().paths().chain([&source.files().path]).chain(companions.values())
+        {
             ensure!(
                 !resolve(input)?.starts_with(&folder),
                 "{path:?} holds the input {input:?}: expected another folder"
@@ -40,7 +46,7 @@ impl Destination {
             !is_mount_point(&folder),
             "{path:?} is a mount point, which cannot be renamed: expected a folder inside it"
         );
-        let destination = Self { folder, may_replace, companions: companions::of(source)? };
+        let destination = Self { folder, may_replace, companions };
         destination.restore_earlier_model()?;
         destination.is_taken()?;
         Ok(destination)
@@ -56,25 +62,57 @@ impl Destination {
         if !folder.exists() {
             return Ok(false);
         }
-        let is_model = [SINGLE_FILE, INDEX_FILE].iter().any(|name| folder.join(name).exists());
-        for entry in fs::read_dir(folder).map_err(at(folder))? {
-            let name = entry.map_err(at(folder))?.file_name();
+        let files = companions::list(folder, false, |_| true)?;
+        if fs::read_dir(folder).map_err(at(folder))?.next().is_none() {
+            return Ok(true);
+        }
+        ensure!(
+            WEIGHT_FILES.iter().any(|name| files.contains_key(*name)),
+            "{folder:?} holds files but no model: expected a new or empty folder"
+        );
+        ensure!(
+            self.may_replace,
+            "{folder:?} holds a model: expected a new or empty folder, or leave to replace it (--force)"
+        );
+        let Some(earlier) =
+            TensorFiles::open(folder, None).ok().filter(|files| files.note(VERSION_KEY).is_some())
+        else {
+            crate::error::fail!(
+                "{folder:?} holds a model that candle-sparse did not write, or cannot read: expected one of its own to replace"
+            )
+        };
+        let written: Option<BTreeMap<String, u32>> =
+            earlier.note(FILES_KEY).and_then(|note| serde_json::from_str(note).ok());
+        for (name, path) in &files {
+            let is_ours = path.symlink_metadata().is_ok_and(|found| found.is_file())
+                && (name == CONFIG_FILE
+                    || name == INDEX_FILE
+                    || earlier.paths().any(|own| own == path)
+                    || self.is_copy(name, path, written.as_ref())?);
             ensure!(
-                is_model,
-                "{folder:?} holds files but no model: expected a new or empty folder"
-            );
-            ensure!(
-                self.may_replace,
-                "{folder:?} holds a model: expected a new or empty folder, or leave to replace it (--force)"
-            );
-            let is_the_models = name.to_str().is_some_and(companions::is_usual)
-                || self.companions.iter().any(|path| path.ends_with(&name));
-            ensure!(
-                is_the_models,
-                "{folder:?} holds {name:?}, which replacing it would delete: expected only a model's files"
+                is_ours,
+                "{folder:?} holds {name:?}, which replacing it would delete: expected only files as candle-sparse wrote them"
             );
         }
         Ok(true)
+    }
+
+    /// Whether an earlier run copied this file. Release 0.1 left no list of those.
+    fn is_copy(
+        &self,
+        name: &str,
+        path: &Path,
+        written: Option<&BTreeMap<String, u32>>,
+    ) -> Result<bool> {
+        let expected = match written {
+            Some(checksums) => checksums.get(name).copied(),
+            None => self
+                .companions
+                .get(name)
+                .map(|original| companions::checksum(original))
+                .transpose()?,
+        };
+        expected.map_or(Ok(false), |expected| Ok(companions::checksum(path)? == expected))
     }
 
     /// Has `fill` write into a folder beside this one, which then takes its name.
@@ -90,6 +128,8 @@ impl Destination {
         fs::create_dir(&new).map_err(at(&new))?;
         fill(&new)?;
         if self.is_taken()? {
+            let mode = self.folder.metadata().map_err(at(&self.folder))?.permissions();
+            fs::set_permissions(&new, mode).map_err(at(&new))?;
             fs::rename(&self.folder, &old).map_err(at(&self.folder))?;
         }
         fs::rename(&new, &self.folder)

@@ -50,8 +50,11 @@ impl Draft {
         Ok(Self(file, path.into()))
     }
 
-    /// Gives it its name, in place of any file that had it.
+    /// Gives it its name, in place of any file that had it, whose permissions it takes.
     pub fn publish(self) -> Result<()> {
+        if let Ok(earlier) = self.1.metadata() {
+            self.0.as_file().set_permissions(earlier.permissions()).map_err(at(&self.1))?;
+        }
         self.0.persist(&self.1).map(drop).map_err(at(&self.1))
     }
 }

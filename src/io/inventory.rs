@@ -1,22 +1,27 @@
 //! What a checkpoint holds: its tensors under the names that a model asks for, and its layers.
 
 use super::Checkpoint;
-use crate::error::fail;
-use crate::nn::in_layer;
-use crate::nn::stored::{BITMASK_PARTS, Form, Parts};
+use crate::error::{fail, in_layer};
+use crate::format::checkpoint::levels::Threshold;
+use crate::format::checkpoint::{
+    CONFIG_FILE, Form, as_matrix, check_quantization_config, logical_tensors,
+};
 use crate::{Pattern, SparseMatrix};
 use candle_core::{DType, Device, Result};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-/// A matrix `NAME.weight` of f32, f16 or bf16 in a checkpoint: a linear layer or an embedding.
+/// A matrix `NAME.weight` of f32, f16 or bf16 in a checkpoint: a linear layer or an embedding. The
+/// stacked matrices of a mixture of experts count as one, with all their rows.
 #[derive(Debug, Clone, PartialEq)]
 pub struct StoredLayer {
     name: String,
-    dims: (usize, usize),
+    pub(crate) tensor: String,
+    pub(crate) shape: Vec<usize>,
     dtype: DType,
     bytes: usize,
     is_compressed: bool,
     pattern: Option<Pattern>,
+    pub(crate) threshold: Option<Threshold>,
 }
 
 impl StoredLayer {
@@ -27,7 +32,7 @@ impl StoredLayer {
 
     /// Rows and columns.
     pub fn dims(&self) -> (usize, usize) {
-        self.dims
+        as_matrix(&self.shape)
     }
 
     /// The type of its values in the file.
@@ -40,7 +45,7 @@ impl StoredLayer {
         self.bytes
     }
 
-    /// Whether it is stored as a bitmask and non-zeros.
+    /// Whether it is stored without its zeros, or rounded.
     pub fn is_compressed(&self) -> bool {
         self.is_compressed
     }
@@ -49,19 +54,23 @@ impl StoredLayer {
     pub fn pattern(&self) -> Option<Pattern> {
         self.pattern
     }
+
+    /// The magnitude up to which it skips its inputs, if it does.
+    pub fn input_threshold(&self) -> Option<f32> {
+        self.threshold.map(|threshold| threshold.magnitude)
+    }
 }
 
 impl Checkpoint {
     /// Its layers, with numbers in their names in rising order.
     ///
     /// # Errors
-    /// If a compressed layer lacks a part.
+    /// If a compressed layer lacks a part, or the checkpoint is quantised in a way that
+    /// `docs/formats.md` does not list.
     pub fn layers(&self) -> Result<Vec<StoredLayer>> {
-        let tensors = self.tensors();
-        let names =
-            tensors.iter().filter_map(|(name, parts)| Some((name.strip_suffix(".weight")?, parts)));
-        let described = names.filter_map(|(name, parts)| {
-            self.describe(name, parts).map_err(in_layer(name)).transpose()
+        let described = self.tensors()?.into_iter().filter_map(|(tensor, form)| {
+            let name = tensor.strip_suffix(".weight").unwrap_or(&tensor);
+            self.describe(name, &tensor, &form).map_err(in_layer(name)).transpose()
         });
         let mut layers = described.collect::<Result<Vec<_>>>()?;
         let key = |part: &str| (part.parse::<u64>().ok(), part.to_string());
@@ -74,84 +83,59 @@ impl Checkpoint {
     /// # Errors
     /// If there is no such layer, or it is damaged or not finite.
     pub fn sparse_weight(&self, name: &str, device: &Device) -> Result<SparseMatrix> {
-        let weight = format!("{name}.weight");
-        let load = || match (self.form(&weight), self.stored_dtype(&weight)?) {
-            (Some(form), dtype) => {
-                SparseMatrix::from_host(self.matrix(&weight, &form)?.1, dtype, device)
-            }
-            (None, dtype) => SparseMatrix::from_dense(&self.tensor(&weight, dtype, device)?),
+        let load = || {
+            let tensor = self.weight_of(name)?;
+            let weight = self.read(&tensor)?;
+            crate::error::ensure!(
+                weight.shape.len() >= 2,
+                "a weight of shape {:?}: expected a matrix",
+                weight.shape
+            );
+            weight.into_matrix(self.stored_dtype(&tensor)?, device)
         };
         load().map_err(in_layer(name))
     }
 
-    /// Each tensor's name, with those of the tensors that store it.
-    pub(crate) fn tensors(&self) -> BTreeMap<String, Vec<String>> {
-        let mut tensors = BTreeMap::new();
-        for stored in self.files().names() {
-            let (name, parts) = if let Some(start) = stored.strip_suffix(".bitmask") {
-                let is_whole = start.ends_with(".weight") || start.ends_with(".bias");
-                let name = if is_whole { start.into() } else { format!("{start}.weight") };
-                (name, BITMASK_PARTS.map(|part| format!("{start}.{part}")).to_vec())
-            } else if let Some(name) = stored.strip_suffix("_orig") {
-                (name.into(), vec![stored.into(), format!("{name}_mask")])
-            } else {
-                continue;
-            };
-            if self.form(&name).is_some() {
-                tensors.insert(
-                    name,
-                    parts.into_iter().filter(|part| self.has(part)).collect::<Vec<_>>(),
-                );
-            }
-        }
-        let parts: BTreeSet<String> = tensors.values().flatten().cloned().collect();
-        tensors.extend(
-            self.files()
-                .names()
-                .filter(|name| !parts.contains(*name))
-                .map(|name| (name.into(), vec![name.into()])),
-        );
-        tensors
+    /// The name of a layer's tensor. Stacked experts often have no `.weight`.
+    fn weight_of(&self, layer: &str) -> Result<String> {
+        Ok(if self.form(layer)?.is_some() { layer.into() } else { format!("{layer}.weight") })
     }
 
-    /// The name of the tensor that holds another's values.
-    fn values_of(&self, name: &str) -> String {
-        match self.form(name) {
-            Some(Form::Bitmask(start)) => format!("{start}compressed"),
-            Some(Form::OriginalAndMask) => format!("{name}_orig"),
-            None => name.into(),
-        }
+    /// Each tensor under the name that a model asks for.
+    pub(crate) fn tensors(&self) -> Result<BTreeMap<String, Form>> {
+        check_quantization_config(&self.json(CONFIG_FILE)?.into())?;
+        Ok(logical_tensors(self.files(), self.files().names())?)
     }
 
     pub(crate) fn stored_dtype(&self, name: &str) -> Result<DType> {
-        self.view(&self.values_of(name))?.dtype().try_into()
+        match Form::required(self.files(), name)?.header(self.files())?.1 {
+            Some(float) => Ok(float.into()),
+            None => fail!("{name:?} has another type: expected f32, f16 or bf16"),
+        }
     }
 
-    fn describe(&self, name: &str, parts: &[String]) -> Result<Option<StoredLayer>> {
-        let weight = format!("{name}.weight");
-        let (form, values) = (self.form(&weight), self.view(&self.values_of(&weight))?);
-        let shape = match &form {
-            Some(Form::Bitmask(start)) => self.stored_shape(start)?,
-            _ => values.shape().to_vec(),
+    fn describe(&self, name: &str, tensor: &str, form: &Form) -> Result<Option<StoredLayer>> {
+        let files = self.files();
+        let (shape, Some(float)) = form.header(files)? else { return Ok(None) };
+        let is_expert = |part: &str| part.contains("experts") || part.contains("moe");
+        let is_layer = match shape.len() {
+            2 => name != tensor,
+            3 => name.split('.').any(is_expert),
+            _ => false,
         };
-        let (dims, dtype) = match (&shape[..], values.dtype().try_into()) {
-            (&[0, _] | &[_, 0], _) => return Ok(None),
-            (&[rows, cols], Ok(dtype @ (DType::F32 | DType::F16 | DType::BF16))) => {
-                ((rows, cols), dtype)
-            }
-            (&[_, _], _) if form.is_some() => {
-                fail!("values of {:?}: expected f32, f16 or bf16", values.dtype())
-            }
-            _ => return Ok(None),
-        };
-        crate::format::check_dense_dims(dims)?;
+        if !is_layer || shape.contains(&0) {
+            return Ok(None);
+        }
+        crate::format::check_dense_dims(as_matrix(&shape))?;
         Ok(Some(StoredLayer {
             name: name.into(),
-            dims,
-            dtype,
-            bytes: parts.iter().map(|part| Ok(self.view(part)?.data().len())).sum::<Result<_>>()?,
-            is_compressed: matches!(form, Some(Form::Bitmask(_))),
-            pattern: self.files().pattern(name),
+            tensor: tensor.into(),
+            shape,
+            dtype: float.into(),
+            bytes: form.parts(files)?.iter().map(|part| files.size_of(part)).sum(),
+            is_compressed: form.is_compressed(),
+            pattern: files.pattern(name),
+            threshold: Threshold::read(files, &format!("{name}."))?,
         }))
     }
 }

@@ -232,7 +232,10 @@ fn list(lines: &mut Lines<impl BufRead>) -> Result<Listed> {
         };
         let value = match form.field {
             Field::Pattern => 1.0,
-            _ => words.take(
+            Field::Integer => words.take("a whole number, as the banner says", |value: &f64| {
+                value.fract() == 0.0 && (*value as f32).is_finite()
+            })? as f32,
+            Field::Real => words.take(
                 "a finite number that f32 can hold, with a point for decimals",
                 |value: &f32| value.is_finite(),
             )?,

@@ -2,7 +2,7 @@
 
 mod arrays;
 mod checkpoint;
-mod companions;
+pub(crate) mod companions;
 mod destination;
 pub(crate) mod files;
 mod inventory;
@@ -10,12 +10,14 @@ mod market;
 mod matrix;
 mod npy;
 mod npz;
+mod output_config;
+mod pickle;
 mod raw;
-mod shard;
+mod spool;
+pub(crate) mod tensors;
 mod writer;
 
 pub use arrays::Arrays;
 pub use checkpoint::Checkpoint;
-pub(crate) use checkpoint::refuse_quantised;
 pub use inventory::StoredLayer;
 pub use writer::CheckpointWriter;

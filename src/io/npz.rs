@@ -132,6 +132,13 @@ pub fn read(file: impl Read + Seek) -> Result<Csr> {
         .into_iter()
         .find(|&arrays| names(arrays)[0] == format);
     let (arrays, (first, second)) = match (known, format.as_str()) {
+        (Some(Arrays::Coo), _) if archive.0.index_for_name("coords.npy").is_some() => {
+            let mut row_ids = archive.indices("coords")?;
+            let (got, count) = (row_ids.len(), values.len());
+            ensure!(got == 2 * count, "{got} coords: expected 2 x {count}");
+            let col_ids = row_ids.split_off(count);
+            (Arrays::Coo, (row_ids, col_ids))
+        }
         (Some(arrays), _) => {
             (arrays, (archive.indices(names(arrays)[1])?, archive.indices(names(arrays)[2])?))
         }
@@ -187,6 +194,17 @@ fn add<'a, T: npyz::Serialize + ?Sized + 'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn coords_stand_for_rows_and_columns() -> Result<()> {
+        let mut archive = ZipWriter::new(std::io::Cursor::new(Vec::new()));
+        add(&mut archive, "format", "|S3", &[], [&b"coo"[..]])?;
+        add(&mut archive, "shape", "<i8", &[2], &[2i64, 3])?;
+        add(&mut archive, "coords", "<i4", &[2, 2], &[0i32, 1, 2, 0])?;
+        add(&mut archive, "data", "<f4", &[2], &[1f32, 2.0])?;
+        assert_eq!(read(archive.finish().unwrap())?.to_dense()?, [0.0, 0.0, 1.0, 2.0, 0.0, 0.0]);
+        Ok(())
+    }
 
     #[test]
     fn duplicate_booleans_stay_one() -> Result<()> {

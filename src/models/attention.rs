@@ -1,5 +1,6 @@
 //! Grouped-query attention, with rotary positions and a cache.
 
+use super::rope::Rope;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::RmsNorm;
 
@@ -53,14 +54,16 @@ impl Positions {
     pub fn causal(
         range: std::ops::Range<usize>,
         replayed_keys: Option<&[usize]>,
-        frequencies: &[f64],
+        Rope { frequencies, gain, .. }: &Rope,
         windows: impl Iterator<Item = Option<usize>>,
         dtype: DType,
         device: &Device,
     ) -> Result<Self> {
         let table = |wave: fn(f64) -> f64| {
             let row = |position| {
-                frequencies.iter().map(move |frequency| wave(position as f64 * frequency) as f32)
+                frequencies
+                    .iter()
+                    .map(move |frequency| (gain * wave(position as f64 * frequency)) as f32)
             };
             let values: Vec<_> = range.clone().flat_map(row).collect();
             crate::ops::storage::upload(values, (range.len(), frequencies.len()), dtype, device)

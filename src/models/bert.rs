@@ -23,9 +23,8 @@ impl Bert {
     /// # Errors
     /// If the config is a decoder's, or a tensor is missing or has another shape.
     pub fn load(vb: VarBuilder, config: &Config) -> Result<Self> {
-        ensure!(!config.is_decoder(), "a {:?} model: expected BERT", config.0.model_type);
-        let sublayers =
-            (0..2 * config.0.num_hidden_layers).map(|index| load_sublayer(&vb, &config.0, index));
+        ensure!(!config.is_decoder(), "a {:?} model: expected BERT", config.0.family);
+        let sublayers = (0..2 * config.0.blocks).map(|index| load_sublayer(&vb, &config.0, index));
         Ok(Self {
             embeddings: Embeddings::load(&vb, &config.0)?,
             sublayers: sublayers.collect::<Result<_>>()?,
@@ -73,11 +72,11 @@ pub(super) struct Embeddings {
 
 impl Embeddings {
     pub fn load(vb: &VarBuilder, config: &Fields) -> Result<Self> {
-        let (vb, context) = (encoder_root(vb).pp("embeddings"), config.max_position_embeddings);
+        let (vb, context) = (encoder_root(vb).pp("embeddings"), config.context);
         let table = |name, size| Table::load((size, config.hidden_size), &vb.pp(name));
         let tables = [
             table("word_embeddings", config.vocab_size)?,
-            table("token_type_embeddings", config.type_vocab_size.unwrap_or(2))?,
+            table("token_type_embeddings", config.type_vocab_size)?,
             table("position_embeddings", context)?,
         ];
         Ok(Self { tables, norm: load_norm(&vb, config)?, context })
@@ -105,9 +104,9 @@ fn encoder_root<'a>(vb: &VarBuilder<'a>) -> VarBuilder<'a> {
 fn load_norm(vb: &VarBuilder, config: &Fields) -> Result<LayerNorm> {
     let (vb, size) = (vb.pp("LayerNorm"), config.hidden_size);
     if vb.contains_tensor("gamma") {
-        return Ok(LayerNorm::new(vb.get(size, "gamma")?, vb.get(size, "beta")?, config.epsilon()));
+        return Ok(LayerNorm::new(vb.get(size, "gamma")?, vb.get(size, "beta")?, config.epsilon));
     }
-    candle_nn::layer_norm(size, config.epsilon(), vb)
+    candle_nn::layer_norm(size, config.epsilon, vb)
 }
 
 /// Even indices are a block's attention, and odd ones its MLP.
@@ -118,11 +117,11 @@ pub(super) fn load_sublayer(vb: &VarBuilder, config: &Fields, index: usize) -> R
         (
             &["intermediate.dense"][..],
             config.intermediate_size,
-            Mixer::Activation(config.activation()),
+            Mixer::Activation(config.activation),
             "output",
         )
     } else {
-        let attention = Attention { head_size: config.head_size(), window: None, norms: None };
+        let attention = Attention { head_size: config.head_size, window: None, norms: None };
         let names = &["attention.self.query", "attention.self.key", "attention.self.value"];
         (&names[..], hidden, Mixer::Attention(attention), "attention.output")
     };

@@ -1,10 +1,14 @@
-//! What the models need of a `config.json`.
+//! What the models need of a `config.json`. Each key means what it does to transformers, which
+//! reads some for one architecture and passes over them for another.
 
-use crate::error::ensure;
-use crate::io::refuse_quantised;
-use candle_core::Result;
+use super::rope::Rope;
+use crate::error::{ensure, fail};
+use crate::format::checkpoint::check_quantization_config;
+use crate::io::Checkpoint;
+use candle_core::{Error, Result};
 use candle_nn::Activation;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub(super) const SUPPORTED: &str = "llama, mistral, qwen2, qwen3 or bert";
@@ -27,66 +31,117 @@ pub(super) enum Family {
 #[derive(Debug, Clone)]
 pub struct Config(pub(super) Fields);
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone)]
 pub(super) struct Fields {
-    pub model_type: Family,
+    pub family: Family,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub intermediate_size: usize,
-    pub num_hidden_layers: usize,
-    pub num_attention_heads: usize,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
-    pub max_position_embeddings: usize,
-    hidden_act: Option<Activation>,
-    rms_norm_eps: Option<f64>,
-    layer_norm_eps: Option<f64>,
-    rope_theta: Option<f64>,
-    rope_scaling: Option<Rope>,
-    /// From version 5, transformers writes both of the above here.
-    rope_parameters: Option<Rope>,
-    sliding_window: Option<usize>,
-    use_sliding_window: Option<bool>,
-    max_window_layers: Option<usize>,
-    #[serde(default)]
+    pub blocks: usize,
+    pub heads: usize,
+    pub key_heads: usize,
+    pub head_size: usize,
+    pub context: usize,
+    pub activation: Activation,
+    pub epsilon: f64,
+    pub rope: Rope,
+    windows: Windows,
     pub tie_word_embeddings: bool,
-    #[serde(default)]
-    pub attention_bias: bool,
-    #[serde(default)]
-    pub mlp_bias: bool,
-    pub type_vocab_size: Option<usize>,
-    position_embedding_type: Option<String>,
-    bos_token_id: Option<u32>,
-    #[serde(default)]
-    eos_token_id: Value,
+    /// Of q, k and v, of the attention's output, and of the MLP.
+    pub biases: [bool; 3],
+    pub type_vocab_size: usize,
+    start_token: Option<u32>,
+    end_tokens: Vec<u32>,
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
-struct Rope {
-    rope_type: Option<String>,
-    r#type: Option<String>,
-    rope_theta: Option<f64>,
-    factor: f64,
-    low_freq_factor: f64,
-    high_freq_factor: f64,
-    original_max_position_embeddings: f64,
+/// Which blocks see only so many positions.
+#[derive(Debug, Clone)]
+enum Windows {
+    From(usize, Option<usize>),
+    Listed(Vec<Option<usize>>),
 }
 
-impl Rope {
-    fn kind(&self) -> &str {
-        self.rope_type.as_deref().or(self.r#type.as_deref()).unwrap_or("default")
+struct Keys<'a>(&'a Value);
+
+impl Keys<'_> {
+    /// `None` for a key that is missing or null.
+    fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        Option::deserialize(&self.0[key]).map_err(|error| Error::Msg(format!("{key}: {error}")))
     }
 
-    /// Llama 3 slows the long waves by its factor, keeps the short ones and blends between them.
-    fn scale(&self, frequency: f64) -> f64 {
-        if self.kind() != "llama3" {
-            return frequency;
+    fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.get(key)?.unwrap_or(false))
+    }
+
+    fn size(&self, key: &str, usual: Option<usize>) -> Result<usize> {
+        let Some(size) = self.get(key)?.or(usual) else { fail!("missing field `{key}`") };
+        ensure!((1..=MAX_SIZE).contains(&size), "{key} is {size}: expected 1 to {MAX_SIZE}");
+        Ok(size)
+    }
+
+    /// One token or a list of them.
+    fn tokens(&self, key: &str) -> Result<Option<Vec<u32>>> {
+        let as_token = |token: i64| u32::try_from(token).ok();
+        let listed = if self.0[key].is_array() {
+            self.get(key)?
+        } else {
+            self.get(key)?.map(|one| vec![one])
+        };
+        Ok(listed.map(|tokens: Vec<i64>| tokens.into_iter().filter_map(as_token).collect()))
+    }
+
+    fn windows(&self, family: Family, blocks: usize) -> Result<Windows> {
+        let slides = match family {
+            Family::Mistral => true,
+            Family::Qwen2 | Family::Qwen3 => self.flag("use_sliding_window")?,
+            _ => return Ok(Windows::From(0, None)),
+        };
+        let window = if self.0.get("sliding_window").is_some() {
+            self.get("sliding_window")?
+        } else {
+            Some(4096)
+        };
+        let window = window.filter(|_| slides);
+        ensure!(window != Some(0), "sliding_window is 0: expected 1 or more, or null");
+        let Some(kinds) = self.get::<Vec<String>>("layer_types")? else {
+            let first = if family == Family::Mistral {
+                0
+            } else {
+                self.get("max_window_layers")?.unwrap_or(28)
+            };
+            return Ok(Windows::From(first, window));
+        };
+        ensure!(kinds.len() == blocks, "{} layer_types: expected {blocks}", kinds.len());
+        let window_of = |kind: &String| match kind.as_str() {
+            "full_attention" => Ok(None),
+            "sliding_attention" if window.is_some() => Ok(window),
+            _ => fail!(
+                "layer_types has {kind:?}: expected full_attention or, with a sliding window in use, sliding_attention"
+            ),
+        };
+        kinds.iter().map(window_of).collect::<Result<_>>().map(Windows::Listed)
+    }
+
+    /// Refuses the settings under which transformers builds a model that we do not.
+    fn check_variants(&self, is_decoder: bool) -> Result<()> {
+        let is_causal = self.get("is_causal")?.unwrap_or(is_decoder);
+        ensure!(
+            is_causal == is_decoder,
+            "is_causal is {is_causal}: expected {is_decoder} for this architecture"
+        );
+        let layers = self.0["per_layer_config"].as_object();
+        ensure!(
+            layers.is_none_or(|layers| layers.is_empty()),
+            "per_layer_config: expected layers that are all alike"
+        );
+        if !is_decoder {
+            for key in ["is_decoder", "add_cross_attention"] {
+                ensure!(!self.flag(key)?, "{key} is true: expected an encoder");
+            }
+            let positions = self.get("position_embedding_type")?.unwrap_or("absolute".to_string());
+            ensure!(positions == "absolute", "positions {positions:?}: expected \"absolute\"");
         }
-        let turns = self.original_max_position_embeddings * frequency / std::f64::consts::TAU;
-        let kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor);
-        let kept = kept.clamp(0.0, 1.0);
-        frequency * (kept + (1.0 - kept) / self.factor)
+        Ok(())
     }
 }
 
@@ -94,137 +149,128 @@ impl Config {
     /// Reads the text of a `config.json`.
     ///
     /// # Errors
-    /// If the architecture is another, the checkpoint is quantised, or a field is missing or absurd.
+    /// If the architecture is another, the checkpoint is quantised in a way that we do not read, or a
+    /// field is missing, absurd, or asks for a model that we do not build.
     pub fn from_json(text: &str) -> Result<Self> {
-        let bad = |error| candle_core::Error::Msg(format!("config.json: {error}"));
-        let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(bad)?;
-        refuse_quantised(&json)?;
-        let family = &json["model_type"];
-        ensure!(
-            Family::deserialize(family).is_ok(),
-            "the architecture {family}: expected {SUPPORTED}"
-        );
-        let fields = Fields::deserialize(json).map_err(bad)?;
-        fields.check()?;
-        Ok(Self(fields))
+        let read = || {
+            let json =
+                serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(Error::msg)?;
+            Fields::read(&json)
+        };
+        read().map(Self).map_err(|error| Error::Msg(format!("config.json: {error}")))
+    }
+
+    /// Reads a checkpoint's `config.json`, and the end tokens of its `generation_config.json`.
+    ///
+    /// # Errors
+    /// As for [`from_json`](Self::from_json), and if either file is damaged.
+    pub fn from_checkpoint(checkpoint: &Checkpoint) -> Result<Self> {
+        const FILE: &str = "generation_config.json";
+        let (mut config, generation) =
+            (Self::from_json(&checkpoint.config()?)?, checkpoint.json(FILE)?.into());
+        let ends = Keys(&generation)
+            .tokens("eos_token_id")
+            .map_err(|error| Error::Msg(format!("{FILE}: {error}")))?;
+        config.0.end_tokens = ends.unwrap_or(config.0.end_tokens);
+        Ok(config)
     }
 
     /// The most tokens that the model takes at once.
     pub fn context(&self) -> usize {
-        self.0.max_position_embeddings
+        self.0.context
     }
 
     /// Whether it is a model for [`Llama`](super::Llama), and not for [`Bert`](super::Bert).
     pub fn is_decoder(&self) -> bool {
-        self.0.model_type != Family::Bert
+        self.0.family != Family::Bert
     }
 }
 
 impl Fields {
-    fn check(&self) -> Result<()> {
-        let sizes = [
-            ("vocab_size", self.vocab_size),
-            ("hidden_size", self.hidden_size),
-            ("intermediate_size", self.intermediate_size),
-            ("num_hidden_layers", self.num_hidden_layers),
-            ("num_attention_heads", self.num_attention_heads),
-            ("num_key_value_heads", self.key_heads()),
-            ("head_dim", self.head_size()),
-            ("max_position_embeddings", self.max_position_embeddings),
-        ];
-        for (name, size) in sizes {
-            ensure!(
-                (1..=MAX_SIZE).contains(&size),
-                "config.json: {name} is {size}: expected 1 to {MAX_SIZE}"
-            );
-        }
+    fn read(json: &Value) -> Result<Self> {
+        check_quantization_config(json)?;
+        let (keys, name) = (Keys(json), &json["model_type"]);
+        let Ok(family) = Family::deserialize(name) else {
+            fail!("the architecture {name}: expected {SUPPORTED}")
+        };
+        let is_decoder = family != Family::Bert;
+        keys.check_variants(is_decoder)?;
+        let (hidden_size, heads) =
+            (keys.size("hidden_size", None)?, keys.size("num_attention_heads", None)?);
+        let (key_heads, head_size) = match family {
+            Family::Bert => (heads, hidden_size / heads),
+            _ => {
+                let usual = if family == Family::Qwen3 { 128 } else { hidden_size / heads };
+                (
+                    keys.size("num_key_value_heads", Some(heads))?,
+                    keys.size("head_dim", Some(usual))?,
+                )
+            }
+        };
         ensure!(
-            self.window(self.num_hidden_layers - 1) != Some(0),
-            "config.json: sliding_window is 0: expected 1 or more, or null"
-        );
-        let size = self.head_size();
-        ensure!(
-            size <= MAX_HEAD_SIZE,
-            "config.json: heads of size {size}: expected at most {MAX_HEAD_SIZE}"
-        );
-        let theta = self.rope().rope_theta.or(self.rope_theta);
-        ensure!(
-            theta.is_none_or(|theta| theta > 0.0),
-            "config.json: expected a rope_theta above 0"
-        );
-        let epsilons = [self.rms_norm_eps, self.layer_norm_eps];
-        ensure!(
-            epsilons.iter().flatten().all(|&epsilon| epsilon >= 0.0),
-            "config.json: expected a norm's eps of 0 or more"
-        );
-        let (heads, key_heads) = (self.num_attention_heads, self.key_heads());
-        ensure!(
-            heads % key_heads == 0,
-            "config.json: {heads} heads: expected a multiple of {key_heads}"
-        );
-        let (rope, positions) =
-            (self.rope(), self.position_embedding_type.as_deref().unwrap_or("absolute"));
-        let is_known = rope.kind() == "default"
-            || rope.kind() == "llama3"
-                && rope.factor > 0.0
-                && rope.high_freq_factor > rope.low_freq_factor;
-        ensure!(
-            is_known,
-            "config.json: rope scaling {:?}: expected none, or a whole \"llama3\"",
-            rope.kind()
+            is_decoder || hidden_size % heads == 0,
+            "a hidden_size of {hidden_size}: expected a multiple of its {heads} heads"
         );
         ensure!(
-            positions == "absolute",
-            "config.json: positions {positions:?}: expected \"absolute\""
+            head_size <= MAX_HEAD_SIZE,
+            "heads of size {head_size}: expected at most {MAX_HEAD_SIZE}"
         );
-        Ok(())
-    }
-
-    fn rope(&self) -> Rope {
-        self.rope_parameters.as_ref().or(self.rope_scaling.as_ref()).cloned().unwrap_or_default()
-    }
-
-    pub fn rope_frequencies(&self) -> Vec<f64> {
-        let (rope, size) = (self.rope(), self.head_size());
-        let theta = rope.rope_theta.or(self.rope_theta).unwrap_or(10_000.0);
-        (0..size / 2).map(|pair| rope.scale(theta.powf(-2.0 * pair as f64 / size as f64))).collect()
-    }
-
-    pub fn key_heads(&self) -> usize {
-        self.num_key_value_heads.unwrap_or(self.num_attention_heads)
-    }
-
-    pub fn head_size(&self) -> usize {
-        self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads.max(1))
-    }
-
-    pub fn activation(&self) -> Activation {
-        let is_bert = self.model_type == Family::Bert;
-        self.hidden_act.unwrap_or(if is_bert { Activation::Gelu } else { Activation::Silu })
-    }
-
-    pub fn epsilon(&self) -> f64 {
-        match self.model_type {
-            Family::Bert => self.layer_norm_eps.unwrap_or(1e-12),
-            _ => self.rms_norm_eps.unwrap_or(1e-6),
-        }
+        ensure!(heads % key_heads == 0, "{heads} heads: expected a multiple of {key_heads}");
+        let (blocks, context) =
+            (keys.size("num_hidden_layers", None)?, keys.size("max_position_embeddings", None)?);
+        let rope =
+            Rope::from_config(if is_decoder { json } else { &Value::Null }, head_size, context)?;
+        let (activation, epsilon) = match is_decoder {
+            true => (Activation::Silu, keys.get("rms_norm_eps")?.unwrap_or(1e-6)),
+            false => (Activation::Gelu, keys.get("layer_norm_eps")?.unwrap_or(1e-12)),
+        };
+        ensure!(epsilon >= 0.0, "expected a norm's eps of 0 or more");
+        let attention_bias = keys.flag("attention_bias")?;
+        let end_tokens = keys.tokens("eos_token_id")?.unwrap_or_default();
+        let start_token =
+            keys.tokens("bos_token_id")?.into_iter().flatten().chain(end_tokens.clone()).next();
+        Ok(Self {
+            vocab_size: keys.size("vocab_size", None)?,
+            intermediate_size: keys.size("intermediate_size", None)?,
+            context: rope.reach.map_or(context, |reach| reach.clamp(context, MAX_SIZE)),
+            activation: keys.get("hidden_act")?.unwrap_or(activation),
+            windows: keys.windows(family, blocks)?,
+            tie_word_embeddings: keys.flag("tie_word_embeddings")?,
+            biases: match family {
+                Family::Llama => [attention_bias, attention_bias, keys.flag("mlp_bias")?],
+                Family::Mistral => [false; 3],
+                Family::Qwen2 => [true, false, false],
+                Family::Qwen3 => [attention_bias, attention_bias, false],
+                Family::Bert => [true; 3],
+            },
+            type_vocab_size: keys.get("type_vocab_size")?.unwrap_or(2),
+            family,
+            hidden_size,
+            blocks,
+            heads,
+            key_heads,
+            head_size,
+            epsilon,
+            rope,
+            start_token,
+            end_tokens,
+        })
     }
 
     /// How many positions a token of this block sees, itself included, where that is limited.
     pub fn window(&self, block: usize) -> Option<usize> {
-        let qwen_slides =
-            self.use_sliding_window == Some(true) && block >= self.max_window_layers.unwrap_or(0);
-        self.sliding_window.filter(|_| self.model_type == Family::Mistral || qwen_slides)
+        match &self.windows {
+            Windows::From(first, window) => window.filter(|_| block >= *first),
+            Windows::Listed(windows) => windows[block],
+        }
     }
 
     /// What stands before a text. Models without such a token saw texts follow each other's ends.
     pub fn first_token(&self) -> u32 {
-        let end = self.eos_token_id.as_u64().or(self.eos_token_id[0].as_u64());
-        self.bos_token_id.or(end.map(|end| end as u32)).unwrap_or(0)
+        self.start_token.unwrap_or(0)
     }
 
     pub fn is_end(&self, token: u32) -> bool {
-        let end = &self.eos_token_id;
-        *end == token || end.as_array().is_some_and(|ends| ends.contains(&token.into()))
+        self.end_tokens.contains(&token)
     }
 }

@@ -37,7 +37,7 @@ impl Llama {
         );
         let config = config.0.clone();
         let embedding = load_embedding(&vb, &config)?;
-        let sublayers = (0..2 * config.num_hidden_layers).map(|index| {
+        let sublayers = (0..2 * config.blocks).map(|index| {
             let sublayer = load_sublayer(&vb, &config, index)?;
             if vb.device().is_cuda() { sublayer.with_fused_projections() } else { Ok(sublayer) }
         });
@@ -129,7 +129,7 @@ impl Llama {
         cache: &mut Cache,
     ) -> Result<Tensor> {
         let (config, at) = (&self.config, cache.positions);
-        let keys = [stream.dim(0)?, config.key_heads(), 1, config.head_size()];
+        let keys = [stream.dim(0)?, config.key_heads, 1, config.head_size];
         let positions = positions(config, at..at + 1, Some(&keys), stream.dtype(), &self.device)?;
         let replay = match cache.recorded.take() {
             Some((replay, layers))
@@ -166,9 +166,7 @@ impl Llama {
                 .and_then(|tokens| sampler.sample(&self.next_logits(&tokens, &mut cache)?.get(0)?));
             match next {
                 Ok(token) if self.config.is_end(token) => return None,
-                Ok(token) if cache.positions < self.config.max_position_embeddings => {
-                    pending = Some(vec![token])
-                }
+                Ok(token) if cache.positions < self.config.context => pending = Some(vec![token]),
                 _ => {}
             }
             Some(next)
@@ -189,7 +187,7 @@ impl Llama {
     ) -> Result<Tensor> {
         /// More texts at once would be faster, but their cache would outgrow a small model.
         const TOGETHER: usize = 16;
-        let most = self.config.max_position_embeddings;
+        let most = self.config.context;
         ensure!(
             count > 0 && (1..=most).contains(&length),
             "{count} texts of {length} tokens: expected at least one, of 1 to {most}"
@@ -247,11 +245,27 @@ impl Llama {
 }
 
 pub(super) fn load_embedding(vb: &VarBuilder, config: &Fields) -> Result<Table> {
-    Table::load((config.vocab_size, config.hidden_size), &vb.pp("model.embed_tokens"))
+    Table::load((config.vocab_size, config.hidden_size), &vb.pp(embedding_name(vb, config)))
+}
+
+/// A model that was saved without its head has no `model.` before its names.
+fn body<'a>(vb: &VarBuilder<'a>) -> VarBuilder<'a> {
+    if is_bare(vb) { vb.clone() } else { vb.pp("model") }
+}
+
+fn is_bare(vb: &VarBuilder) -> bool {
+    vb.contains_tensor("norm.weight") && !vb.contains_tensor("model.norm.weight")
+}
+
+/// A tied matrix may be stored under either of its names.
+pub(super) fn embedding_name(vb: &VarBuilder, config: &Fields) -> &'static str {
+    let own = if is_bare(vb) { "embed_tokens" } else { "model.embed_tokens" };
+    let has = |name: &str| vb.contains_tensor(&format!("{name}.weight"));
+    if config.tie_word_embeddings && !has(own) && has("lm_head") { "lm_head" } else { own }
 }
 
 pub(super) fn load_final_norm(vb: &VarBuilder, config: &Fields) -> Result<RmsNorm> {
-    candle_nn::rms_norm(config.hidden_size, config.epsilon(), vb.pp("model.norm"))
+    candle_nn::rms_norm(config.hidden_size, config.epsilon, body(vb).pp("norm"))
 }
 
 pub(super) fn positions(
@@ -261,32 +275,32 @@ pub(super) fn positions(
     dtype: DType,
     device: &Device,
 ) -> Result<Positions> {
-    let (end, most) = (range.end, config.max_position_embeddings);
+    let (end, most) = (range.end, config.context);
     ensure!(end <= most, "{end} positions: expected at most {most}, the model's context");
-    let windows = (0..config.num_hidden_layers).map(|block| config.window(block));
-    Positions::causal(range, replayed_keys, &config.rope_frequencies(), windows, dtype, device)
+    let windows = (0..config.blocks).map(|block| config.window(block));
+    Positions::causal(range, replayed_keys, &config.rope, windows, dtype, device)
 }
 
 /// Even indices are a block's attention, and odd ones its MLP.
 pub(super) fn load_sublayer(vb: &VarBuilder, config: &Fields, index: usize) -> Result<Sublayer> {
-    let (block, hidden) = (vb.pp(format!("model.layers.{}", index / 2)), config.hidden_size);
-    let norm = |size, vb| candle_nn::rms_norm(size, config.epsilon(), vb);
+    let (block, hidden) = (body(vb).pp(format!("layers.{}", index / 2)), config.hidden_size);
+    let norm = |size, vb| candle_nn::rms_norm(size, config.epsilon, vb);
     if index % 2 == 1 {
-        let (mlp, wide, bias) = (block.pp("mlp"), config.intermediate_size, config.mlp_bias);
+        let (mlp, wide, bias) = (block.pp("mlp"), config.intermediate_size, config.biases[2]);
         let projection = |name| Layer::load(hidden, wide, bias, mlp.pp(name));
         return Ok(Sublayer {
             norm: Norm::Before(norm(hidden, block.pp("post_attention_layernorm"))?),
             in_projections: vec![projection("gate_proj")?, projection("up_proj")?],
             joined_widths: Vec::new(),
-            mixer: Mixer::Activation(config.activation()),
+            mixer: Mixer::Activation(config.activation),
             out_projection: Layer::load(wide, hidden, bias, mlp.pp("down_proj"))?,
         });
     }
-    let (attention, head_size) = (block.pp("self_attn"), config.head_size());
-    let (queries, keys) = (config.num_attention_heads * head_size, config.key_heads() * head_size);
-    let bias = config.attention_bias || config.model_type == Family::Qwen2;
+    let (attention, head_size) = (block.pp("self_attn"), config.head_size);
+    let (queries, keys) = (config.heads * head_size, config.key_heads * head_size);
+    let bias = config.biases[0];
     let projection = |name, outputs| Layer::load(hidden, outputs, bias, attention.pp(name));
-    let norms = match config.model_type {
+    let norms = match config.family {
         Family::Qwen3 => Some([
             norm(head_size, attention.pp("q_norm"))?,
             norm(head_size, attention.pp("k_norm"))?,
@@ -302,11 +316,6 @@ pub(super) fn load_sublayer(vb: &VarBuilder, config: &Fields, index: usize) -> R
         ],
         joined_widths: Vec::new(),
         mixer: Mixer::Attention(Attention { head_size, window: config.window(index / 2), norms }),
-        out_projection: Layer::load(
-            queries,
-            hidden,
-            bias && config.model_type != Family::Qwen2,
-            attention.pp("o_proj"),
-        )?,
+        out_projection: Layer::load(queries, hidden, config.biases[1], attention.pp("o_proj"))?,
     })
 }

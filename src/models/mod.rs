@@ -10,7 +10,10 @@ mod norms;
 mod pruning;
 #[cfg(feature = "cuda")]
 mod replay;
+mod roles;
+mod rope;
 mod sampler;
+mod stacks;
 mod streams;
 mod sublayer;
 mod vocabulary;

@@ -3,31 +3,17 @@
 use super::config::Config;
 use super::job::Job;
 use super::streams::Streams;
-use super::{bert, llama};
+use super::{bert, llama, roles, stacks};
 use crate::calibrate::{Method, output_error};
+use crate::error::in_layer;
 use crate::error::{ensure, fail};
+use crate::format::checkpoint::CONFIG_FILE;
 use crate::io::Checkpoint;
-use crate::io::refuse_quantised;
-use crate::nn::in_layer;
+use crate::io::StoredLayer;
 use crate::{Pattern, SparseMatrix};
 use candle_core::{DType, Device, Result, Tensor};
 
 const HEAD: &str = "lm_head";
-/// A part of a name that marks an embedding or a head, in the models of transformers.
-const ENDS: [&str; 12] = [
-    "embed",
-    "wte",
-    "wpe",
-    "shared.",
-    "relative_attention_bias",
-    "lm_head",
-    "cls.",
-    "classifier",
-    "pooler",
-    "qa_outputs",
-    "proj_out",
-    "_head.",
-];
 
 /// Prunes the layers of a checkpoint. Memory follows the largest block, and not the model.
 ///
@@ -37,18 +23,25 @@ pub struct Pruner {
     checkpoint: Checkpoint,
     pattern: Pattern,
     method: Method,
-    /// Each candidate, in order, with the tensor that it starts from and whether it is chosen.
-    layers: Vec<(String, String, bool)>,
+    layers: Vec<Candidate>,
+}
+
+struct Candidate {
+    name: String,
+    /// What it starts from: for a tied head, the embedding.
+    stored: StoredLayer,
+    /// Why it is not usually chosen.
+    role: Option<&'static str>,
+    is_chosen: bool,
 }
 
 impl Pruner {
-    /// Chooses every layer but the embeddings and the heads.
+    /// Chooses every layer but the embeddings, the heads and the routers of experts.
     ///
     /// # Errors
-    /// If the checkpoint is quantised or stores its matrices as GPT-2 does, or the method needs an
-    /// architecture that is not supported.
+    /// If [`Checkpoint::layers`] refuses it, it stores its matrices as GPT-2 does, or the method needs
+    /// an architecture that is not supported.
     pub fn new(checkpoint: &Checkpoint, &pattern: &Pattern, method: Method) -> Result<Self> {
-        refuse_quantised(&checkpoint.config_json()?.into())?;
         let stored = checkpoint.layers()?;
         if let Some(layer) = stored
             .iter()
@@ -59,19 +52,17 @@ impl Pruner {
                 layer.name()
             );
         }
-        let is_inner = |name: &str| {
-            !ENDS.iter().any(|end| format!("{name}.").contains(end))
-                && !["head", "score"].contains(&name)
+        let roles = roles::roles(&stored.iter().map(StoredLayer::name).collect::<Vec<_>>());
+        let candidate = |name: &str, stored: &StoredLayer, role: Option<_>| Candidate {
+            name: name.into(),
+            stored: stored.clone(),
+            role,
+            is_chosen: role.is_none(),
         };
         let mut layers: Vec<_> = stored
             .iter()
-            .map(|layer| {
-                (
-                    layer.name().to_string(),
-                    format!("{}.weight", layer.name()),
-                    is_inner(layer.name()),
-                )
-            })
+            .zip(roles)
+            .map(|(layer, role)| candidate(layer.name(), layer, role))
             .collect();
         let config = checkpoint.config().and_then(|text| Config::from_json(&text));
         match config {
@@ -81,9 +72,14 @@ impl Pruner {
             Ok(config)
                 if config.0.tie_word_embeddings
                     && config.is_decoder()
-                    && layers.iter().all(|layer| layer.0 != HEAD) =>
+                    && layers.iter().all(|layer| layer.name != HEAD) =>
             {
-                layers.push((HEAD.into(), "model.embed_tokens.weight".into(), false));
+                let name = llama::embedding_name(
+                    &checkpoint.var_builder(DType::F32, &Device::Cpu),
+                    &config.0,
+                );
+                let embedding = stored.iter().find(|layer| layer.name() == name);
+                layers.extend(embedding.map(|layer| candidate(HEAD, layer, Some("a head"))));
             }
             _ => {}
         }
@@ -92,7 +88,31 @@ impl Pruner {
 
     /// The names of the chosen layers.
     pub fn chosen(&self) -> Vec<&str> {
-        self.layers.iter().filter(|layer| layer.2).map(|layer| layer.0.as_str()).collect()
+        self.layers
+            .iter()
+            .filter(|layer| layer.is_chosen)
+            .map(|layer| layer.name.as_str())
+            .collect()
+    }
+
+    /// Each layer that is not chosen, and each other tensor of two or more dimensions, with a few words
+    /// on why.
+    ///
+    /// # Errors
+    /// If a tensor is damaged.
+    pub fn left_out(&self) -> Result<Vec<(String, &'static str)>> {
+        let unchosen = self.layers.iter().filter(|layer| !layer.is_chosen);
+        let mut all: Vec<_> = unchosen
+            .map(|layer| (layer.name.clone(), layer.role.unwrap_or("not chosen")))
+            .collect();
+        for (name, form) in self.checkpoint.tensors()? {
+            let sides =
+                form.header(self.checkpoint.files())?.0.iter().filter(|&&size| size > 1).count();
+            if sides > 1 && self.layers.iter().all(|layer| layer.stored.tensor != name) {
+                all.push((name, "no linear layer's weight"));
+            }
+        }
+        Ok(all)
     }
 
     /// Chooses anew. `choose` gets each candidate's name, and whether it is chosen now. A head that
@@ -100,7 +120,7 @@ impl Pruner {
     pub fn choosing(mut self, mut choose: impl FnMut(&str, bool) -> bool) -> Self {
         self.layers
             .iter_mut()
-            .for_each(|(name, _, is_chosen)| *is_chosen = choose(name, *is_chosen));
+            .for_each(|layer| layer.is_chosen = choose(&layer.name, layer.is_chosen));
         self
     }
 
@@ -118,24 +138,30 @@ impl Pruner {
         device: &Device,
         mut each: impl FnMut(&str, SparseMatrix, f64) -> Result<()>,
     ) -> Result<()> {
-        let chosen = || self.layers.iter().filter(|layer| layer.2);
+        let chosen = || self.layers.iter().filter(|layer| layer.is_chosen);
         ensure!(
             chosen().next().is_some(),
             "no layer to prune: expected a matrix NAME.weight of f32, f16 or bf16"
         );
-        let pending = chosen()
-            .map(|(name, weight, _)| Ok((name.clone(), self.checkpoint.stored_dtype(weight)?)))
-            .collect::<Result<_>>()?;
+        let pending = chosen().map(|layer| (layer.name.clone(), layer.stored.dtype())).collect();
         let mut job = Job { pattern: self.pattern, method: self.method, pending, sink: &mut each };
         match calibration {
             _ if self.method == Method::Magnitude => {}
             Some(windows) => self.calibrated(windows, device, &mut job)?,
             None => fail!("no calibration tokens: expected some for {}", self.method),
         }
-        for (name, tensor, _) in chosen().filter(|layer| job.pending.contains_key(&layer.0)) {
-            let weight = self.checkpoint.tensor(tensor, job.pending[name], device)?;
-            let pruned = SparseMatrix::prune(&weight, &self.pattern).map_err(in_layer(name))?;
-            let error = output_error(&weight.to_dtype(DType::F32)?, &pruned, None)?;
+        let config = self.checkpoint.json(CONFIG_FILE)?.into();
+        for Candidate { name, stored, .. } in
+            chosen().filter(|layer| job.pending.contains_key(&layer.name))
+        {
+            let weight = self.checkpoint.tensor(&stored.tensor, stored.dtype(), device)?;
+            let pruned = match weight.rank() {
+                2 => SparseMatrix::prune(&weight, &self.pattern),
+                _ => stacks::prune(&weight, stored, &self.pattern, &config),
+            };
+            let pruned = pruned.map_err(in_layer(name))?;
+            let error =
+                output_error(&weight.to_dtype(DType::F32)?.reshape(stored.dims())?, &pruned, None)?;
             (job.sink)(name, pruned, error)?;
         }
         Ok(())
@@ -153,7 +179,7 @@ impl Pruner {
             self.method == Method::Refit,
         )?;
         let load = if config.is_decoder() { llama::load_sublayer } else { bert::load_sublayer };
-        for index in 0..2 * config.0.num_hidden_layers {
+        for index in 0..2 * config.0.blocks {
             if job.pending.is_empty() {
                 return Ok(());
             }
@@ -164,11 +190,15 @@ impl Pruner {
         if let Some(name) = job.pending.keys().find(is_in_a_block) {
             fail!("the layer {name:?} is no part of the model that config.json describes");
         }
-        match self.layers.iter().find(|layer| layer.0 == HEAD && layer.2 && config.is_decoder()) {
-            Some((_, tensor, _)) => streams.prune_head(
+        match self
+            .layers
+            .iter()
+            .find(|layer| layer.name == HEAD && layer.is_chosen && config.is_decoder())
+        {
+            Some(Candidate { stored, .. }) => streams.prune_head(
                 HEAD,
                 &llama::load_final_norm(&vb, &config.0)?,
-                vb.get((config.0.vocab_size, config.0.hidden_size), tensor)?,
+                vb.get((config.0.vocab_size, config.0.hidden_size), &stored.tensor)?,
                 job,
             ),
             None => Ok(()),

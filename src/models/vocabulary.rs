@@ -1,7 +1,10 @@
 //! The two ends of a model: tokens to vectors, and vectors to logits.
 
 use crate::error::ensure;
-use crate::nn::request::{PATTERN, STORED_DTYPE, request};
+use crate::format::checkpoint::Form;
+use crate::io::tensors::BuilderTensors;
+use crate::nn::load::{as_requested, start_of};
+use crate::nn::request::Request;
 use crate::nn::{Linear, linear_no_bias};
 use crate::ops::storage::bytes_of;
 use crate::ops::widening;
@@ -19,11 +22,11 @@ pub(super) struct Table {
 impl Table {
     pub fn load(dims: (usize, usize), vb: &VarBuilder) -> Result<Self> {
         let can_widen = vb.device().is_cpu() && vb.dtype() == DType::F32;
-        let held = match request(vb, STORED_DTYPE)?.as_deref() {
-            Some("bf16") if can_widen => DType::BF16,
-            Some("f16") if can_widen => DType::F16,
-            _ => vb.dtype(),
-        };
+        let stored = Request::of(vb).origin.filter(|_| can_widen);
+        let stored = stored.map(|origin| {
+            origin.checkpoint.stored_dtype(&format!("{}weight", start_of(&origin.layer)))
+        });
+        let held = stored.and_then(Result::ok).unwrap_or(vb.dtype());
         let init = candle_nn::Init::Randn { mean: 0.0, stdev: 1.0 };
         Ok(Self { values: vb.get_with_hints_dtype(dims, "weight", init, held)?, dtype: vb.dtype() })
     }
@@ -39,6 +42,11 @@ impl Table {
         self.values.index_select(&ids, 0)?.to_dtype(self.dtype)?.reshape((batch, count, ()))
     }
 
+    fn equals(&self, other: &Self) -> Result<bool> {
+        let (own, other) = (&self.values, &other.values);
+        Ok(own.dtype() == other.dtype() && own.eq(other)?.min_all()?.to_scalar::<u8>()? == 1)
+    }
+
     pub fn size_in_bytes(&self) -> usize {
         bytes_of(&self.values)
     }
@@ -52,19 +60,35 @@ pub(super) enum Head {
 }
 
 impl Head {
-    /// A tied head that is to be pruned gets a copy of its own, so that the embedding stays whole.
+    /// A tied head that is to be pruned gets a copy of its own, so that the embedding stays whole. As
+    /// in transformers, a head that the file holds is used whatever the config says.
     pub fn load(embedding: &Table, is_tied: bool, vb: VarBuilder) -> Result<Self> {
-        let (vocabulary, hidden) = embedding.values.dims2()?;
-        let is_compressed =
-            crate::nn::stored::Form::of("weight", |name| vb.contains_tensor(name)).is_some();
-        Ok(match (request(&vb, PATTERN)?, is_compressed, is_tied) {
-            (None, false, true) => Self::Tied(embedding.clone()),
-            (None, false, false) => Self::Own(Table::load((vocabulary, hidden), &vb)?),
-            (Some(pattern), false, true) => {
-                let dense = candle_nn::Linear::new(embedding.values.clone(), None);
-                Self::Layer(crate::SparseLinear::prune(&dense, &pattern.parse()?)?.into())
+        let ((vocabulary, hidden), request) = (embedding.values.dims2()?, Request::of(&vb));
+        let form = match &request.origin {
+            Some(origin) => {
+                origin.checkpoint.form(&format!("{}weight", start_of(&origin.layer)))?
             }
-            _ => Self::Layer(linear_no_bias(hidden, vocabulary, vb)?),
+            None => {
+                Form::of(&BuilderTensors::new(&vb), &format!("{}weight", start_of(&vb.prefix())))?
+            }
+        };
+        if is_tied && form.is_none() {
+            if request.changes_nothing() {
+                return Ok(Self::Tied(embedding.clone()));
+            }
+            return as_requested(Linear::new(embedding.values.clone(), None), None, &request)
+                .map(Self::Layer);
+        }
+        let is_packed = form.is_some_and(|form| !form.is_plain())
+            && request.origin.as_ref().is_none_or(|origin| origin.packs);
+        if is_packed || !request.changes_nothing() {
+            return linear_no_bias(hidden, vocabulary, vb).map(Self::Layer);
+        }
+        let own = Table::load((vocabulary, hidden), &vb)?;
+        Ok(if is_tied && own.equals(embedding)? {
+            Self::Tied(embedding.clone())
+        } else {
+            Self::Own(own)
         })
     }
 

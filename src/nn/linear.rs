@@ -1,11 +1,10 @@
-//! The layer of the one-import swap, and its constructors.
+//! The layer of the one-import swap.
 
-use super::request::{INPUT_RATIO, PATTERN, request};
-use super::{SparseInputLinear, SparseLinear, stored};
+use super::{SparseInputLinear, SparseLinear};
 use crate::ops::storage::bytes_of;
+use crate::prune::Ranking;
 use crate::{Pattern, SparseMatrix};
 use candle_core::{Module, Result, Tensor};
-use candle_nn::VarBuilder;
 
 /// A linear layer that is sparse where its builder asked for that, and dense otherwise.
 ///
@@ -19,6 +18,15 @@ enum Kind {
     Dense(candle_nn::Linear),
     Sparse(SparseLinear),
     SparseInput(SparseInputLinear),
+    Masked(Box<Masked>),
+}
+
+/// A pruned layer whose weight is a variable of the user's, and still trains.
+#[derive(Debug, Clone)]
+struct Masked {
+    dense: candle_nn::Linear,
+    keep: Tensor,
+    as_loaded: SparseLinear,
 }
 
 impl Linear {
@@ -32,9 +40,43 @@ impl Linear {
         Self::new(weight, bias)
     }
 
-    /// The layer, if it is sparse.
+    /// `changed`, which was made of `dense`, reading that layer's weight instead of a copy if it is a
+    /// variable.
+    pub(super) fn training(
+        changed: Self,
+        dense: &candle_nn::Linear,
+        pattern: Option<Pattern>,
+    ) -> Result<Self> {
+        let weight = dense.weight();
+        Ok(match (changed.0, pattern) {
+            (Kind::Sparse(as_loaded), Some(pattern)) if weight.track_op() => {
+                let keep = crate::ops::mask::mask(&weight.detach(), Ranking::Magnitude, &pattern)?;
+                let keep = keep.to_dtype(weight.dtype())?;
+                Self(Kind::Masked(Masked { dense: dense.clone(), keep, as_loaded }.into()))
+            }
+            (Kind::SparseInput(layer), _) if weight.track_op() => layer.reading(weight)?.into(),
+            (other, _) => Self(other),
+        })
+    }
+
+    /// The layer, if it is sparse. Where its weight is a variable, this is a copy from before any training.
     pub fn as_sparse(&self) -> Option<&SparseLinear> {
-        if let Kind::Sparse(layer) = &self.0 { Some(layer) } else { None }
+        match &self.0 {
+            Kind::Sparse(layer) => Some(layer),
+            Kind::Masked(layer) => Some(&layer.as_loaded),
+            _ => None,
+        }
+    }
+
+    /// The layer with its zeros, taking all its inputs.
+    pub(crate) fn to_dense(&self) -> Result<candle_nn::Linear> {
+        let weight = match &self.0 {
+            Kind::Dense(layer) => layer.weight().clone(),
+            Kind::Sparse(layer) => layer.weight().to_dense()?,
+            Kind::SparseInput(layer) => layer.to_dense()?,
+            Kind::Masked(layer) => (layer.dense.weight() * &layer.keep)?,
+        };
+        Ok(candle_nn::Linear::new(weight, self.bias().cloned()))
     }
 
     /// The layer, if it is dense.
@@ -48,6 +90,7 @@ impl Linear {
             Kind::Dense(layer) => layer.bias(),
             Kind::Sparse(layer) => layer.bias(),
             Kind::SparseInput(layer) => layer.bias(),
+            Kind::Masked(layer) => layer.dense.bias(),
         }
     }
 
@@ -57,41 +100,35 @@ impl Linear {
             Kind::Dense(layer) => bytes_of(layer.weight()),
             Kind::Sparse(layer) => layer.weight().size_in_bytes(),
             Kind::SparseInput(layer) => layer.weight_bytes(),
+            Kind::Masked(layer) => layer.as_loaded.weight().size_in_bytes(),
         };
         weight + self.bias().map_or(0, bytes_of)
     }
 
     /// One layer with the outputs of several, and how many each gives. There is none unless all are
-    /// constant, and all dense or all of about one density: others need different layouts.
+    /// constant, and all dense or all of one layout and about one density.
     pub(crate) fn stacked(layers: &[&Self]) -> Result<Option<(Self, Vec<usize>)>> {
-        let sparse: Option<Vec<_>> =
-            layers.iter().map(|layer| Some(layer.as_sparse()?.weight())).collect();
-        let dense: Option<Vec<_>> =
-            layers.iter().map(|layer| Some(layer.as_dense()?.weight().clone())).collect();
-        let share = |matrix: &SparseMatrix| {
-            matrix.size_in_bytes() as f64 / (matrix.dims().0 * matrix.dims().1) as f64
-        };
-        let weights = match (&sparse, dense) {
-            (Some(all), _)
-                if all.iter().all(|one| (0.9..1.1).contains(&(share(one) / share(all[0])))) =>
-            {
-                all.iter().map(|one| one.to_dense()).collect::<Result<_>>()?
-            }
-            (_, Some(all)) => all,
-            _ => return Ok(None),
-        };
         let biases: Vec<_> = layers.iter().filter_map(|layer| layer.bias()).collect();
-        let is_constant = !weights.iter().chain(biases.iter().copied()).any(Tensor::track_op);
-        if !is_constant || ![0, layers.len()].contains(&biases.len()) {
+        if biases.iter().any(|bias| bias.track_op()) || ![0, layers.len()].contains(&biases.len()) {
             return Ok(None);
         }
-        let widths = weights.iter().map(|weight| weight.dims()[0]).collect();
         let bias = (!biases.is_empty()).then(|| Tensor::cat(&biases, 0)).transpose()?;
-        let whole = candle_nn::Linear::new(Tensor::cat(&weights, 0)?, bias);
-        drop(weights);
-        let whole =
-            if sparse.is_some() { SparseLinear::from_linear(&whole)?.into() } else { whole.into() };
-        Ok(Some((whole, widths)))
+        let constant = |layer: &&Self| {
+            layer.as_dense().map(|dense| dense.weight().clone()).filter(|weight| !weight.track_op())
+        };
+        if let Some(weights) = layers.iter().map(constant).collect::<Option<Vec<_>>>() {
+            let widths = weights.iter().map(|weight| weight.dims()[0]).collect();
+            return Ok(Some((Self::new(Tensor::cat(&weights, 0)?, bias), widths)));
+        }
+        let packed = |layer: &&Self| {
+            if let Kind::Sparse(layer) = &layer.0 { Some(layer.weight().clone()) } else { None }
+        };
+        let Some(weights) = layers.iter().map(packed).collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
+        let widths = weights.iter().map(|weight| weight.dims().0).collect();
+        let whole = SparseMatrix::stacked(&weights)?.map(|whole| SparseLinear::new(whole, bias));
+        Ok(whole.transpose()?.map(|whole| (whole.into(), widths)))
     }
 }
 
@@ -119,51 +156,7 @@ impl Module for Linear {
             Kind::Dense(layer) => layer.forward(x),
             Kind::Sparse(layer) => layer.forward(x),
             Kind::SparseInput(layer) => layer.forward(x),
+            Kind::Masked(_) => self.to_dense()?.forward(x),
         }
     }
-}
-
-/// Loads a layer with a bias, as `candle_nn::linear` does. See [`linear_b`].
-pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
-    linear_b(in_dim, out_dim, true, vb)
-}
-
-/// Loads a layer without a bias, as `candle_nn::linear_no_bias` does. See [`linear_b`].
-pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
-    linear_b(in_dim, out_dim, false, vb)
-}
-
-/// Loads a layer, as `candle_nn::linear_b` does. It is sparse if [`pruned`](crate::pruned) names it,
-/// or if the checkpoint holds it compressed, in which case no dense copy is made.
-///
-/// # Errors
-/// If a tensor is missing or has another shape, or the weights cannot be pruned. The message names
-/// the layer.
-pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
-    load(in_dim, out_dim, bias, &vb).map_err(in_layer(&vb.prefix()))
-}
-
-fn load(in_dim: usize, out_dim: usize, bias: bool, vb: &VarBuilder) -> Result<Linear> {
-    let pattern = request(vb, PATTERN)?.map(|text| text.parse::<Pattern>()).transpose()?;
-    let ratio = request(vb, INPUT_RATIO)?
-        .map(|text| text.parse::<f64>().map_err(candle_core::Error::msg))
-        .transpose()?;
-    let dense = match stored::layer((out_dim, in_dim), bias, vb)? {
-        Some(stored) if pattern.is_none() && ratio.is_none() => return Ok(stored.into()),
-        Some(stored) => candle_nn::Linear::new(stored.weight().to_dense()?, stored.bias().cloned()),
-        None => candle_nn::linear_b(in_dim, out_dim, bias, vb.clone())?,
-    };
-    Ok(match (pattern, ratio) {
-        (None, None) => dense.into(),
-        (Some(pattern), None) => SparseLinear::prune(&dense, &pattern)?.into(),
-        (None, Some(ratio)) => SparseInputLinear::keep_ratio(&dense, ratio)?.into(),
-        (Some(_), Some(_)) => {
-            crate::error::fail!("both sparse weights and sparse inputs: expected one")
-        }
-    })
-}
-
-/// Puts a layer's name before an error.
-pub(crate) fn in_layer(name: &str) -> impl Fn(candle_core::Error) -> candle_core::Error {
-    move |error| candle_core::Error::Msg(format!("layer {name:?}: {error}"))
 }

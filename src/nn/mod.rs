@@ -5,15 +5,17 @@
 //! +use candle_sparse::nn::{linear, linear_b, linear_no_bias, Linear};
 //! ```
 
+mod builder;
 mod linear;
+pub(crate) mod load;
 pub(crate) mod request;
+mod shard;
 pub(crate) mod sparse_input;
 pub(crate) mod sparse_linear;
-pub(crate) mod stored;
 pub(crate) mod trainable;
 
-pub(crate) use linear::in_layer;
-pub use linear::{Linear, linear, linear_b, linear_no_bias};
+pub use linear::Linear;
+pub use load::{linear, linear_b, linear_no_bias};
 pub use request::with_sparse_inputs;
 pub(crate) use sparse_input::SparseInputLinear;
 pub(crate) use sparse_linear::SparseLinear;

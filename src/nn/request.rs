@@ -1,23 +1,61 @@
 //! How a `VarBuilder` tells the constructors what to make of a layer.
 //!
-//! A builder can only serve tensors, so a request is served as text, in one with a reserved name.
+//! A builder can only serve tensors. So a constructor puts an empty [`Request`] into this thread's
+//! slot and asks for a reserved name, and each of our wrappers that the question passes fills in its part.
 
-use crate::Pattern;
+use crate::io::Checkpoint;
+use crate::{Pattern, Precision};
 use candle_core::{DType, Device, Result, Shape, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
+use std::cell::Cell;
 
-/// Prune the layer to this pattern.
-pub(crate) const PATTERN: &str = "candle-sparse:pattern";
-/// Keep this share of the layer's inputs.
-pub(crate) const INPUT_RATIO: &str = "candle-sparse:inputs";
-/// The layer's weight has this dtype in its file.
-pub(crate) const STORED_DTYPE: &str = "candle-sparse:dtype";
+const QUESTION: &str = "candle-sparse:request";
+
+thread_local! {
+    static SLOT: Cell<Option<Request>> = const { Cell::new(None) };
+}
+
+#[derive(Default)]
+pub(crate) struct Request {
+    /// Prune the layer to this.
+    pub pattern: Option<Pattern>,
+    /// Round its values to this.
+    pub precision: Option<Precision>,
+    /// Keep this share of its inputs.
+    pub input_ratio: Option<f64>,
+    pub origin: Option<Origin>,
+}
+
+/// The checkpoint behind a builder, which knows more of a layer than tensors can say.
+pub(crate) struct Origin {
+    pub checkpoint: Checkpoint,
+    /// The layer's name there.
+    pub layer: String,
+    /// Whether compressed layers load as they are stored, and not with their zeros.
+    pub packs: bool,
+}
+
+impl Request {
+    /// For the builder's own layer.
+    pub fn of(vb: &VarBuilder) -> Self {
+        let outer = SLOT.replace(Some(Self::default()));
+        vb.contains_tensor(QUESTION);
+        SLOT.replace(outer).unwrap_or_default()
+    }
+
+    pub fn changes_nothing(&self) -> bool {
+        self.pattern.is_none() && self.precision.is_none() && self.input_ratio.is_none()
+    }
+}
 
 /// Has the layers that `pattern_of` names pruned by magnitude as they load, one at a time.
 ///
 /// `pattern_of` gets a layer's name, such as `model.layers.0.mlp.up_proj`. The model must take its
 /// layers from [`nn`](crate::nn); those for which it returns `None` load as they would without it.
+///
+/// A weight that is a variable, as those of a `VarMap` are, goes on training: the layer multiplies
+/// densely by that variable, under the mask of the values that it had when the layer was made.
 ///
 /// ```
 /// use candle_core::{DType, Device};
@@ -35,7 +73,7 @@ pub fn pruned<'a, 'b: 'a>(
     vb: VarBuilder<'b>,
     pattern_of: impl Fn(&str) -> Option<Pattern> + Send + Sync + 'a,
 ) -> VarBuilder<'a> {
-    requesting(vb, PATTERN, move |layer| pattern_of(layer).map(|pattern| pattern.to_string()))
+    requesting(vb, move |layer, request| request.pattern = pattern_of(layer).or(request.pattern))
 }
 
 /// Has the dense layers that `ratio_of` names keep only that share of each token's inputs, as
@@ -45,43 +83,28 @@ pub fn with_sparse_inputs<'a, 'b: 'a>(
     vb: VarBuilder<'b>,
     ratio_of: impl Fn(&str) -> Option<f64> + Send + Sync + 'a,
 ) -> VarBuilder<'a> {
-    requesting(vb, INPUT_RATIO, move |layer| ratio_of(layer).map(|ratio| ratio.to_string()))
+    requesting(vb, move |layer, request| {
+        request.input_ratio = ratio_of(layer).or(request.input_ratio)
+    })
 }
 
-/// A builder that also serves, under `LAYER.key`, the text that `request_of` gives for the layer.
-pub(crate) fn requesting<'a, 'b: 'a>(
+/// A builder that has `amend` add to each layer's request, after the builders inside it.
+pub(super) fn requesting<'a, 'b: 'a>(
     vb: VarBuilder<'b>,
-    key: &'static str,
-    request_of: impl Fn(&str) -> Option<String> + Send + Sync + 'a,
+    amend: impl Fn(&str, &mut Request) + Send + Sync + 'a,
 ) -> VarBuilder<'a> {
-    let backend = Requests { inner: vb.root(), key, request_of };
+    let backend = Requesting { inner: vb.root(), amend };
     let root = VarBuilder::from_backend(Box::new(backend), vb.dtype(), vb.device().clone());
     let prefix = vb.prefix();
     if prefix.is_empty() { root } else { root.set_prefix(prefix) }
 }
 
-/// The request for the builder's own layer.
-pub(crate) fn request(vb: &VarBuilder, key: &str) -> Result<Option<String>> {
-    // `VarBuilder::zeros` claims to hold every name, and then serves none without a shape.
-    let served = vb.contains_tensor(key).then(|| vb.get_unchecked_dtype(key, DType::U8).ok());
-    let bytes = served.flatten().map(|text| text.to_vec1::<u8>()).transpose()?;
-    Ok(bytes.map(String::from_utf8).transpose()?)
-}
-
-struct Requests<'a, F> {
+struct Requesting<'a, F> {
     inner: VarBuilder<'a>,
-    key: &'static str,
-    request_of: F,
+    amend: F,
 }
 
-impl<F: Fn(&str) -> Option<String>> Requests<'_, F> {
-    fn request(&self, name: &str) -> Option<String> {
-        let layer = name.strip_suffix(self.key)?;
-        (self.request_of)(layer.strip_suffix('.').unwrap_or(layer))
-    }
-}
-
-impl<F: Fn(&str) -> Option<String> + Send + Sync> SimpleBackend for Requests<'_, F> {
+impl<F: Fn(&str, &mut Request) + Send + Sync> SimpleBackend for Requesting<'_, F> {
     fn get(
         &self,
         shape: Shape,
@@ -94,13 +117,16 @@ impl<F: Fn(&str) -> Option<String> + Send + Sync> SimpleBackend for Requests<'_,
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        match self.request(name) {
-            Some(text) => Tensor::new(text.as_bytes(), &Device::Cpu),
-            None => self.inner.clone().set_device(device.clone()).get_unchecked_dtype(name, dtype),
-        }
+        self.inner.clone().set_device(device.clone()).get_unchecked_dtype(name, dtype)
     }
 
     fn contains_tensor(&self, name: &str) -> bool {
-        self.request(name).is_some() || self.inner.contains_tensor(name)
+        let answer = self.inner.contains_tensor(name);
+        if let Some(layer) = name.strip_suffix(QUESTION) {
+            let mut request = SLOT.take().unwrap_or_default();
+            (self.amend)(layer.strip_suffix('.').unwrap_or(layer), &mut request);
+            SLOT.set(Some(request));
+        }
+        answer
     }
 }

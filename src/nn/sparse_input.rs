@@ -104,6 +104,15 @@ impl SparseInputLinear {
         self.bias.as_ref()
     }
 
+    /// The layer on a variable of `[outputs, inputs]`, in place of its copy.
+    pub(super) fn reading(self, weight: &Tensor) -> Result<Self> {
+        Ok(Self { weight: weight.t()?, ..self })
+    }
+
+    pub(super) fn to_dense(&self) -> Result<Tensor> {
+        self.weight.t()
+    }
+
     pub(super) fn weight_bytes(&self) -> usize {
         crate::ops::storage::bytes_of(&self.weight)
     }
@@ -118,7 +127,8 @@ impl Module for SparseInputLinear {
         if x.elem_count() == 0 || outputs == 0 {
             return add_bias(EmptyProduct::of(x, shape)?, bias);
         }
-        let is_training = x.track_op() || bias.is_some_and(Tensor::track_op);
+        let is_training =
+            x.track_op() || self.weight.track_op() || bias.is_some_and(Tensor::track_op);
         if !is_training && gathering_wins(x, tokens, self.share) {
             return fused_product(x, self.rule, &self.weight, bias, shape);
         }

@@ -8,11 +8,13 @@ use crate::ops::structure::Structure;
 use crate::prune::Ranking;
 use crate::{Pattern, SparseMatrix};
 use candle_core::{Module, Result, Tensor, Var};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// A sparse layer whose kept weights and bias are variables for candle-nn's optimisers.
 ///
 /// Only kept weights have a value, a gradient and optimiser state, so the removed ones stay zero.
-/// It is slower than [`SparseLinear`]: [`freeze`](Self::freeze) it when training ends.
+/// It is slower than [`SparseLinear`]: [`freeze`](Self::freeze) it when training ends. Clones
+/// share their variables and their mask.
 ///
 /// # Shapes
 /// `[.., inputs]` gives `[.., outputs]`.
@@ -33,8 +35,9 @@ use candle_core::{Module, Result, Tensor, Var};
 pub struct TrainableSparseLinear {
     structure: Structure,
     values: Var,
-    /// Zero for the values that `prune` has removed, and one for the others.
-    alive: Option<Tensor>,
+    /// Zero for the values that `prune` has removed, and one for the others. Clones share it, as
+    /// they share the variables.
+    alive: Arc<Mutex<Option<Tensor>>>,
     bias: Option<Var>,
 }
 
@@ -47,7 +50,7 @@ impl TrainableSparseLinear {
         Ok(Self {
             values: variable(&upload(values, columns.len(), weight.dtype(), weight.device())?)?,
             structure: Structure::new(weight.dims().1, starts, columns, weight.device())?,
-            alive: None,
+            alive: Arc::default(),
             bias: layer.bias().map(variable).transpose()?,
         })
     }
@@ -86,7 +89,8 @@ impl TrainableSparseLinear {
         if !columns.is_empty() {
             let kept =
                 upload(kept.collect(), columns.len(), self.values.dtype(), self.values.device())?;
-            self.alive = Some(self.alive.as_ref().map_or(Ok(kept.clone()), |alive| alive * &kept)?);
+            let alive = self.alive().as_ref().map_or(Ok(kept.clone()), |alive| alive * &kept)?;
+            *self.alive() = Some(alive);
             self.values.set(&self.live_values()?.detach())?;
         }
         Ok(())
@@ -106,9 +110,13 @@ impl TrainableSparseLinear {
         })
     }
 
+    fn alive(&self) -> MutexGuard<'_, Option<Tensor>> {
+        self.alive.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// An optimiser's momentum may still move a removed value, which this hides.
     fn live_values(&self) -> Result<Tensor> {
-        self.alive
+        self.alive()
             .as_ref()
             .map_or_else(|| Ok(self.values.as_tensor().clone()), |alive| self.values.mul(alive))
     }

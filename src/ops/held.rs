@@ -72,6 +72,15 @@ impl Held {
         }
     }
 
+    /// The format of its tiles, where it has any.
+    pub fn format(&self) -> Option<u8> {
+        #[cfg(feature = "cuda")]
+        if let Self::Cuda(matrix) = self {
+            return matrix.format().map(|format| format as u8);
+        }
+        None
+    }
+
     /// Whether its kernel takes tokens as the columns of its input and its result.
     pub fn takes_columns(&self) -> bool {
         match self {
@@ -91,5 +100,5 @@ pub fn bitmask_of(dense: &Tensor, keep: Option<&Tensor>) -> Result<Bitmask> {
 fn dense_from(host: Host, dtype: DType, device: &Device) -> Result<Tensor> {
     let dims = host.dims();
     crate::format::check_dense_dims(dims)?;
-    upload(host.into_csr().to_dense()?, dims, dtype, device)
+    upload(host.to_dense()?, dims, dtype, device)
 }

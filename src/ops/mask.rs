@@ -25,7 +25,11 @@ impl CustomOp1 for Mask {
         storage: &candle_core::CudaStorage,
         layout: &Layout,
     ) -> Result<(candle_core::CudaStorage, Shape)> {
-        let keep = crate::cuda::prune::mask(crate::cuda::Input(storage, layout), self.1, &self.0)?;
+        let keep = crate::cuda::prune::mask(
+            crate::cuda::Reading::of(storage, layout).input(),
+            self.1,
+            &self.0,
+        )?;
         Ok((keep, layout.shape().clone()))
     }
 }

@@ -5,7 +5,7 @@ use super::mask::{check_matrix, mask};
 use super::storage::{check_device, place};
 use crate::element::Float;
 use crate::error::ensure;
-use crate::format::{Bitmask, Csr, Host, check_dense_dims};
+use crate::format::{Bitmask, Csr, Host, Rounded, check_dense_dims};
 use crate::pattern::Pattern;
 use crate::prune::{BlockCounter, BlockStats, Ranking, random_weights};
 use candle_core::{DType, Device, Result, Tensor};
@@ -115,6 +115,14 @@ impl SparseMatrix {
         Ok(Self::new(Held::from_host(host, float, device)?, dims, nnz, float, device))
     }
 
+    pub(crate) fn from_rounded(matrix: &Rounded, dtype: DType, device: &Device) -> Result<Self> {
+        Self::from_host(matrix.to_host(), dtype, device)
+    }
+
+    pub(crate) fn to_rounded(&self) -> Result<Option<Rounded>> {
+        Ok(None)
+    }
+
     fn new(held: Held, dims: (usize, usize), nnz: usize, float: Float, device: &Device) -> Self {
         let (device, transpose) = (device.clone(), OnceLock::new());
         Self(Arc::new(Inner { held, dims, nnz, float, device, transpose }))
@@ -202,6 +210,21 @@ impl SparseMatrix {
     /// If they are not all inside the matrix.
     pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Result<Self> {
         self.with_rows(self.rows()?.narrow(dim, start, len)?)
+    }
+
+    /// The rows of several matrices, unless some would lose their kernel or grow by it.
+    pub(crate) fn stacked(parts: &[Self]) -> Result<Option<Self>> {
+        let share =
+            |part: &Self| part.size_in_bytes() as f64 / (part.dims().0 * part.dims().1) as f64;
+        let is_alike = |part: &Self| {
+            part.held().format() == parts[0].held().format()
+                && (0.9..1.1).contains(&(share(part) / share(&parts[0])))
+        };
+        if !parts.iter().all(is_alike) {
+            return Ok(None);
+        }
+        let whole = Tensor::cat(&parts.iter().map(Self::to_dense).collect::<Result<Vec<_>>>()?, 0)?;
+        Self::from_dense(&whole).map(Some)
     }
 
     pub(crate) fn rows(&self) -> Result<Csr> {

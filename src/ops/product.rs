@@ -41,9 +41,9 @@ impl CustomOp1 for SparseMatmul {
         let Held::Cuda(matrix) = self.matrix.held() else {
             fail!("an input on cuda for {:?}", self.matrix)
         };
-        let x = crate::cuda::Input(storage, layout);
+        let x = crate::cuda::Reading::of(storage, layout);
         let y = super::storage::with_optional_input(self.bias.as_ref(), |bias| {
-            matrix.multiply(x, bias)
+            matrix.multiply(x.input(), bias)
         })?;
         Ok((y, self.shape.clone()))
     }

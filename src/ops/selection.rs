@@ -13,7 +13,7 @@ use candle_core::{
 #[cfg(feature = "cuda")]
 use {
     super::storage::{with_input, with_optional_input},
-    crate::cuda::{Input, activations as gpu},
+    crate::cuda::{Reading, activations as gpu},
     candle_core::CudaStorage,
 };
 
@@ -78,9 +78,10 @@ impl CustomOp1 for Scatter {
 
     #[cfg(feature = "cuda")]
     fn cuda_fwd(&self, storage: &CudaStorage, layout: &Layout) -> Result<(CudaStorage, Shape)> {
-        let (values, k, width) = (Input(storage, layout), layout.dim(D::Minus1)?, self.0.width());
+        let (values, k, width) =
+            (Reading::of(storage, layout), layout.dim(D::Minus1)?, self.0.width());
         let dense = with_input(&self.0.indices, |indices| {
-            gpu::Entries { indices, values, k, width }.to_dense()
+            gpu::Entries { indices, values: values.input(), k, width }.to_dense()
         })?;
         Ok((dense, self.0.dims().into()))
     }
@@ -206,8 +207,12 @@ impl CustomOp2 for Mask {
         source: &CudaStorage,
         of_source: &Layout,
     ) -> Result<(CudaStorage, Shape)> {
-        let masked =
-            gpu::mask(Input(x, of_x), of_x.dim(D::Minus1)?, self.0, Input(source, of_source))?;
+        let masked = gpu::mask(
+            Reading::of(x, of_x).input(),
+            of_x.dim(D::Minus1)?,
+            self.0,
+            Reading::of(source, of_source).input(),
+        )?;
         Ok((masked, of_x.shape().clone()))
     }
 

@@ -105,7 +105,7 @@ pub fn with_input<R>(
     let Storage::Cuda(storage) = &*storage else {
         fail!("a tensor on {}: expected CUDA", place(tensor.device()))
     };
-    using(crate::cuda::Input(storage, layout))
+    using(crate::cuda::Reading::of(storage, layout).input())
 }
 
 #[cfg(feature = "cuda")]

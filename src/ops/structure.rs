@@ -7,7 +7,7 @@ use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, CustomOp2, Device, Layout, Result, Shape, Tensor};
 use std::sync::{Arc, OnceLock};
 #[cfg(feature = "cuda")]
-use {crate::cuda::Input, crate::error::fail, candle_core::CudaStorage};
+use {crate::cuda::Reading, crate::error::fail, candle_core::CudaStorage};
 
 /// The places of a compressed-row matrix. Devices without kernels compute on the host.
 #[derive(Clone)]
@@ -123,7 +123,11 @@ impl CustomOp2 for Spread {
         of_x: &Layout,
     ) -> Result<(CudaStorage, Shape)> {
         let n = of_x.shape().dims2()?.1;
-        let y = self.0.on_cuda()?.multiply(Input(values, of_values), Input(x, of_x), n)?;
+        let y = self.0.on_cuda()?.multiply(
+            Reading::of(values, of_values).input(),
+            Reading::of(x, of_x).input(),
+            n,
+        )?;
         Ok((y, (self.0.dims().0, n).into()))
     }
 
@@ -175,8 +179,11 @@ impl CustomOp2 for Sampled {
         of_right: &Layout,
     ) -> Result<(CudaStorage, Shape)> {
         let n = of_left.shape().dims2()?.1;
-        let sums =
-            self.0.on_cuda()?.sampled_product(Input(left, of_left), Input(right, of_right), n)?;
+        let sums = self.0.on_cuda()?.sampled_product(
+            Reading::of(left, of_left).input(),
+            Reading::of(right, of_right).input(),
+            n,
+        )?;
         Ok((sums, self.0.0.nnz.into()))
     }
 }

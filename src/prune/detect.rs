@@ -2,8 +2,11 @@
 
 use super::stats::BlockCounter;
 use crate::error::Result;
-use crate::format::Csr;
-use crate::pattern::Pattern;
+use crate::format::{Csr, Mask};
+use crate::pattern::{Contest, Pattern};
+
+/// Blocks that are this full count as whole.
+const BLOCK_FILL: f64 = 0.98;
 
 /// Larger ones first, since a large block is also made of small ones.
 const BLOCKS: [(usize, usize); 12] = [
@@ -45,9 +48,42 @@ pub fn detect_pattern(matrix: &Csr) -> Result<Pattern> {
     {
         let stats =
             BlockCounter::new((rows, cols), (height, width))?.count(|row| matrix.row(row).0);
-        if nnz >= 0.98 * stats.stored() as f64 {
+        if nnz >= BLOCK_FILL * stats.stored() as f64 {
             return Pattern::block(height, width, sparsity);
         }
     }
     Pattern::unstructured(sparsity)
+}
+
+/// Whether a mask keeps no more than the pattern allows. A share has the room that rounding it, as
+/// `detect_pattern` does, or rounding each row's count down takes.
+pub fn follows(mask: &Mask, pattern: &Pattern) -> bool {
+    let (rows, cols) = mask.dims();
+    let allowed = (1.0001 - pattern.sparsity()) * (rows * cols) as f64;
+    // Calls `judge` with each tile's entries and its size.
+    let each_tile = |height: usize, width: usize, judge: &mut dyn FnMut(usize, usize)| {
+        for top in (0..rows).step_by(height) {
+            let (band, mut counts) = (top..rows.min(top + height), vec![0; cols.div_ceil(width)]);
+            band.clone()
+                .for_each(|row| mask.visit_row(row, |_, column| counts[column / width] += 1));
+            for (left, count) in (0..cols).step_by(width).zip(counts) {
+                judge(count, band.len() * width.min(cols - left));
+            }
+        }
+    };
+    match pattern.contest((rows, cols)) {
+        Contest::Weights => mask.count() as f64 <= allowed + rows as f64,
+        Contest::InsideTiles(height, width) => {
+            let mut fits = true;
+            each_tile(height, width, &mut |count, size| fits &= count <= pattern.kept(size));
+            fits
+        }
+        Contest::Blocks(height, width) => {
+            let (mut all, mut used, mut stored) = (0, 0, 0);
+            each_tile(height, width, &mut |count, size| {
+                (all, used, stored) = (all + 1, used + count.min(1), stored + size * count.min(1));
+            });
+            used <= pattern.kept(all) || BLOCK_FILL * stored as f64 <= allowed
+        }
+    }
 }

@@ -7,7 +7,7 @@ mod schedule;
 mod select;
 mod stats;
 
-pub(crate) use detect::detect_pattern;
+pub(crate) use detect::{detect_pattern, follows};
 #[cfg(feature = "cuda")]
 pub(crate) use mask::non_finite;
 pub(crate) use mask::{Ranking, check_finite, mask};

@@ -13,6 +13,7 @@ on_every_device!(
     each_method_beats_the_one_before,
     awkward_samples_give_exactly_the_pattern,
     targets_mend_earlier_damage,
+    what_was_removed_stays_removed,
     whole_models_stay_closer_with_calibration,
 );
 
@@ -145,5 +146,19 @@ fn bad_samples_are_refused_and_not_added() -> Result<()> {
     assert_error(calibration.add(&Tensor::full(f32::NAN, (3, 8), cpu)?), &["NaN"]);
     assert_error(calibration.prune(&pattern, Method::Wanda), &["0 sample tokens", "wanda"]);
     assert_error("best".parse::<Method>(), &["best", "refit"]);
+    Ok(())
+}
+
+fn what_was_removed_stays_removed(device: &Device) -> Result<()> {
+    let once = SparseLinear::prune(&linear(22, 150, DType::F32, device)?, &"0.7".parse()?)?;
+    let once = Linear::new(once.weight().to_dense()?, None);
+    let (removed, x) =
+        (once.weight().eq(0f32)?.to_dtype(DType::F32)?, samples(3, 400, 150, device)?);
+    for pattern in ["2:4", "0.5", "row:0.8", "block:4x4:0.5"] {
+        for method in METHODS {
+            let twice = pruned(&once, &x, &pattern.parse()?, method)?.weight().to_dense()?;
+            assert_same(&(twice * &removed)?, &removed.zeros_like()?, (pattern, method));
+        }
+    }
     Ok(())
 }

@@ -105,7 +105,10 @@ fn version_1_is_read_and_written() -> Result<()> {
     assert_eq!(layer.bias().unwrap().to_vec1::<f32>()?, [0.25, -1.0]);
     assert_eq!(checkpoint.layers()?[0].pattern(), Some("2:4".parse()?));
     CheckpointWriter::new(&checkpoint, folder.path(), false)?.finish()?;
-    assert_eq!(contents(folder.path()), contents(&version_1()));
+    assert_eq!(
+        contents(folder.path())["model.safetensors"],
+        contents(&version_1())["model.safetensors"]
+    );
     Ok(())
 }
 
@@ -134,9 +137,9 @@ fn damaged_and_newer_checkpoints_are_refused() -> Result<()> {
     std::fs::write(&path, &bytes[..bytes.len() - 1])?;
     assert_error(load(), &["model.safetensors"]);
     let at = bytes.windows(11).position(|text| text == b"version\":\"1").unwrap();
-    bytes[at + 10] = b'2';
+    bytes[at + 10] = b'3';
     std::fs::write(&path, bytes)?;
-    assert_error(load(), &["version \"2\"", "Update"]);
+    assert_error(load(), &["version \"3\"", "Update"]);
     std::fs::write(
         folder.path().join("model.safetensors.index.json"),
         r#"{"weight_map": {"a": "../other.safetensors"}}"#,
@@ -216,5 +219,15 @@ fn data_checkpoints_of_other_tools_load() -> Result<()> {
             assert_same(layer.bias().unwrap(), &expected[&format!("{name}.bias")], &folder);
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_file_that_is_cut_while_it_is_open_gives_an_error() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    Tiny::new("llama")?.save(folder.path(), DType::F32)?;
+    let checkpoint = Checkpoint::open(folder.path())?;
+    std::fs::write(folder.path().join("model.safetensors"), "")?;
+    assert_error(checkpoint.sparse_weight("model.embed_tokens", &Device::Cpu), &["ends early"]);
     Ok(())
 }

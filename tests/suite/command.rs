@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 use std::path::PathBuf;
 use std::process::Command;
 
-struct Workplace(tempfile::TempDir);
+pub struct Workplace(tempfile::TempDir);
 
 impl Workplace {
     /// With a model in `dense`, and 600 tokens in `text.txt`.
-    fn new(family: &str) -> Self {
+    pub fn new(family: &str) -> Self {
         let place = Self(tempfile::tempdir().unwrap());
         Tiny::new(family).unwrap().save(&place.path("dense"), DType::BF16).unwrap();
         let vocab: serde_json::Map<_, _> =
@@ -30,20 +30,33 @@ impl Workplace {
         place
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
-    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         std::fs::write(self.path(name), contents).unwrap();
     }
 
     /// What it printed: stdout if it succeeded, and otherwise stderr.
-    fn run(&self, line: &str) -> Result<String, String> {
+    pub fn run(&self, line: &str) -> Result<String, String> {
         self.run_with(line, &[("HF_HUB_OFFLINE", "1")])
     }
 
-    fn run_with(&self, line: &str, environment: &[(&str, &str)]) -> Result<String, String> {
+    pub fn run_with(&self, line: &str, environment: &[(&str, &str)]) -> Result<String, String> {
+        let output = self.output(line, environment);
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    }
+
+    /// The warnings of a run that succeeds.
+    pub fn stderr(&self, line: &str, environment: &[(&str, &str)]) -> String {
+        let output = self.output(line, environment);
+        assert!(output.status.success(), "{line}: {output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    }
+
+    fn output(&self, line: &str, environment: &[(&str, &str)]) -> std::process::Output {
         let mut command = Command::new(env!("CARGO_BIN_EXE_candle-sparse"));
         let output = command
             .args(line.split(' '))
@@ -53,16 +66,15 @@ impl Workplace {
             .output()
             .unwrap();
         assert!(output.status.code().is_some_and(|code| code <= 2), "{line}: {output:?}");
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+        output
     }
 
-    fn json(&self, line: &str) -> Value {
+    pub fn json(&self, line: &str) -> Value {
         serde_json::from_str(&self.run(&format!("{line} --json")).unwrap()).unwrap()
     }
 
     #[track_caller]
-    fn refuses(&self, line: &str, words: &[&str]) {
+    pub fn refuses(&self, line: &str, words: &[&str]) {
         assert_error(self.run(line), words);
     }
 }
@@ -284,4 +296,40 @@ fn matrix_files_convert_and_names_stay_text() {
             .unwrap()
             .contains(">&lt;b&gt;&amp;\\u{1b}[2J<")
     );
+}
+
+#[test]
+fn calibration_that_repeats_itself_gets_a_warning() {
+    let place = Workplace::new("llama");
+    place.write("same.txt", "w5 w6 w7 ".repeat(200));
+    let line = |name| {
+        format!(
+            "prune dense --pattern 0.5 --output out --force --windows 4 --window 64 --calibration {name}"
+        )
+    };
+    assert!(place.stderr(&line("same.txt"), &[]).contains("warning: the calibration repeats"));
+    assert!(!place.stderr(&line("text.txt"), &[]).contains("warning"));
+}
+
+#[test]
+fn calibration_starts_each_window_as_generate_starts_a_prompt() {
+    let (plain, marked) = (Workplace::new("llama"), Workplace::new("llama"));
+    let mut tokenizer: Value =
+        serde_json::from_slice(&contents(&marked.path("dense"))["tokenizer.json"]).unwrap();
+    let single = json!([{"SpecialToken": {"id": "w1", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    let marks = json!({"w1": {"id": "w1", "ids": [1], "tokens": ["w1"]}});
+    tokenizer["post_processor"] = json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": marks});
+    marked.write("dense/tokenizer.json", tokenizer.to_string());
+    marked.write("text.txt", "w5 w6 w7 w8 w9 w10");
+    plain.write("text.txt", "w1 w5 w6 w7 w1 w8 w9 w10");
+    let line =
+        "prune dense --pattern 0.5 --output out --windows 2 --window 4 --calibration text.txt";
+    assert_eq!(marked.json(line)["layers"], plain.json(line)["layers"]);
+}
+
+#[test]
+fn bench_times_the_dense_model_in_the_same_bits() {
+    let rows = &Workplace::new("llama").json("bench dense --device cpu")["models"];
+    assert_eq!(rows[1]["name"], "dense, packed");
+    assert!(rows[1]["bytes"].as_u64() < rows[0]["bytes"].as_u64());
 }

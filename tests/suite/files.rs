@@ -202,3 +202,12 @@ fn data_files_give_what_scipy_reads() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_integer_file_holds_no_fraction() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("a.mtx");
+    std::fs::write(&path, "%%MatrixMarket matrix coordinate integer general\n1 1 1\n1 1 1.5\n")?;
+    assert_error(SparseMatrix::load(&path, DType::F32, &Device::Cpu), &["line 3", "1.5", "whole"]);
+    Ok(())
+}

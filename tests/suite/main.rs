@@ -10,11 +10,16 @@ mod checkpoints;
 mod command;
 mod errors;
 mod files;
+mod folders;
 mod gradients;
+#[cfg(feature = "cli")]
+mod hub;
 mod layer;
 mod matrix;
 mod models;
 mod pattern;
+mod peers;
 mod products;
 mod pruning;
+mod threads;
 mod training;

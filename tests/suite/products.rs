@@ -6,6 +6,7 @@ use candle_sparse::{SparseLinear, SparseMatrix};
 use rand::Rng;
 
 on_every_device!(
+    long_sums_of_one_sign_keep_the_stated_bound,
     seeded_products,
     every_layout_at_every_batch_size,
     each_two_four_placement_in_each_position,
@@ -162,6 +163,37 @@ fn f32_keeps_all_its_bits(device: &Device) -> Result<()> {
         let identity = Tensor::eye(128, DType::F32, device)?;
         assert_same(&matrix.matmul(&identity)?, &matrix.to_dense()?, pattern);
     }
+    Ok(())
+}
+
+fn long_sums_of_one_sign_keep_the_stated_bound(device: &Device) -> Result<()> {
+    for (inputs, tokens) in [(4096, 1), (4096, 16), (1 << 16, 70)] {
+        let weight = Tensor::full(0.1f32, (16, inputs), device)?;
+        let x = Tensor::ones((tokens, inputs), DType::F32, device)?;
+        let y = SparseLinear::new(SparseMatrix::from_dense(&weight)?, None)?.forward(&x)?;
+        assert_within(&y, &reference(&x, &weight, None)?, inputs as f64 * 2f64.powi(-24), inputs);
+    }
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+#[ignore = "needs a GPU"]
+fn layers_of_different_formats_are_not_stacked() -> Result<()> {
+    let (_turn, device) = (GPU.read(), Device::new_cuda(0)?);
+    let layer = |pattern: &str| -> Result<candle_sparse::nn::Linear> {
+        let weight = SparseMatrix::random(
+            (128, 256),
+            &pattern.parse()?,
+            -1.0..1.0,
+            0,
+            DType::BF16,
+            &device,
+        )?;
+        Ok(SparseLinear::new(weight, None)?.into())
+    };
+    assert!(candle_sparse::tuning::can_stack(&[&layer("2:4")?, &layer("2:4")?])?);
+    assert!(!candle_sparse::tuning::can_stack(&[&layer("2:4")?, &layer("0.5")?])?);
     Ok(())
 }
 

@@ -9,7 +9,9 @@ use candle_sparse::{CubicSchedule, Pattern, SparseLinear, SparseMatrix, Trainabl
 on_every_device!(
     gradients_equal_dense_autograd,
     training_keeps_the_zeros_and_freezes,
-    gradual_pruning_reaches_its_pattern
+    gradual_pruning_reaches_its_pattern,
+    clones_share_their_mask,
+    a_var_maps_weights_train_through_the_swap
 );
 
 fn layer(
@@ -91,5 +93,34 @@ fn gradual_pruning_reaches_its_pattern(device: &Device) -> Result<()> {
         assert_follows(trainable.freeze()?.weight(), &pattern, step);
     }
     assert_eq!(trainable.freeze()?.weight().nnz(), 200);
+    Ok(())
+}
+
+fn clones_share_their_mask(device: &Device) -> Result<()> {
+    let mut first = TrainableSparseLinear::new(&layer((8, 16), "0", DType::F32, device)?)?;
+    let (second, x) = (first.clone(), random(&mut seeded(1), &[4, 16], 1.0, DType::F32, device)?);
+    first.prune(&"2:4".parse()?)?;
+    AdamW::new_lr(second.vars(), 0.1)?.backward_step(&second.forward(&x)?.sqr()?.sum_all()?)?;
+    assert_same(&second.forward(&x)?, &first.forward(&x)?, "after a step");
+    assert_eq!(second.freeze()?.weight().nnz(), 64);
+    Ok(())
+}
+
+fn a_var_maps_weights_train_through_the_swap(device: &Device) -> Result<()> {
+    use candle_sparse::nn::{linear, with_sparse_inputs};
+    let (variables, pattern) = (candle_nn::VarMap::new(), "2:4".parse()?);
+    let vb = candle_nn::VarBuilder::from_varmap(&variables, DType::F32, device);
+    let vb = candle_sparse::pruned(vb, |name| (name == "weights").then_some(pattern));
+    let vb = with_sparse_inputs(vb, |name| (name == "inputs").then_some(0.5));
+    let x = random(&mut seeded(1), &[1, 16], 1.0, DType::F32, device)?;
+    for name in ["weights", "inputs"] {
+        let layer = linear(16, 8, vb.pp(name))?;
+        let (y, weight) = (layer.forward(&x)?, vb.pp(name).get((8, 16), "weight")?);
+        let gradients = y.sum_all()?.backward()?;
+        let gradient = values(gradients.get(&weight).expect("a gradient for the weight"))?;
+        assert_eq!(gradient.iter().filter(|value| **value != 0.0).count(), 64, "{name}");
+        variables.data().lock().unwrap()[&format!("{name}.weight")].set(&weight.zeros_like()?)?;
+        assert_same(&layer.forward(&x)?.get(0)?, layer.bias().unwrap(), name);
+    }
     Ok(())
 }

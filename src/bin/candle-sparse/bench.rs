@@ -78,8 +78,7 @@ fn layer(patterns: &[Pattern], device: &Device) -> Result<Report> {
 }
 
 fn model(checkpoint: &Checkpoint, patterns: &[Pattern], device: &Device) -> Result<Report> {
-    let (config, dtype) =
-        (Config::from_json(&checkpoint.config()?)?, source::fastest_dtype(device));
+    let (config, dtype) = (Config::from_checkpoint(checkpoint)?, source::fastest_dtype(device));
     let is_pruned = checkpoint.layers()?.iter().any(|layer| layer.is_compressed());
     let patterns = if patterns.is_empty() && !is_pruned {
         vec![Pattern::unstructured(0.5)?]
@@ -87,6 +86,13 @@ fn model(checkpoint: &Checkpoint, patterns: &[Pattern], device: &Device) -> Resu
         patterns.to_vec()
     };
     let mut builders = vec![("dense".to_string(), checkpoint.dense_var_builder(dtype, device))];
+    // Our CPU layers keep a 16-bit file's values in 16 bits, which is a gain that owes nothing to pruning.
+    if device.is_cpu() {
+        let whole = Pattern::unstructured(0.0)?;
+        let vb = checkpoint.dense_var_builder(dtype, device);
+        let vb = candle_sparse::pruned(vb, move |name| name.contains("layer").then_some(whole));
+        builders.push(("dense, packed".into(), vb));
+    }
     builders.extend(is_pruned.then(|| ("as stored".into(), checkpoint.var_builder(dtype, device))));
     for pattern in patterns {
         let vb = candle_sparse::pruned(checkpoint.var_builder(dtype, device), move |name| {

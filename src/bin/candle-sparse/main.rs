@@ -1,6 +1,7 @@
 //! The `candle-sparse` command: arguments and printing around the library.
 
 mod bench;
+mod calibration;
 mod convert;
 mod inspect;
 mod output;

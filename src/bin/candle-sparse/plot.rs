@@ -106,6 +106,9 @@ impl Plot {
         let mut file =
             tempfile::Builder::new().make_in(folder, |name| std::fs::File::create_new(name))?;
         file.write_all(contents)?;
+        if let Ok(earlier) = self.path.metadata() {
+            file.as_file().set_permissions(earlier.permissions())?;
+        }
         Ok(file.persist(&self.path).map(drop)?)
     }
 }

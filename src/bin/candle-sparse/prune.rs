@@ -1,16 +1,17 @@
 //! `candle-sparse prune`.
 
 use crate::output::{Progress, Report, bytes, percent, printable, shape, sparsity, table};
-use crate::{DeviceOption, run, source, text};
+use crate::{DeviceOption, calibration, run, source};
 use anyhow::{Result, bail, ensure};
-use candle_core::{Device, Tensor};
+
 use candle_sparse::Pattern;
 use candle_sparse::calibrate::Method;
 use candle_sparse::io::{Checkpoint, CheckpointWriter};
-use candle_sparse::models::{Config, Llama, Pruner, Sampler};
+use candle_sparse::models::Pruner;
 use globset::Glob;
 use serde_json::json;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -24,12 +25,9 @@ pub struct Options {
     /// magnitude, wanda, sparsegpt or refit.
     #[arg(long, value_name = "M", default_value_t)]
     method: Method,
-    /// UTF-8 text like that which the model will see. Without it, the model writes its own.
-    #[arg(long, value_name = "FILE")]
-    calibration: Option<PathBuf>,
     #[command(flatten)]
-    windows: text::Windows,
-    /// Prune the layers whose names match, in place of all but the embeddings and heads. Repeatable.
+    calibration: calibration::Options,
+    /// Prune the layers whose names match, in place of all but the embeddings, heads and routers. Repeatable.
     #[arg(long, value_name = "GLOB")]
     include: Vec<Glob>,
     /// Leave the layers whose names match. Repeatable.
@@ -57,7 +55,9 @@ pub fn run(options: &Options) -> Result<Report> {
     }
     let mut writer = CheckpointWriter::new(&checkpoint, &options.output, options.force)?;
     let windows = (options.method != Method::Magnitude)
-        .then(|| calibration(options, &checkpoint, &folder, &device))
+        .then(|| {
+            calibration::tokens(&options.calibration, options.seed, &checkpoint, &folder, &device)
+        })
         .transpose()?;
 
     let (mut progress, mut layers, mut rows) =
@@ -78,6 +78,8 @@ pub fn run(options: &Options) -> Result<Report> {
         format!("{} -> {} ({})", bytes(from), bytes(to), percent(to as f64 / from as f64))
     };
     let mut text = table(["layer", "shape", "sparsity", "error", "before", "after"], rows);
+    let left_out = pruner.left_out()?;
+    text += &left_out_lines(&left_out);
     text += &format!(
         "\npruned layers: {}\nwhole model: {}, in {:?}",
         change(before, after),
@@ -87,6 +89,7 @@ pub fn run(options: &Options) -> Result<Report> {
     let mut json = json!({
         "pattern": options.pattern.to_string(), "method": options.method.to_string(), "layers": layers,
         "bytes_before": model_before, "bytes_after": model_after,
+        "left_out": Vec::from_iter(left_out.iter().map(|(name, reason)| json!({"name": name, "reason": reason}))),
     });
     if let Some(prompt) = &options.prompt {
         let sample = run::sample(&options.output, prompt, options.seed, &device)?;
@@ -122,45 +125,19 @@ fn filtered(pruner: Pruner, options: &Options) -> Result<Pruner> {
     Ok(pruner)
 }
 
-/// `[windows, tokens]`.
-fn calibration(
-    options: &Options,
-    checkpoint: &Checkpoint,
-    folder: &Path,
-    device: &Device,
-) -> Result<Tensor> {
-    let config = Config::from_json(&checkpoint.config()?)?;
-    let (count, length) = options.windows.dims(config.context())?;
-    let Some(path) = &options.calibration else {
-        ensure!(
-            config.is_decoder(),
-            "an encoder cannot write its own calibration: expected --calibration FILE, or --method magnitude"
-        );
-        // Packed layers stay in the file's 16 bits on the CPU, where Candle's would be widened.
-        let whole = Pattern::unstructured(0.0)?;
-        let vb = checkpoint.var_builder(source::fastest_dtype(device), device);
-        let vb = candle_sparse::pruned(vb, |name| {
-            (device.is_cpu() && name.contains("layers")).then_some(whole)
-        });
-        let (sampler, mut progress) = (
-            Sampler::new(1.0, 0.0, options.seed)?,
-            Progress::new("writing calibration text", count * length),
-        );
-        return Ok(Llama::load(vb, &config)?.with_cuda_graphs().write_texts(
-            count,
-            length,
-            sampler,
-            |tokens| progress.advance(tokens),
-        )?);
+/// A line for each reason, in which names that differ only by their numbers stand once.
+fn left_out_lines(left_out: &[(String, &str)]) -> String {
+    let mut reasons = BTreeMap::<_, BTreeSet<_>>::new();
+    for (name, reason) in left_out {
+        let parts =
+            name.split('.').map(|part| if part.parse::<u64>().is_ok() { "*" } else { part });
+        reasons
+            .entry(reason)
+            .or_default()
+            .insert(parts.collect::<Vec<_>>().join(".").escape_debug().to_string());
+    }
+    let line = |(reason, names): (_, BTreeSet<_>)| {
+        format!("\nleft dense, as {reason}: {}", Vec::from_iter(names).join(", "))
     };
-    let tokenizer = source::tokenizer(folder)?;
-    // An encoder has only ever seen texts between its two marks.
-    let (first, last) = match source::encode(&tokenizer, "", true)?[..] {
-        [first, last] if !config.is_decoder() && length > 2 => (vec![first], vec![last]),
-        _ => (vec![], vec![]),
-    };
-    let inner = length - first.len() - last.len();
-    let tokens = text::windows(path, &tokenizer, (count, inner))?;
-    let framed = tokens.chunks(inner).flat_map(|window| [&first, window, &last].concat());
-    Ok(Tensor::from_iter(framed, device)?.reshape((count, length))?)
+    reasons.into_iter().map(line).collect()
 }

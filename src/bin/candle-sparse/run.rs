@@ -56,7 +56,7 @@ struct Decoder {
 impl Decoder {
     fn open(folder: &Path) -> Result<Self> {
         let checkpoint = Checkpoint::open(folder)?;
-        let config = Config::from_json(&checkpoint.config()?)?;
+        let config = Config::from_checkpoint(&checkpoint)?;
         ensure!(
             config.is_decoder(),
             "a BERT model predicts no next token: expected llama, mistral, qwen2 or qwen3"

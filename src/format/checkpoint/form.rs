@@ -1,0 +1,389 @@
+//! The tensors that each tool stores in place of a weight or a bias.
+//!
+//! | For `fc.weight` | Written by |
+//! |---|---|
+//! | `fc.shape`, `fc.compressed`, `fc.bitmask`, `fc.row_offsets` | us, and compressed-tensors from 0.9 |
+//! | the same without offsets, with zeros among the values | its `sparse-24-bitmask` |
+//! | `fc.weight.shape` and so on, for any tensor | compressed-tensors up to 0.8 |
+//! | `fc.weight_orig`, `fc.weight_mask` | `torch.nn.utils.prune` |
+//! | `fc.rounding`, `fc.levels`, `fc.level_scales`, `fc.places` | us, in version 2 |
+//! | `fc.weight_scale`, beside the weight, a bitmask, or `fc.weight_packed` | compressed-tensors |
+
+use super::files::{VERSION_KEY, check_version};
+use super::levels::{self, Header};
+use super::raw::{Raw, Tensors, as_matrix, float_of};
+use super::scaled::{Numbers, Scaling, Unscaled, read_packed};
+use super::weight::{Values, Weight};
+use crate::element::Float;
+use crate::error::{Result, ensure, fail};
+use crate::format::{Bitmask, Csr, Host, Mask};
+use safetensors::Dtype;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+const BITMASK_PARTS: [&str; 4] = ["shape", "compressed", "bitmask", "row_offsets"];
+const SCALE_PARTS: [&str; 3] = ["scale", "zero_point", "g_idx"];
+/// Stands between the parts and the name of a tensor that is called neither `weight` nor `bias`.
+pub const STACK: &str = "stack";
+/// Tensors of a layer that change its result, in formats that we do not read.
+const UNKNOWN_PARTS: [&str; 16] = [
+    "weight_scale_inv",
+    "weight_scale_2",
+    "weight_global_scale",
+    "weight_scaler",
+    "scale_weight",
+    "scale_packed",
+    "input_scale",
+    "input_zero_point",
+    "input_global_scale",
+    "output_scale",
+    "qweight",
+    "qzeros",
+    "W_q",
+    "SCB",
+    "weight.absmax",
+    "weight.quant_map",
+];
+
+/// How the tensor `name` is stored.
+pub struct Form {
+    name: String,
+    storage: Storage,
+    is_scaled: bool,
+}
+
+enum Storage {
+    Plain,
+    OriginalAndMask,
+    Packed,
+    /// These two hold the start of their parts' names.
+    Bitmask(String),
+    Levels(String),
+}
+
+impl Form {
+    /// `name` is a whole name, such as `fc.weight`. There is none if the source lacks the tensor.
+    pub fn of(source: &dyn Tensors, name: &str) -> Result<Option<Self>> {
+        let layer =
+            name.strip_suffix("weight").filter(|start| start.is_empty() || start.ends_with('.'));
+        let mut unknown =
+            layer.into_iter().flat_map(|layer| UNKNOWN_PARTS.map(|part| format!("{layer}{part}")));
+        if let Some(part) = unknown.find(|part| source.has(part)) {
+            fail!(
+                "the tensor {part:?} belongs to a quantised format that candle-sparse does not read"
+            );
+        }
+        let starts = || {
+            layer
+                .map(String::from)
+                .into_iter()
+                .chain([format!("{name}."), format!("{name}.{STACK}.")])
+        };
+        let start_of = |part: &str| starts().find(|start| source.has(&format!("{start}{part}")));
+        let storage = if source.has(name) {
+            Storage::Plain
+        } else if let Some(start) = start_of("bitmask") {
+            Storage::Bitmask(start)
+        } else if let Some(start) = start_of("rounding") {
+            Storage::Levels(start)
+        } else if source.has(&format!("{name}_mask")) && source.has(&format!("{name}_orig")) {
+            Storage::OriginalAndMask
+        } else if layer.is_some() && source.has(&format!("{name}_packed")) {
+            Storage::Packed
+        } else {
+            return Ok(None);
+        };
+        let is_scaled = matches!(storage, Storage::Packed)
+            || layer.is_some() && Self::of(source, &format!("{name}_scale"))?.is_some();
+        Ok(Some(Self { name: name.into(), storage, is_scaled }))
+    }
+
+    /// The same, for a tensor that must be there.
+    pub fn required(source: &dyn Tensors, name: &str) -> Result<Self> {
+        Self::of(source, name)?.map_or_else(|| fail!("no tensor {name:?}"), Ok)
+    }
+
+    /// Whether the tensor is stored as itself, with nothing beside it.
+    pub fn is_plain(&self) -> bool {
+        matches!(self.storage, Storage::Plain) && !self.is_scaled
+    }
+
+    /// Whether it takes fewer bytes than its dense form.
+    pub fn is_compressed(&self) -> bool {
+        self.is_scaled || !matches!(self.storage, Storage::Plain | Storage::OriginalAndMask)
+    }
+
+    /// The tensors that hold it.
+    pub fn parts(&self, source: &dyn Tensors) -> Result<Vec<String>> {
+        let name = &self.name;
+        let mut parts = match &self.storage {
+            Storage::Plain => vec![name.clone()],
+            Storage::OriginalAndMask => vec![format!("{name}_orig"), format!("{name}_mask")],
+            Storage::Packed => vec![format!("{name}_packed"), format!("{name}_shape")],
+            Storage::Bitmask(start) => BITMASK_PARTS.map(|part| format!("{start}{part}")).into(),
+            Storage::Levels(start) => levels::PARTS.map(|part| format!("{start}{part}")).into(),
+        };
+        for part in SCALE_PARTS.into_iter().filter(|_| self.is_scaled) {
+            let form = Self::of(source, &format!("{name}_{part}"))?;
+            parts.extend(form.map_or(Ok(Vec::new()), |form| form.parts(source))?);
+        }
+        parts.retain(|part| source.has(part));
+        Ok(parts)
+    }
+
+    /// The shape and, unless it holds other numbers than floats of ours, the type of its dense form.
+    pub fn header(&self, source: &dyn Tensors) -> Result<(Vec<usize>, Option<Float>)> {
+        let name = &self.name;
+        let (dtype, shape) = match &self.storage {
+            Storage::Plain => source.header(name)?,
+            Storage::OriginalAndMask => source.header(&format!("{name}_orig"))?,
+            Storage::Packed => (Dtype::I32, source.stored_shape(&format!("{name}_shape"))?),
+            Storage::Bitmask(start) => (
+                source.header(&format!("{start}compressed"))?.0,
+                source.stored_shape(&format!("{start}shape"))?,
+            ),
+            Storage::Levels(start) => {
+                return Header::read(source, start)
+                    .map(|header| (header.shape, Some(header.float)));
+            }
+        };
+        if self.is_scaled {
+            return Ok((
+                shape,
+                Self::required(source, &format!("{name}_scale"))?.header(source)?.1,
+            ));
+        }
+        self.check_unscaled(dtype, &shape).map(|()| (shape, float_of(dtype)))
+    }
+
+    /// Whole numbers and FP8 mean nothing as weights without the scales that another tool knows.
+    fn check_unscaled(&self, dtype: Dtype, shape: &[usize]) -> Result<()> {
+        let is_float = float_of(dtype).is_some() || dtype == Dtype::F64;
+        let is_weight = shape.len() >= 2 && self.name.rsplit('.').next() == Some("weight");
+        let is_fp8 = matches!(dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2);
+        ensure!(
+            is_float || self.is_plain() && !is_weight && !is_fp8,
+            "{:?} holds {dtype:?} with no weight_scale: expected f32, f16 or bf16",
+            self.name
+        );
+        Ok(())
+    }
+
+    pub fn read(&self, source: &dyn Tensors) -> Result<Weight> {
+        if self.is_scaled {
+            return self.read_scaled(source);
+        }
+        let name = &self.name;
+        let sparse = |shape, host: Host, dtype| {
+            host.check_finite()?;
+            Ok(Weight {
+                shape,
+                values: Values::Sparse(host, float_of(dtype).unwrap_or(Float::F32)),
+            })
+        };
+        match &self.storage {
+            Storage::Plain | Storage::Packed => {
+                let raw = source.read(name, Dtype::F32)?;
+                self.check_unscaled(raw.dtype, &raw.shape).map(|()| Weight::dense(raw))
+            }
+            Storage::OriginalAndMask => {
+                let [original, mask] =
+                    ["orig", "mask"].map(|part| source.read(&format!("{name}_{part}"), Dtype::F32));
+                let (original, mask) = (original?, mask?);
+                self.check_unscaled(original.dtype, &original.shape)?;
+                ensure!(
+                    mask.shape == original.shape,
+                    "a mask of shape {:?}: expected {:?}",
+                    mask.shape,
+                    original.shape
+                );
+                let masked: Vec<_> =
+                    original.floats()?.iter().zip(mask.floats()?).map(|(a, b)| a * b).collect();
+                let host =
+                    Host::Bitmask(Bitmask::from_dense(&masked, as_matrix(&mask.shape), None)?);
+                sparse(mask.shape, host, original.dtype)
+            }
+            Storage::Bitmask(start) => {
+                let values = source.read(&format!("{start}compressed"), Dtype::F32)?;
+                self.check_unscaled(values.dtype, &values.shape)?;
+                let (shape, mask) = read_mask(source, start, &values.shape)?;
+                sparse(shape, Host::at_mask(mask.into(), values.floats()?), values.dtype)
+            }
+            Storage::Levels(start) => {
+                let header = Header::read(source, start)?;
+                let values = Values::Rounded(levels::read(source, start, &header)?, header.float);
+                Ok(Weight { shape: header.shape, values })
+            }
+        }
+    }
+
+    fn read_scaled(&self, source: &dyn Tensors) -> Result<Weight> {
+        let name = &self.name;
+        let of_raw = |raw: Raw, shape: Vec<usize>, mask: Option<Mask>| {
+            let [rows @ (1..), cols @ (1..)] = shape[..] else {
+                fail!("a weight_scale beside a weight of shape {shape:?}: expected a matrix")
+            };
+            let numbers = match (raw.dtype, &mask) {
+                (Dtype::I8, None) => Numbers::Whole(bytemuck::cast_vec(raw.bytes)),
+                (Dtype::I8, Some(mask)) => {
+                    Numbers::Whole(mask.scatter(bytemuck::cast_slice(&raw.bytes))?)
+                }
+                // A source that hides its types gives FP8 as f32.
+                (Dtype::F8_E4M3 | Dtype::F32, _)
+                    if raw.dtype != Dtype::F32 || source.hides_types() =>
+                {
+                    let values = raw.floats()?;
+                    Numbers::Floats(
+                        mask.as_ref().map_or(Ok(values.clone()), |mask| mask.scatter(&values))?,
+                    )
+                }
+                (other, _) => {
+                    fail!("\"{name}_scale\" beside values of {other:?}: expected I8 or F8_E4M3")
+                }
+            };
+            Ok(Unscaled {
+                dims: (rows, cols),
+                numbers,
+                mask: mask.map(Into::into),
+                packed_bits: None,
+            })
+        };
+        let unscaled = match &self.storage {
+            Storage::Packed => read_packed(source, name),
+            Storage::Plain => {
+                let raw = source.read(name, Dtype::F32)?;
+                let shape = raw.shape.clone();
+                of_raw(raw, shape, None)
+            }
+            Storage::Bitmask(start) => {
+                let raw = source.read(&format!("{start}compressed"), Dtype::F32)?;
+                let (shape, mask) = read_mask(source, start, &raw.shape)?;
+                of_raw(raw, shape, Some(mask))
+            }
+            _ => fail!("\"{name}_scale\" beside a weight that takes none"),
+        };
+        let optional = |part: &str, wanted| {
+            let name = format!("{name}_{part}");
+            source.has(&name).then(|| source.read(&name, wanted)).transpose()
+        };
+        let scaling = Scaling {
+            scale: Self::required(source, &format!("{name}_scale"))?.read(source)?.into_raw()?,
+            zero_point: optional("zero_point", Dtype::I64)?,
+            g_idx: optional("g_idx", Dtype::I64)?,
+        };
+        scaling.apply(unscaled?)
+    }
+
+    /// Some rows and columns of a matrix, which lie inside it. Of dense and of bitmask storage it
+    /// reads the values of those rows only.
+    pub fn read_window(
+        &self,
+        source: &dyn Tensors,
+        rows: Range<usize>,
+        cols: Range<usize>,
+    ) -> Result<Weight> {
+        let (shape, (whole, float)) = (vec![rows.len(), cols.len()], self.header(source)?);
+        let cut = |raw: Raw| {
+            let size = raw.dtype.bitsize() / 8;
+            let lines = raw.bytes.chunks((whole[1] * size).max(1));
+            let bytes =
+                lines.flat_map(|line| &line[cols.start * size..cols.end * size]).copied().collect();
+            Values::Dense(Raw { dtype: raw.dtype, shape: shape.clone(), bytes })
+        };
+        let values = match (&self.storage, float.unwrap_or(Float::F32)) {
+            _ if self.is_plain() => {
+                cut(source.read_part(&self.name, rows.start * whole[1]..rows.end * whole[1])?)
+            }
+            (Storage::Bitmask(start), float) if !self.is_scaled => {
+                let values = format!("{start}compressed");
+                let (_, mask) = read_mask(source, start, &source.header(&values)?.1)?;
+                let mut part = Csr::with_capacity(cols.len(), 0);
+                for row in rows {
+                    let span = mask.starts()[row] as usize..mask.starts()[row + 1] as usize;
+                    let values = source.read_part(&values, span)?.floats()?;
+                    mask.visit_row(row, |at, column| {
+                        if cols.contains(&column) {
+                            part.push(column - cols.start, values[at]);
+                        }
+                    });
+                    part.end_row();
+                }
+                let part = Host::Csr(part);
+                part.check_finite().map(|()| Values::Sparse(part, float))?
+            }
+            _ => match self.read(source)? {
+                Weight { values: Values::Rounded(matrix, float), .. } => {
+                    match matrix.window(rows, cols.clone())? {
+                        Some(part) => Values::Rounded(part, float),
+                        None => fail!(
+                            "a part from input {}: expected one that cuts no scale's group of 32 inputs",
+                            cols.start
+                        ),
+                    }
+                }
+                other => {
+                    let mut raw = other.into_raw()?;
+                    let line = raw.bytes.len() / whole[0];
+                    raw.bytes = raw.bytes[rows.start * line..rows.end * line].to_vec();
+                    cut(raw)
+                }
+            },
+        };
+        Ok(Weight { shape, values })
+    }
+}
+
+/// The dense shape and the checked bits of a bitmask whose values have the shape `of_values`.
+fn read_mask(source: &dyn Tensors, start: &str, of_values: &[usize]) -> Result<(Vec<usize>, Mask)> {
+    let shape = source.stored_shape(&format!("{start}shape"))?;
+    let mask = Mask::from_bytes(as_matrix(&shape), source.bytes(&format!("{start}bitmask"))?)?;
+    let (values, set) = (of_values.iter().product::<usize>(), mask.count());
+    ensure!(values == set, "{values} values: expected {set}, one for each set bit");
+    let name = format!("{start}row_offsets");
+    if source.has(&name) {
+        let (offsets, rows) = (source.integers(&name)?, mask.dims().0);
+        ensure!(offsets.len() == rows, "{} row offsets: expected {rows}", offsets.len());
+        for (row, (&got, &start)) in offsets.iter().zip(mask.starts()).enumerate() {
+            ensure!(got == i64::from(start), "offset {got} of row {row}: expected {start}");
+        }
+    }
+    Ok((shape, mask))
+}
+
+/// From version 2 the version is a tensor too, for sources that hide a file's metadata.
+pub fn check_version_tensor(source: &dyn Tensors) -> Result<()> {
+    if !source.has(VERSION_KEY) {
+        return Ok(());
+    }
+    let numbers = source.integers(VERSION_KEY)?;
+    check_version(&numbers.iter().take(4).map(i64::to_string).collect::<Vec<_>>().join("."))
+}
+
+/// The names that a model asks for, each with its form, from those of the stored tensors.
+pub fn logical_tensors<'a>(
+    source: &dyn Tensors,
+    stored: impl Iterator<Item = &'a str> + Clone,
+) -> Result<BTreeMap<String, Form>> {
+    let name_of = |stored: &str| match stored.rsplit_once('.') {
+        Some((start, "bitmask" | "rounding")) => match start.rsplit_once('.') {
+            Some((name, STACK)) => name.into(),
+            Some((_, "weight" | "bias" | "weight_scale")) => start.into(),
+            _ => format!("{start}.weight"),
+        },
+        Some((start, part)) if part == "weight_packed" || UNKNOWN_PARTS.contains(&part) => {
+            format!("{start}.weight")
+        }
+        _ => stored.strip_suffix("_orig").unwrap_or(stored).to_string(),
+    };
+    let (mut forms, mut parts) = (BTreeMap::new(), BTreeSet::new());
+    for name in stored.clone().map(name_of).chain(stored.map(String::from)) {
+        let is_ours = name == VERSION_KEY || name.rsplit('.').next() == Some(levels::THRESHOLD);
+        if let Some(form) = Form::of(source, &name)?.filter(|_| !is_ours) {
+            parts.extend(form.parts(source)?.into_iter().filter(|part| *part != name));
+            parts.extend(form.is_scaled.then(|| format!("{name}_scale")));
+            forms.insert(name, form);
+        }
+    }
+    forms.retain(|name, _| !parts.contains(name));
+    Ok(forms)
+}

@@ -1,0 +1,121 @@
+//! The tensors of format version 2: our own rounded layers, and layers that skip inputs.
+
+use super::raw::{Raw, Tensors};
+use crate::element::Float;
+use crate::error::{Result, ensure, fail};
+use crate::format::{Mask, Rounded, Scales};
+use crate::precision::Bits;
+use safetensors::Dtype;
+
+/// What follows a layer's name and a dot. A layer with no weight removed has no `places`.
+pub const PARTS: [&str; 4] = ["rounding", "levels", "level_scales", "places"];
+pub const THRESHOLD: &str = "input_threshold";
+const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::BF16];
+
+/// The tensor `rounding`.
+pub struct Header {
+    pub shape: Vec<usize>,
+    pub bits: Bits,
+    pub float: Float,
+    group: usize,
+}
+
+impl Header {
+    pub fn read(source: &dyn Tensors, start: &str) -> Result<Self> {
+        let numbers = source.integers(&format!("{start}rounding"))?;
+        let [bits @ (4 | 8), group @ (1..), float @ 0..3, ref sizes @ ..] = numbers[..] else {
+            fail!(
+                "a rounding of {:?}: expected 4 or 8 bits, a group, and a type below 3",
+                &numbers[..numbers.len().min(8)]
+            )
+        };
+        ensure!(
+            (2..=3).contains(&sizes.len()) && sizes.iter().all(|&size| size > 0),
+            "a rounded weight of shape {:?}: expected two or three positive sizes",
+            &sizes[..sizes.len().min(8)]
+        );
+        let shape: Vec<_> = sizes.iter().map(|&size| size as usize).collect();
+        crate::format::check_dense_dims(super::raw::as_matrix(&shape))?;
+        let bits = if bits == 4 { Bits::Four } else { Bits::Eight };
+        Ok(Self { shape, bits, float: FLOATS[float as usize], group: group as usize })
+    }
+}
+
+pub fn read(source: &dyn Tensors, start: &str, header: &Header) -> Result<Rounded> {
+    let (part, dims) = (|part| format!("{start}{part}"), super::raw::as_matrix(&header.shape));
+    let places = source.has(&part("places")).then(|| source.bytes(&part("places"))).transpose()?;
+    let mask = places.map(|bits| Mask::from_bytes(dims, bits)).transpose()?;
+    let (bytes, count) =
+        (source.bytes(&part("levels"))?, mask.as_ref().map_or(dims.0 * dims.1, Mask::count));
+    let expected = (count * header.bits.count()).div_ceil(8);
+    ensure!(bytes.len() == expected, "{} bytes of levels: expected {expected}", bytes.len());
+    let mut levels: Vec<i8> = match header.bits {
+        Bits::Eight => bytemuck::cast_vec(bytes),
+        Bits::Four => {
+            let pairs: Vec<_> =
+                bytes.iter().map(|&byte| [(byte << 4) as i8 >> 4, byte as i8 >> 4]).collect();
+            pairs.into_flattened()
+        }
+    };
+    levels.truncate(count);
+    let (levels, mask) = match mask {
+        Some(mask) => (mask.scatter(&levels)?, mask),
+        None => (levels, Mask::full(dims)?),
+    };
+    let values = source.read(&part("level_scales"), Dtype::F32)?.floats()?;
+    let matrix =
+        Rounded::new(header.bits, mask.into(), levels, Scales { group: header.group, values })?;
+    matrix.check_range(header.float).map(|()| matrix)
+}
+
+/// The parts that `read` takes, by the ends of their names.
+pub fn parts_of(matrix: &Rounded, float: Float, shape: &[usize]) -> Vec<(&'static str, Raw)> {
+    let (mask, scales, rows) = (matrix.mask(), matrix.scales(), matrix.dims().0);
+    let levels: Vec<u8> = bytemuck::cast_vec(mask.gather(matrix.levels()));
+    let levels = match matrix.bits() {
+        Bits::Eight => levels,
+        Bits::Four => levels
+            .chunks(2)
+            .map(|pair| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4))
+            .collect(),
+    };
+    let code = FLOATS.iter().position(|&other| other == float).unwrap_or(0);
+    let bytes = |shape, bytes| Raw { dtype: Dtype::U8, shape, bytes };
+    let places = || bytes(vec![rows, mask.bytes().len() / rows], mask.bytes().to_vec());
+    let parts = [
+        Raw::of_sizes([&[matrix.bits().count(), scales.group, code], shape].concat()),
+        bytes(vec![levels.len()], levels),
+        Raw::of_floats(
+            &scales.values,
+            Float::narrowest(&scales.values),
+            vec![rows, matrix.groups()],
+        ),
+    ];
+    PARTS.into_iter().zip(parts.into_iter().chain((!mask.is_full()).then(places))).collect()
+}
+
+/// Inputs of no more than a magnitude are skipped.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Threshold {
+    pub magnitude: f32,
+    /// The share of the calibration's inputs that it skipped.
+    pub share: f32,
+}
+
+impl Threshold {
+    /// That of the layer whose tensors' names have this start, if it has one.
+    pub fn read(source: &dyn Tensors, start: &str) -> Result<Option<Self>> {
+        let name = format!("{start}{THRESHOLD}");
+        if !source.has(&name) {
+            return Ok(None);
+        }
+        match source.read(&name, Dtype::F32)?.floats()?[..] {
+            [magnitude @ 0.0..=f32::MAX, share @ 0.0..=1.0] => Ok(Some(Self { magnitude, share })),
+            _ => fail!("{name:?}: expected a finite threshold from 0, and a share from 0 to 1"),
+        }
+    }
+
+    pub fn to_raw(self) -> Raw {
+        Raw::of_floats(&[self.magnitude, self.share], Float::F32, vec![2])
+    }
+}

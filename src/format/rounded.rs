@@ -1,0 +1,179 @@
+//! A matrix whose values are small whole numbers, the levels, times a scale for each group.
+
+use super::{Host, Mask, first_non_finite};
+use crate::element::Float;
+use crate::error::{Result, ensure, fail};
+use crate::precision::Bits;
+use rayon::prelude::*;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// The columns that share a scale are a multiple of this many, or the whole row.
+pub const GROUP_UNIT: usize = 32;
+
+/// One scale for every `group` columns of each row.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Scales {
+    /// For whole rows, their length rounded up to a multiple of 64.
+    pub group: usize,
+    /// `[rows][groups]`.
+    pub values: Vec<f32>,
+}
+
+impl Scales {
+    pub fn whole_rows(cols: usize) -> usize {
+        cols.max(1).next_multiple_of(2 * GROUP_UNIT)
+    }
+}
+
+/// An entry may have a level of zero. Eight bits have one scale a row. No size is zero.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Rounded {
+    bits: Bits,
+    mask: Arc<Mask>,
+    /// Row-major, and zero outside the mask.
+    levels: Vec<i8>,
+    scales: Scales,
+}
+
+impl Rounded {
+    /// The levels fit in their bits, and are zero outside the mask.
+    pub fn new(bits: Bits, mask: Arc<Mask>, levels: Vec<i8>, mut scales: Scales) -> Result<Self> {
+        let ((rows, cols), group) = (mask.dims(), scales.group);
+        ensure!(rows > 0 && cols > 0, "a matrix of {rows} x {cols}: expected a row and a column");
+        assert_eq!(levels.len(), rows * cols);
+        if group >= cols {
+            scales.group = Scales::whole_rows(cols);
+        } else {
+            ensure!(
+                bits == Bits::Four && group > 0 && group.is_multiple_of(GROUP_UNIT),
+                "a scale for every {group} inputs: expected one a row or, for int4, a multiple of {GROUP_UNIT}"
+            );
+        }
+        let (got, expected) = (scales.values.len(), rows * cols.div_ceil(scales.group));
+        ensure!(got == expected, "{got} scales: expected {expected}");
+        if let Some(at) = first_non_finite(&scales.values) {
+            fail!("a scale of {}: expected finite numbers", scales.values[at]);
+        }
+        Ok(Self { bits, mask, levels, scales })
+    }
+
+    pub fn dims(&self) -> (usize, usize) {
+        self.mask.dims()
+    }
+
+    pub fn bits(&self) -> Bits {
+        self.bits
+    }
+
+    pub fn mask(&self) -> &Arc<Mask> {
+        &self.mask
+    }
+
+    pub fn levels(&self) -> &[i8] {
+        &self.levels
+    }
+
+    pub fn scales(&self) -> &Scales {
+        &self.scales
+    }
+
+    pub fn groups(&self) -> usize {
+        self.dims().1.div_ceil(self.scales.group)
+    }
+
+    /// Zero outside the matrix, which is how the packed layouts pad it.
+    #[inline]
+    pub fn level(&self, row: usize, column: usize) -> i8 {
+        let (rows, cols) = self.dims();
+        if row < rows && column < cols { self.levels[row * cols + column] } else { 0 }
+    }
+
+    /// The scale of a column. Rows outside the matrix have zero, and columns the row's last.
+    #[inline]
+    pub fn scale(&self, row: usize, column: usize) -> f32 {
+        let (groups, group) = (self.groups(), column / self.scales.group);
+        self.scales.values.get(row * groups + group.min(groups - 1)).copied().unwrap_or(0.0)
+    }
+
+    /// Row-major, and not yet rounded to a layer's type.
+    pub fn to_dense(&self) -> Vec<f32> {
+        let (cols, group) = (self.dims().1, self.scales.group);
+        let mut dense = vec![0.0; self.levels.len()];
+        let rows = self.levels.par_chunks(cols).zip(self.scales.values.par_chunks(self.groups()));
+        dense.par_chunks_mut(cols).zip(rows).for_each(|(dense, (levels, scales))| {
+            for ((dense, levels), scale) in
+                dense.chunks_mut(group).zip(levels.chunks(group)).zip(scales)
+            {
+                // Adding zero turns the -0 of a negative scale into 0.
+                dense
+                    .iter_mut()
+                    .zip(levels)
+                    .for_each(|(to, &level)| *to = f32::from(level) * scale + 0.0);
+            }
+        });
+        dense
+    }
+
+    /// The weights as exact values, less those that are zero.
+    pub fn to_host(&self) -> Host {
+        Host::at_mask(self.mask.clone(), self.mask.gather(&self.to_dense()))
+    }
+
+    /// Refuses weights that a layer of this type could not give back.
+    pub fn check_range(&self, float: Float) -> Result<()> {
+        let fits = |value: &f32| float.round(*value).is_finite();
+        if self.scales.values.iter().all(|scale| fits(&(scale * self.bits.range().0))) {
+            return Ok(());
+        }
+        match self.to_dense().iter().find(|value| !fits(value)) {
+            Some(value) => fail!("the value {value} is too large for {}", float.name()),
+            None => Ok(()),
+        }
+    }
+
+    /// A part of the matrix, unless its columns start inside a unit of a scale's group.
+    pub fn window(&self, rows: Range<usize>, cols: Range<usize>) -> Result<Option<Self>> {
+        let (dims, own) = ((rows.len(), cols.len()), self.scales.group);
+        let group = if cols.start / own == (cols.end.max(1) - 1) / own {
+            Scales::whole_rows(dims.1)
+        } else {
+            (1..=own)
+                .rev()
+                .find(|by| own.is_multiple_of(*by) && cols.start.is_multiple_of(*by))
+                .unwrap_or(1)
+        };
+        if dims.0 * dims.1 == 0 || !group.is_multiple_of(GROUP_UNIT) {
+            return Ok(None);
+        }
+        let mask = Mask::build(dims, |row, bits| {
+            self.mask.visit_row(rows.start + row, |_, column| {
+                if cols.contains(&column) {
+                    bits[(column - cols.start) / 8] |= 1 << ((column - cols.start) % 8);
+                }
+            });
+        })?;
+        let levels = rows.clone().flat_map(|row| &self.levels[row * self.dims().1..][cols.clone()]);
+        let values =
+            rows.flat_map(|row| cols.clone().step_by(group).map(move |at| self.scale(row, at)));
+        let scales = Scales { group, values: values.collect() };
+        Self::new(self.bits, mask.into(), levels.copied().collect(), scales).map(Some)
+    }
+
+    /// The rows of several matrices, unless their widths, bits or groups differ.
+    pub fn stacked(parts: &[Self]) -> Result<Option<Self>> {
+        let kind = |part: &Self| (part.dims().1, part.bits, part.scales.group);
+        let (cols, bits, group) = kind(&parts[0]);
+        if parts.iter().any(|part| kind(part) != (cols, bits, group)) {
+            return Ok(None);
+        }
+        let dims = (parts.iter().map(|part| part.dims().0).sum(), cols);
+        let mask = Mask::from_bytes(
+            dims,
+            parts.iter().map(|p| p.mask.bytes()).collect::<Vec<_>>().concat(),
+        )?;
+        let levels = parts.iter().map(Self::levels).collect::<Vec<_>>().concat();
+        let values = parts.iter().flat_map(|part| &part.scales.values).copied().collect();
+        Self::new(bits, mask.into(), levels, Scales { group, values }).map(Some)
+    }
+}
