@@ -3,6 +3,7 @@
 mod broadcast;
 mod csr;
 mod dense;
+mod exact;
 mod gather;
 mod matrix;
 mod panels;
@@ -28,4 +29,19 @@ use crate::error::{Error, Result};
 fn zeroed(count: usize) -> Result<Vec<f32>> {
     bytemuck::allocation::try_zeroed_vec(count)
         .map_err(|()| Error::new(format!("no memory for a result of {count} values")))
+}
+
+/// A structure with the values that were packed for it.
+pub struct Filled<'a, S, T> {
+    structure: &'a S,
+    values: &'a [T],
+}
+
+impl<S, T> std::ops::Deref for Filled<'_, S, T> {
+    type Target = S;
+
+    #[inline(always)]
+    fn deref(&self) -> &S {
+        self.structure
+    }
 }

@@ -6,7 +6,7 @@
 use super::panels::{COLUMN_BLOCK, GemmArgs, Line, Panel, Panels, Scratch, with_constant};
 use super::simd::{LANES, Lanes, vectorized};
 use super::slabs::{Bitmap, BitmapColumns, Columns};
-use super::threads;
+use super::{Filled, threads};
 use crate::element::Element;
 use std::ops::Range;
 
@@ -18,7 +18,7 @@ pub fn widest_panel(registers: usize) -> usize {
     LANES * (registers / 2).min(4)
 }
 
-pub fn multiply<T: Element>(matrix: &Bitmap<T>, args: &GemmArgs) {
+pub fn multiply<T: Element>(matrix: &Filled<Bitmap, T>, args: &GemmArgs) {
     let vectors = widest_panel(args.set.registers()) / LANES;
     let panels = Panels::new(args, &[16, 32, 48, 64][..vectors]);
     let (panels, slabs) = (&panels.all, args.rows.div_ceil(LANES));
@@ -36,7 +36,7 @@ pub fn multiply<T: Element>(matrix: &Bitmap<T>, args: &GemmArgs) {
 
 #[inline(always)]
 unsafe fn band<V: Lanes, T: Element, const VECTORS: usize>(
-    matrix: &Bitmap<T>,
+    matrix: &Filled<Bitmap, T>,
     args: &GemmArgs,
     panel: &Panel,
     slabs: Range<usize>,

@@ -9,6 +9,7 @@
 //!
 //! A dense matrix is `Listed` with one list of steps for all slabs.
 
+use super::Filled;
 use super::panels::COLUMN_BLOCK;
 use super::simd::{LANES, Lanes, prefetch};
 use crate::element::Element;
@@ -99,15 +100,14 @@ fn column_starts(masks: &[u16]) -> Vec<usize> {
     running_sum(masks.iter().map(|mask| mask.count_ones() as usize))
 }
 
-pub struct Bitmap<T> {
+pub struct Bitmap {
     masks: Vec<u16>,
     padded_cols: usize,
     starts: Vec<usize>,
-    values: Vec<T>,
 }
 
-impl<T: Element> Bitmap<T> {
-    pub fn new(matrix: &Host, survey: Survey) -> Self {
+impl Bitmap {
+    pub fn new<T: Element>(matrix: &Host, survey: Survey) -> (Self, Vec<T>) {
         let total = |masks: &[u16]| masks.iter().map(|mask| mask.count_ones() as usize).sum();
         let starts = running_sum(survey.slabs().map(total).collect::<Vec<usize>>());
         let Survey { masks, padded_cols } = survey;
@@ -120,13 +120,19 @@ impl<T: Element> Bitmap<T> {
                 });
             }
         });
-        Self { masks, padded_cols, starts, values }
+        (Self { masks, padded_cols, starts }, values)
     }
 
     pub fn nnz(&self) -> usize {
         self.starts[self.starts.len() - 1]
     }
 
+    pub fn size_in_bytes(&self) -> usize {
+        size_of_val(&self.masks[..]) + size_of_val(&self.starts[..])
+    }
+}
+
+impl<T: Element> Filled<'_, Bitmap, T> {
     pub fn walk(&self, slab: usize) -> BitmapColumns<T> {
         let masks = self.masks[slab * self.padded_cols..].as_ptr();
         BitmapColumns { masks, values: self.values[self.starts[slab]..].as_ptr(), column: 0 }
@@ -149,14 +155,14 @@ impl<T: Element> Bitmap<T> {
     }
 }
 
-impl<T: Element> Slabs for Bitmap<T> {
+impl<T: Element> Slabs for Filled<'_, Bitmap, T> {
     #[inline(always)]
     fn columns(&self, slab: usize) -> (impl Columns, usize) {
         (self.walk(slab), self.padded_cols)
     }
 
     fn size_in_bytes(&self) -> usize {
-        size_of_val(&self.masks[..]) + size_of_val(&self.starts[..]) + size_of_val(&self.values[..])
+        self.structure.size_in_bytes() + size_of_val(self.values)
     }
 }
 
@@ -210,15 +216,14 @@ impl<T: Element> Columns for BitmapColumns<T> {
     }
 }
 
-pub struct Listed<T> {
+pub struct Listed {
     steps: Vec<u16>,
     is_dense: bool,
     starts: Vec<usize>,
-    values: Vec<T>,
 }
 
-impl<T: Element> Listed<T> {
-    pub fn new(matrix: &Host, survey: &Survey, is_dense: bool) -> Self {
+impl Listed {
+    pub fn new<T: Element>(matrix: &Host, survey: &Survey, is_dense: bool) -> (Self, Vec<T>) {
         let cols = matrix.dims().1;
         let list = |masks: &[u16]| {
             let (mut steps, mut last) = (Vec::new(), 0);
@@ -242,9 +247,15 @@ impl<T: Element> Listed<T> {
             }
         });
         let steps = lists[..if is_dense { 1 } else { lists.len() }].concat();
-        Self { steps, is_dense, starts, values }
+        (Self { steps, is_dense, starts }, values)
     }
 
+    pub fn size_in_bytes(&self) -> usize {
+        size_of_val(&self.steps[..]) + size_of_val(&self.starts[..])
+    }
+}
+
+impl<T: Element> Filled<'_, Listed, T> {
     fn slab(&self, slab: usize) -> (&[u16], &[T]) {
         let (start, end) = (self.starts[slab], self.starts[slab + 1]);
         let steps =
@@ -272,7 +283,7 @@ fn stored_columns(steps: &[u16]) -> impl Iterator<Item = usize> {
     })
 }
 
-impl<T: Element> Slabs for Listed<T> {
+impl<T: Element> Slabs for Filled<'_, Listed, T> {
     #[inline(always)]
     fn columns(&self, slab: usize) -> (impl Columns, usize) {
         let (steps, values) = self.slab(slab);
@@ -280,7 +291,7 @@ impl<T: Element> Slabs for Listed<T> {
     }
 
     fn size_in_bytes(&self) -> usize {
-        size_of_val(&self.steps[..]) + size_of_val(&self.starts[..]) + size_of_val(&self.values[..])
+        self.structure.size_in_bytes() + size_of_val(self.values)
     }
 }
 

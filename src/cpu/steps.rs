@@ -10,7 +10,7 @@
 
 use super::panels::{GemmArgs, Panel, Panels, Scratch, with_constant};
 use super::simd::{LANES, Lanes, prefetch, vectorized};
-use super::threads;
+use super::{Filled, threads};
 use crate::element::Element;
 use crate::format::{Csr, Host};
 use rayon::prelude::*;
@@ -23,14 +23,13 @@ const UNROLL: usize = 4;
 const WINDOW_BYTES: usize = 256 << 10;
 const MOST_ROWS: usize = 128;
 
-pub struct Steps<T, const HEIGHT: usize> {
+pub struct Steps<const HEIGHT: usize> {
     starts: Vec<u32>,
     steps: Vec<u8>,
-    values: Vec<[T; HEIGHT]>,
 }
 
-impl<T: Element, const HEIGHT: usize> Steps<T, HEIGHT> {
-    pub fn new(matrix: &Host) -> Self {
+impl<const HEIGHT: usize> Steps<HEIGHT> {
+    pub fn new<T: Element>(matrix: &Host) -> (Self, Vec<T>) {
         let rows = matrix.dims().0;
         let encode = |first| Self::encode(matrix, first..rows.min(first + HEIGHT));
         let bands: Vec<_> = (0..rows).into_par_iter().step_by(HEIGHT).map(encode).collect();
@@ -43,10 +42,10 @@ impl<T: Element, const HEIGHT: usize> Steps<T, HEIGHT> {
             starts[band + 1] = arrays.0.len() as u32;
         }
         arrays.extend([(0, [T::default(); HEIGHT]); LANES]);
-        Self { starts, steps: arrays.0, values: arrays.1 }
+        (Self { starts, steps: arrays.0 }, arrays.1.into_flattened())
     }
 
-    fn encode(matrix: &Host, rows: Range<usize>) -> Vec<(u8, [T; HEIGHT])> {
+    fn encode<T: Element>(matrix: &Host, rows: Range<usize>) -> Vec<(u8, [T; HEIGHT])> {
         let (mut placed, zeros) = (Vec::new(), [T::default(); HEIGHT]);
         for row in rows {
             matrix.visit_row(row, |column, value| placed.push((column, row % HEIGHT, value)));
@@ -68,21 +67,23 @@ impl<T: Element, const HEIGHT: usize> Steps<T, HEIGHT> {
     }
 
     pub fn size_in_bytes(&self) -> usize {
-        size_of_val(&self.starts[..]) + self.steps.len() + size_of_val(&self.values[..])
+        size_of_val(&self.starts[..]) + self.steps.len()
     }
 
     #[inline(always)]
     fn entries(&self, band: usize) -> Range<usize> {
         self.starts[band] as usize..self.starts[band + 1] as usize
     }
+}
 
+impl<T: Element, const HEIGHT: usize> Filled<'_, Steps<HEIGHT>, T> {
     pub fn to_csr(&self, (rows, cols): (usize, usize)) -> Csr {
-        let mut matrix = Csr::with_capacity(cols, HEIGHT * self.values.len());
+        let mut matrix = Csr::with_capacity(cols, self.values.len());
         for row in 0..rows {
             let mut column = 0;
             for entry in self.entries(row / HEIGHT) {
                 column += usize::from(self.steps[entry]);
-                matrix.push(column, self.values[entry][row % HEIGHT].widen());
+                matrix.push(column, self.values[entry * HEIGHT + row % HEIGHT].widen());
             }
             matrix.end_row();
         }
@@ -112,7 +113,7 @@ impl<T: Element, const HEIGHT: usize> Steps<T, HEIGHT> {
 
     #[inline(always)]
     unsafe fn gather_bands<V: Lanes>(&self, args: &GemmArgs, x: &[f32], bands: Range<usize>) {
-        let (steps, values) = (self.steps.as_ptr(), self.values.as_ptr().cast::<T>());
+        let (steps, values) = (self.steps.as_ptr(), self.values.as_ptr());
         for band in bands {
             let Range { start: mut entry, end } = self.entries(band);
             // SAFETY: sixteen entries follow any position, and the caller vouches for x and y.
@@ -197,7 +198,7 @@ impl<T: Element, const HEIGHT: usize> Steps<T, HEIGHT> {
         unsafe {
             let mut sums = [[[V::splat(0.0); VECTORS]; HEIGHT]; UNROLL];
             while entry < entries.end && x < limit {
-                prefetch(self.values.as_ptr().wrapping_add(entry + 256 / HEIGHT));
+                prefetch(self.values.as_ptr().wrapping_add(entry * HEIGHT + 256));
                 self.add_entry(entry, &mut sums[0], &mut x);
                 self.add_entry(entry + 1, &mut sums[1 % sets], &mut x);
                 self.add_entry(entry + 2, &mut sums[2 % sets], &mut x);
@@ -225,8 +226,8 @@ impl<T: Element, const HEIGHT: usize> Steps<T, HEIGHT> {
         // SAFETY: the caller's.
         unsafe {
             *x = x.add(usize::from(*self.steps.get_unchecked(entry)) * VECTORS * LANES);
-            for (sums, value) in sums.iter_mut().zip(self.values.get_unchecked(entry)) {
-                let weight = V::splat_from(value);
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let weight = V::splat_from(self.values.as_ptr().add(entry * HEIGHT + row));
                 for (vector, sum) in sums.iter_mut().enumerate() {
                     *sum = sum.add_product(weight, V::load(x.add(vector * LANES)));
                 }
