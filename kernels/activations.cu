@@ -2,8 +2,6 @@
 //
 //   values, indices  [tokens][k]          indices rise, and have 16 bits up to a width of 65,536
 //   weights          [width][outputs]     so that an input that is left out skips a whole row
-#include <type_traits>
-
 #include "select.cuh"
 
 struct Indices {

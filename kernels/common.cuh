@@ -1,6 +1,7 @@
 // Number types and the warp-level helpers that every kernel shares.
 #pragma once
 #include <cstddef>
+#include <type_traits>
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>

@@ -22,8 +22,8 @@ SHARED_LAYOUT(Jobs, 20, AT(strips, 0) && AT(height, 4) && AT(rows, 8) && AT(colu
 
 // Adds up, in order, the sums of the `slices` warps in each block of the cluster that share a strip,
 // and stores them. The block's first `strips` x `slices` warps call this, and it overwrites `memory`.
-template <class T, int GROUPS>
-INLINE void join_parts(const float* sums, const Jobs& jobs, u32 strip, u32 slice, u32 slices, const Output<T>& output, u32 first_token, u32 memory) {
+template <class T, int GROUPS, class Out>
+INLINE void join_parts(const float* sums, const Jobs& jobs, u32 strip, u32 slice, u32 slices, const Out& output, u32 first_token, u32 memory) {
   auto address = [&](u32 of_slice, u32 group) { return memory + ((strip * slices + of_slice) * GROUPS + group) * 512 + 16 * lane_id(); };
   const u32 parts = slices * jobs.split;
   sync_warps(jobs.strips * slices);

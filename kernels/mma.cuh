@@ -27,8 +27,8 @@ template <class T, int HALF> INLINE void sparse_mma(float* c, const u32* a, cons
 
 // Adds up, in order, the sums of the `slices` warps that split a strip's inputs, and stores them.
 // `partial` has 512 bytes for each of their groups. All of the block's warps call this.
-template <class T, int GROUPS>
-INLINE void join_slices(const float (&sums)[GROUPS][4], const Output<T>& output, u32 first_token, u32 partial, u32 slice, u32 slices) {
+template <int GROUPS, class Out>
+INLINE void join_slices(const float (&sums)[GROUPS][4], const Out& output, u32 first_token, u32 partial, u32 slice, u32 slices) {
   auto address = [&](u32 of_slice, u32 group) { return partial + (of_slice * GROUPS + group) * 512 + 16 * lane_id(); };
 #pragma unroll
   for (int group = 0; group < GROUPS; group++) store_shared_floats(address(slice, group), sums[group]);

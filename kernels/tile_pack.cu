@@ -1,7 +1,8 @@
-// Moves 16-bit weights into and out of the tile formats that tiles/ pictures.
+// Moves 16-bit weights into the tile formats that tiles/ pictures, and any weights out of them.
 //
 //   row bitmap  --survey-->  a summary of each tile  --(host: format, table)-->  --pack-->  tiles  --expand-->  dense
 #include "tiles/formats.cuh"
+#include "tiles/narrow.cuh"
 
 constexpr u32 WARPS = 8;
 
@@ -39,7 +40,7 @@ template <class Format> INLINE void pack(const RowBitmap& m, const Tiles& w, uin
 }
 
 // One warp a tile. `stride` is a multiple of 8.
-template <class Format> INLINE void expand(const Tiles& w, u16* dense, u32 stride) {
+template <class Format, class T = void> INLINE void expand(const Tiles& w, u16* dense, u32 stride) {
   constexpr u32 ROW_WORDS = TILE_COLS / 2 + 4;  // padded, so that rows start in different banks
   __shared__ uint4 staged[WARPS][MAX_TILE_BYTES / 16], scratch[WARPS][Format::SCRATCH_BYTES / 16 + 1];
   const u32 tile = thread_index() / 32, warp = threadIdx.x / 32, lane = lane_id();
@@ -51,12 +52,19 @@ template <class Format> INLINE void expand(const Tiles& w, u16* dense, u32 strid
   await_copies<0>();
   __syncwarp();
   typename Format::Fragment f;
-  Format::decode(f, shared_address(staged[warp]), extent.note, shared_address(scratch[warp]));
+  Format::template decode<T>(f, shared_address(staged[warp]), extent.note, shared_address(scratch[warp]));
   __syncwarp();
   u32* words = reinterpret_cast<u32*>(staged[warp]);
 #pragma unroll
-  for (int i = 0; i < 16; i++)
-    words[strip_row(lane, i % 2) * ROW_WORDS + DenseFragment::column(lane, i, Format::RUN) / 2] = f.dense(i);
+  for (int i = 0; i < 16; i++) {
+    u32 pair = f.dense(i);
+    if constexpr (Format::SCALED) {
+      const float scale = __ldg(w.row_scales + tile / w.per_strip * TILE_ROWS + strip_row(lane, i % 2));
+      const Pair<T> levels = as_pair<T>(pair);
+      pair = as_word(Pair<T>(T(float(levels.x) * scale), T(float(levels.y) * scale)));
+    }
+    words[strip_row(lane, i % 2) * ROW_WORDS + DenseFragment::column(lane, i, Format::RUN) / 2] = pair;
+  }
   __syncwarp();
   for (u32 r = lane / 8; r < TILE_ROWS; r += 4) {
     const u32 row = tile / w.per_strip * TILE_ROWS + r, column = tile % w.per_strip * TILE_COLS + lane % 8 * 8;
@@ -69,3 +77,7 @@ template <class Format> INLINE void expand(const Tiles& w, u16* dense, u32 strid
   KERNEL pack_##FORMAT(RowBitmap m, Tiles w, uint4* data) { pack<FORMAT>(m, w, data); } \
   KERNEL expand_##FORMAT(Tiles w, u16* dense, u32 stride) { expand<FORMAT>(w, dense, stride); }
 EACH_FORMAT(DEFINE)
+
+#define DEFINE_ONE(FORMAT, T) KERNEL expand_##FORMAT##_##T(Tiles w, u16* dense, u32 stride) { expand<FORMAT, T>(w, dense, stride); }
+#define DEFINE_NARROW(FORMAT) DEFINE_ONE(FORMAT, f16) DEFINE_ONE(FORMAT, bf16)
+EACH_NARROW_FORMAT(DEFINE_NARROW)

@@ -28,6 +28,16 @@ impl Float {
         with_element!(self, T => T::narrow(value).widen())
     }
 
+    /// The bits of a value in f16 or, for the other types, in bf16.
+    #[cfg(feature = "cuda")]
+    pub fn to_half_bits(self, value: f32) -> u16 {
+        if self == Self::F16 {
+            f16::from_f32(value).to_bits()
+        } else {
+            bf16::from_f32(value).to_bits()
+        }
+    }
+
     /// The smallest type that holds all of `values` exactly.
     pub fn narrowest(values: &[f32]) -> Self {
         [Self::BF16, Self::F16].into_iter().find(|float| float.holds(values)).unwrap_or(Self::F32)
@@ -36,6 +46,11 @@ impl Float {
     pub fn holds(self, values: &[f32]) -> bool {
         let exact = |&value: &f32| self.round(value).to_bits() == value.to_bits();
         self == Self::F32 || values.par_chunks(1 << 16).all(|chunk| chunk.iter().all(exact))
+    }
+
+    /// The inverse of `to_bytes`.
+    pub fn to_floats(self, bytes: &[u8]) -> Vec<f32> {
+        with_element!(self, T => bytes.chunks_exact(size_of::<T>()).map(|one| bytemuck::pod_read_unaligned::<T>(one).widen()).collect())
     }
 
     /// The values rounded to this type, as bytes.

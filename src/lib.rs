@@ -1,8 +1,8 @@
 //! Sparse layers for Candle: a pruned model that is smaller and faster, on the CPU and on CUDA.
 //!
 //! - [`SparseLinear`] replaces `candle_nn::Linear`, and [`SparseMatrix`] is its weight.
-//! - [`Pattern`] says which weights may go.
-//! - [`nn`] and [`pruned`] prune a whole model as it loads, with one changed import.
+//! - [`Pattern`] says which weights may go, and [`Precision`] how the others are stored.
+//! - [`nn`], [`pruned`] and [`quantized`] compress a whole model as it loads, with one changed import.
 //! - [`SparseActivations`] holds each token's largest entries, and [`SparseInputLinear`] skips the rest.
 //! - [`TrainableSparseLinear`] fine-tunes a pruned layer.
 //! - [`calibrate`] prunes with sample inputs, which loses far less than magnitude does.
@@ -46,7 +46,7 @@ pub use precision::Precision;
 pub use prune::{BlockStats, CubicSchedule};
 #[cfg(feature = "candle")]
 pub use {
-    nn::request::pruned,
+    nn::request::{pruned, quantized},
     nn::sparse_input::SparseInputLinear,
     nn::sparse_linear::SparseLinear,
     nn::trainable::TrainableSparseLinear,

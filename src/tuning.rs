@@ -27,6 +27,16 @@ pub fn plans(matrix: &crate::SparseMatrix, tokens: usize) -> Result<Vec<Plan>> {
     }
 }
 
+/// The same matrix in memory of its own.
+pub fn copy_of(matrix: &crate::SparseMatrix) -> Result<crate::SparseMatrix> {
+    match matrix.precision() {
+        crate::Precision::Exact if matrix.device().is_cuda() => {
+            crate::SparseMatrix::from_dense(&matrix.to_dense()?)
+        }
+        _ => matrix.repacked(matrix.dtype(), matrix.device()),
+    }
+}
+
 /// How many copies of some weights it takes to exceed every cache.
 pub fn copies_for(bytes: usize) -> usize {
     200_000_000usize.div_ceil(bytes.max(1)).clamp(2, 1024)

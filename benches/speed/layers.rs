@@ -35,11 +35,11 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
         let weight = normal((outputs, inputs), options.dtype.unwrap_or(dtype), device)?;
         let dense = dense_copies(&weight.to_dtype(dtype)?)?;
         for (pattern, cells) in patterns.iter().zip(&mut cells) {
-            let sparse = sparse_copies(&weight, pattern)?;
+            let sparse = sparse_copies(&weight, pattern, options.values)?;
             let masked = Linear::new(sparse[0].weight().to_dense()?.to_dtype(dtype)?, None);
             for (&batch, cell) in batches.iter().zip(cells) {
                 let x = normal((batch, inputs), dtype, device)?;
-                check(&sparse[0].forward(&x)?, &masked.forward(&x)?)?;
+                check_values(&sparse[0].forward(&x)?, &masked.forward(&x)?, options.values)?;
                 // A GPU slows as it nears its power limit, so neither may always run second.
                 let (theirs, ours) = (time_layers(&dense, &x)?, time_layers(&sparse, &x)?);
                 let ours = ours.midpoint(time_layers(&sparse, &x)?);

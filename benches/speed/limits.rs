@@ -10,7 +10,7 @@ use std::hint::black_box;
 const CPU: &Device = &Device::Cpu;
 
 /// The bytes a second that all threads read when they do nothing else.
-fn bandwidth() -> Result<f64> {
+pub fn bandwidth() -> Result<f64> {
     const STREAMS: usize = 4;
     let words = vec![1u64; 1 << 26];
     // Several streams at once keep more misses in flight than one does.
@@ -30,7 +30,7 @@ pub fn print_memory(options: &Options) -> Result<()> {
     let weight = normal((4096, 4096), options.dtype.unwrap_or(DType::F32), CPU)?;
     let x = normal((1, 4096), DType::F32, CPU)?;
     for pattern in &patterns(options, CPU)? {
-        let layers = sparse_copies(&weight, pattern)?;
+        let layers = sparse_copies(&weight, pattern, options.values)?;
         let speed = layers[0].weight().size_in_bytes() as f64 / time_layers(&layers, &x)?;
         // Measured each time, since a shared host's bandwidth drifts.
         let limit = bandwidth()?;
@@ -51,7 +51,7 @@ pub fn print_scaling(options: &Options) -> Result<()> {
     let weight = normal((14336, 4096), options.dtype.unwrap_or(DType::F32), CPU)?;
     let x = normal((256, 4096), DType::F32, CPU)?;
     for pattern in &patterns(options, CPU)? {
-        let (layers, mut alone) = (sparse_copies(&weight, pattern)?, None);
+        let (layers, mut alone) = (sparse_copies(&weight, pattern, options.values)?, None);
         print!("| {pattern} |");
         for &count in &threads {
             let pool = rayon::ThreadPoolBuilder::new().num_threads(count).build()?;

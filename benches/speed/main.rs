@@ -7,6 +7,7 @@ mod layers;
 mod limits;
 mod loading;
 mod model;
+mod narrow;
 mod quantised;
 mod support;
 #[cfg(feature = "cuda")]
@@ -14,7 +15,7 @@ mod sweep;
 
 use anyhow::Result;
 use candle_core::Device;
-use candle_sparse::{Pattern, tuning::InstructionSet};
+use candle_sparse::{Pattern, Precision, tuning::InstructionSet};
 use clap::{Parser, ValueEnum};
 use std::path::PathBuf;
 
@@ -26,6 +27,8 @@ mod source;
 enum Table {
     /// `SparseLinear` against `Linear`.
     Layers,
+    /// int8 and int4: dense, N:M, unstructured and skipping inputs.
+    Narrow,
     /// Bytes held, and the time to prune.
     Packing,
     /// Top-k, the layer that skips inputs, and an autoencoder's decoder.
@@ -63,6 +66,9 @@ struct Options {
     patterns: Vec<Pattern>,
     #[arg(long, value_delimiter = ',')]
     batches: Vec<usize>,
+    /// What `layers`, `memory`, `scaling` and `sweep` round the weights to.
+    #[arg(long, default_value_t)]
+    values: Precision,
     /// Sweep only the plans that have this in their description.
     #[cfg(feature = "cuda")]
     #[arg(long)]
@@ -97,6 +103,7 @@ fn main() -> Result<()> {
         println!("{}", support::describe(&device)?);
         options.tables.iter().try_for_each(|table| match table {
             Table::Layers => layers::print(&options, &device),
+            Table::Narrow => narrow::print(&options, &device),
             Table::Packing => layers::print_packing(&options, &device),
             Table::Activations => activations::print(&options, &device),
             Table::Graphs => graphs::print(&options, &device),

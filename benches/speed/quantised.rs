@@ -21,7 +21,7 @@ pub fn print(options: &Options) -> Result<()> {
         let bytes = quantise()?.storage_size_in_bytes();
         let theirs = (0..copies_for(bytes)).map(|_| QMatMul::from_qtensor(quantise()?));
         let theirs = theirs.collect::<Result<Vec<_>, _>>()?;
-        let ours = sparse_copies(&weight, &"0.5".parse()?)?;
+        let ours = sparse_copies(&weight, &"0.5".parse()?, options.values)?;
         sizes.push(ours[0].weight().size_in_bytes() as f64 / bytes as f64);
         for (&batch, ratios) in batches.iter().zip(&mut ratios) {
             let x = normal((batch, dims.1), DType::F32, CPU)?;

@@ -4,8 +4,8 @@ use crate::Options;
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::Linear;
-use candle_sparse::tuning::{InstructionSet, Timer, copies_for};
-use candle_sparse::{Pattern, SparseLinear};
+use candle_sparse::tuning::{InstructionSet, Timer, copies_for, copy_of};
+use candle_sparse::{Pattern, Precision, SparseLinear, SparseMatrix};
 use std::io::Write;
 use std::time::Duration;
 
@@ -58,11 +58,15 @@ pub fn dense_copies(weight: &Tensor) -> Result<Vec<Linear>> {
     (0..copies_for(bytes_of(weight))).map(|_| Ok(Linear::new(weight.copy()?, None))).collect()
 }
 
-pub fn sparse_copies(weight: &Tensor, pattern: &Pattern) -> Result<Vec<SparseLinear>> {
-    let first = SparseLinear::prune(&Linear::new(weight.clone(), None), pattern)?;
-    let masked = Linear::new(first.weight().to_dense()?, None);
-    let copies = copies_for(first.weight().size_in_bytes());
-    (0..copies).map(|_| Ok(SparseLinear::from_linear(&masked)?)).collect()
+pub fn sparse_copies(
+    weight: &Tensor,
+    pattern: &Pattern,
+    values: Precision,
+) -> Result<Vec<SparseLinear>> {
+    let first = SparseMatrix::prune(weight, pattern)?.quantize(values)?;
+    (0..copies_for(first.size_in_bytes()))
+        .map(|_| Ok(SparseLinear::new(copy_of(&first)?, None)?))
+        .collect()
 }
 
 pub fn timer(device: &Device, copies: usize) -> Timer<'_> {
@@ -75,7 +79,15 @@ pub fn time_layers(layers: &[impl Module], x: &Tensor) -> Result<f64> {
 }
 
 pub fn check(got: &Tensor, expected: &Tensor) -> Result<()> {
-    let tolerance = if got.dtype() == DType::F32 { 1e-5 } else { 1e-2 };
+    check_values(got, expected, Precision::Exact)
+}
+
+pub fn check_values(got: &Tensor, expected: &Tensor, values: Precision) -> Result<()> {
+    let tolerance = match (values, got.dtype()) {
+        (Precision::Exact, DType::F32) => 1e-5,
+        (Precision::Exact, _) => 1e-2,
+        _ => 2.5e-2,
+    };
     let (got, expected) = (got.to_dtype(DType::F32)?, expected.to_dtype(DType::F32)?);
     let norm = |tensor: &Tensor| tensor.sqr()?.sum(1)?.sum_all()?.sqrt()?.to_scalar::<f32>();
     let error = norm(&(got - &expected)?)? / norm(&expected)?;

@@ -15,7 +15,7 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
         let weight = normal((outputs, inputs), dtype, device)?;
         let dense = dense_copies(&weight)?;
         for pattern in patterns(options, device)? {
-            let sparse = sparse_copies(&weight, &pattern)?;
+            let sparse = sparse_copies(&weight, &pattern, options.values)?;
             let masked = Linear::new(sparse[0].weight().to_dense()?, None);
             let timer = Timer { device, copies: sparse.len(), effort: Duration::ZERO };
             for batch in batches(options, device) {
@@ -34,7 +34,7 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
                         continue;
                     }
                     let y = plan.scope(|| sparse[0].forward(&x))?;
-                    check(&y, &expected)
+                    check_values(&y, &expected, options.values)
                         .with_context(|| format!("{pattern}, batch {batch}, {plan:?}"))?;
                     let ours =
                         1e6 * plan.scope(|| timer.replayed(|copy| sparse[copy].forward(&x)))?;

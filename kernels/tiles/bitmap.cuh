@@ -11,7 +11,7 @@
 struct Bitmap : FormatDefaults {
   static constexpr u32 RUN = 8, EACH_BYTE = 0x01010101;
 
-  static INLINE void decode(Fragment& f, u32 tile, u32, u32) {
+  template <class T = void> static INLINE void decode(Fragment& f, u32 tile, u32, u32) {
     const u32 mask = load_shared_u32(tile + 4 * lane_id());
     u32 next = tile + 128;
 #pragma unroll

@@ -19,7 +19,7 @@ struct Blocks : FormatDefaults {
 
   static INLINE u32 first_pair() { return lane_id() / 4 * 64 + lane_id() % 4 * 8; }
 
-  static INLINE void decode(Fragment& f, u32 tile, u32 steps, u32) {
+  template <class T = void> static INLINE void decode(Fragment& f, u32 tile, u32 steps, u32) {
     u32 at = tile + first_pair();
 #pragma unroll
     for (int step = 0; step < 4; step++) {

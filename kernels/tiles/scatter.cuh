@@ -43,7 +43,7 @@ struct Scatter : FormatDefaults {
 
   static INLINE u32 groups_in(u32 size) { return size * 16 / 13; }
 
-  static INLINE void decode(Fragment& f, u32 tile, u32 size, u32 scratch) {
+  template <class T = void> static INLINE void decode(Fragment& f, u32 tile, u32 size, u32 scratch) {
     const u32 groups = groups_in(size), lane = lane_id();
     const Group first(tile, groups, lane);
     auto write = [&](bool erase) {

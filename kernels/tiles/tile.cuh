@@ -1,4 +1,4 @@
-// What all 16-bit layouts share: the matrix is cut into tiles of 16 outputs x 64 inputs.
+// What all layouts for the tensor cores share: the matrix is cut into tiles of 16 outputs x 64 inputs.
 //
 //            inputs ->
 //   strip 0  [tile 0][tile 1][tile 2] ...     tiles lie in this order, each at a multiple of 16 bytes
@@ -25,8 +25,9 @@ struct Tiles {
   const u32* table;
   u32 rows, cols, strips, per_strip;
   u32 capacity;  // bytes of the largest tile
+  const float* row_scales;  // of int8 levels, for whole strips
 };
-SHARED_LAYOUT(Tiles, 40, AT(data, 0) && AT(table, 8) && AT(rows, 16) && AT(cols, 20) && AT(strips, 24) && AT(per_strip, 28) && AT(capacity, 32))
+SHARED_LAYOUT(Tiles, 48, AT(data, 0) && AT(table, 8) && AT(rows, 16) && AT(cols, 20) && AT(strips, 24) && AT(per_strip, 28) && AT(capacity, 32) && AT(row_scales, 40))
 
 struct Operands {
   const void* x;     // [tokens][stride], 16-byte aligned, zero from `cols` to `stride`
@@ -76,10 +77,10 @@ struct TileSource {
   }
 };
 
-template <class T> struct Output {
+template <class T, bool SCALED = false> struct Output {
   T* y;
   u32 rows, tokens, first_row;
-  float bias[2];
+  float bias[2], scale[2];
 
   INLINE Output(const Tiles& w, const Operands& io, u32 strip)
       : y(static_cast<T*>(io.y)), rows(w.rows), tokens(io.tokens), first_row(strip * TILE_ROWS) {
@@ -87,6 +88,7 @@ template <class T> struct Output {
     for (int half = 0; half < 2; half++) {
       const u32 row = first_row + strip_row(lane_id(), half);
       bias[half] = io.bias && row < rows ? float(static_cast<const T*>(io.bias)[row]) : 0;
+      scale[half] = SCALED && row < rows ? __ldg(w.row_scales + row) : 1;
     }
   }
 
@@ -99,7 +101,7 @@ template <class T> struct Output {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       u32 pair;
-      const float low = sums[2 * half] + bias[half], high = sums[2 * half + 1] + bias[half];
+      const float low = sums[2 * half] * scale[half] + bias[half], high = sums[2 * half + 1] * scale[half] + bias[half];
       if constexpr (is_bf16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
       else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
       asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed.words[half]) : "r"(pair));
@@ -121,6 +123,7 @@ template <class T> struct Output {
 struct FormatDefaults {
   using Fragment = DenseFragment;
   static constexpr bool HALF_EMPTY = false;  // whether it feeds the sparse tensor cores
+  static constexpr bool SCALED = false;      // whether each row's sums take a scale
   static constexpr u32 RUN = 2;              // how many adjacent columns a lane holds
   static constexpr u32 FIXED_BYTES = 0;      // the size of every tile, if they are all alike
   static constexpr bool HAS_GAPS = false;    // whether many tiles are empty

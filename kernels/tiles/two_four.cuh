@@ -26,7 +26,7 @@ struct TwoFour : FormatDefaults {
     }
   };
 
-  static INLINE void decode(Fragment& f, u32 tile, u32, u32) {
+  template <class T = void> static INLINE void decode(Fragment& f, u32 tile, u32, u32) {
     load_shared_quad(f.a, tile + 16 * lane_id());
     load_shared_quad(f.a + 4, tile + 512 + 16 * lane_id());
     f.places = load_shared_u32(tile + 1024 + 4 * lane_id());

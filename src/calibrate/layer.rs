@@ -1,11 +1,11 @@
 //! Calibration of one layer of any model.
 
 use super::algebra::{Sum, gram, product};
-use super::{Method, Problem};
+use super::{Method, Problem, Recipe};
 use crate::error::{ensure, fail};
 use crate::ops::mask::check_matrix;
 use crate::ops::storage::{check_device, output_shape};
-use crate::{Pattern, SparseLinear};
+use crate::{Pattern, Precision, SparseLinear};
 use candle_core::{DType, Result, Tensor};
 use candle_nn::Linear;
 
@@ -77,8 +77,26 @@ impl Calibration {
     /// # Errors
     /// If there are no samples, unless the method is [`Method::Magnitude`].
     pub fn prune(&self, pattern: &Pattern, method: Method) -> Result<SparseLinear> {
+        self.compress(pattern, Precision::Exact, method)
+    }
+
+    /// As [`prune`](Self::prune), with the kept weights rounded. [`Method::Refit`] and
+    /// [`Method::SparseGpt`] move the other weights to make up for each one's rounding. The pattern `0`
+    /// rounds without pruning.
+    ///
+    /// # Errors
+    /// As for [`prune`](Self::prune), and for [`Precision::Fp8`].
+    pub fn compress(
+        &self,
+        pattern: &Pattern,
+        precision: Precision,
+        method: Method,
+    ) -> Result<SparseLinear> {
+        let recipe = Recipe { pattern: *pattern, bits: precision.bits()? };
         let gram = match &self.gram.0 {
-            _ if method == Method::Magnitude => return SparseLinear::prune(&self.linear, pattern),
+            _ if method == Method::Magnitude => {
+                return SparseLinear::prune(&self.linear, pattern)?.quantize(precision);
+            }
             Some(gram) => gram,
             None => fail!("0 sample tokens: expected at least 1 for {method}"),
         };
@@ -87,7 +105,7 @@ impl Calibration {
         let problem =
             Problem { weight: self.weight.clone(), cross, dtype: self.linear.weight().dtype() };
         SparseLinear::new(
-            method.prune(gram, &[problem], pattern)?.remove(0),
+            method.prune(gram, &[problem], &recipe)?.remove(0),
             self.linear.bias().cloned(),
         )
     }

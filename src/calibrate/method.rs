@@ -1,7 +1,8 @@
 //! The methods, over layers that share an input.
 
 use super::algebra::{diagonal, product, total};
-use super::problem::{Problem, kept};
+use super::levels::Grid;
+use super::problem::{Problem, Recipe, kept};
 use super::{refit, sparsegpt};
 use crate::error::{ensure, fail};
 use crate::ops::mask::mask;
@@ -35,7 +36,7 @@ impl Method {
         self,
         gram: &Tensor,
         problems: &[Problem],
-        pattern: &Pattern,
+        Recipe { pattern, bits }: &Recipe,
     ) -> Result<Vec<SparseMatrix>> {
         let mean = total(&diagonal(gram)?)? / gram.dim(0)? as f64;
         ensure!(
@@ -45,19 +46,39 @@ impl Method {
         // Inputs that are all zero say nothing, and then every method comes down to magnitude.
         let (method, unit) = if mean > 1e-30 { (self, 1.0 / mean) } else { (Self::Magnitude, 1.0) };
         let (gram, weights) = ((gram * unit)?, || problems.iter().map(|problem| &problem.weight));
-        let pruned = match method {
-            Self::Magnitude => weights()
+        let mut refit = (method == Self::Refit)
+            .then(|| refit::Refit::new(&gram, unit, problems))
+            .transpose()?;
+        let pruned: Vec<_> = match (&mut refit, method) {
+            (Some(refit), _) => refit.prune(pattern),
+            (None, Self::Wanda) => weights().map(|weight| wanda(weight, &gram, pattern)).collect(),
+            (None, Self::SparseGpt) => sparsegpt::prune(&gram, weights(), pattern),
+            (None, _) => weights()
                 .map(|weight| kept(weight, &mask(weight, Ranking::Magnitude, pattern)?))
                 .collect(),
-            Self::Wanda => weights().map(|weight| wanda(weight, &gram, pattern)).collect(),
-            Self::SparseGpt => sparsegpt::prune(&gram, weights(), pattern),
-            Self::Refit => refit::prune(&gram, unit, problems, pattern),
+        }?;
+        let Some(bits) = *bits else {
+            return pruned
+                .iter()
+                .zip(problems)
+                .map(|(weight, problem)| rounded(weight, problem.dtype))
+                .collect();
         };
-        pruned?
-            .iter()
-            .zip(problems)
-            .map(|(weight, problem)| rounded(weight, problem.dtype))
-            .collect()
+        let importance =
+            (method != Self::Magnitude).then(|| diagonal(&gram)? + 1e-6).transpose()?;
+        let fit = |(weight, problem): (&Tensor, &Problem)| {
+            Grid::fit(weight, (bits, problem.dtype.try_into()?), importance.as_ref())
+        };
+        let grids = pruned.iter().zip(problems).map(fit).collect::<Result<Vec<_>>>()?;
+        let on_levels = match (refit, method) {
+            (Some(refit), _) => refit.round(&grids)?,
+            (None, Self::SparseGpt) => sparsegpt::round(&gram, weights(), &grids)?,
+            (None, _) => pruned,
+        };
+        let pack = |((grid, weight), problem): ((Grid, Tensor), &Problem)| {
+            SparseMatrix::from_rounded(&grid.round(&weight)?, problem.dtype, weight.device())
+        };
+        grids.into_iter().zip(on_levels).zip(problems).map(pack).collect()
     }
 }
 

@@ -14,6 +14,7 @@
 
 pub(crate) mod algebra;
 mod layer;
+mod levels;
 mod method;
 mod problem;
 mod refit;
@@ -21,4 +22,7 @@ mod sparsegpt;
 
 pub use layer::Calibration;
 pub use method::Method;
-pub(crate) use {method::output_error, problem::Problem};
+pub(crate) use {
+    method::output_error,
+    problem::{Problem, Recipe},
+};

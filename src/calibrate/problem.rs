@@ -1,5 +1,7 @@
 //! What the methods are given for one layer.
 
+use crate::Pattern;
+use crate::precision::Bits;
 use candle_core::{DType, Result, Tensor};
 
 /// One layer's part of the least-squares problem.
@@ -15,4 +17,12 @@ pub struct Problem {
 /// `values` where the byte of `keep` is not zero, and zero elsewhere.
 pub(super) fn kept(values: &Tensor, keep: &Tensor) -> Result<Tensor> {
     values * keep.to_dtype(DType::F32)?
+}
+
+/// What is to become of a layer.
+#[derive(Debug, Clone, Copy)]
+pub struct Recipe {
+    pub pattern: Pattern,
+    /// `None` for exact values.
+    pub bits: Option<Bits>,
 }

@@ -2,8 +2,11 @@
 //! weights' device, and the short sweep inside a panel on the host.
 
 use super::algebra::{inverse_root, product};
+use super::levels::Grid;
 use crate::ops::storage::with_floats;
 use crate::pattern::{Contest, Pattern};
+use crate::precision::Bits;
+use crate::prune::round::level;
 use crate::prune::{self, Ranking};
 use candle_core::{DType, Result, Tensor};
 use rayon::prelude::*;
@@ -20,6 +23,8 @@ enum Choice {
     ByTile(usize, usize),
     /// Beforehand, where competitors lie in different panels: one byte a weight.
     Fixed(Vec<u8>),
+    /// Each moves to the nearest multiple of its step, which is zero for those that go.
+    Levels(Vec<f32>, Bits),
 }
 
 pub fn prune<'a>(
@@ -31,9 +36,23 @@ pub fn prune<'a>(
     weights.map(|weight| prune_one(weight, &root, pattern)).collect()
 }
 
+/// A second sweep from the dense weights, which pushes on both the removals of the first and the rounding.
+pub fn round<'a>(
+    gram: &Tensor,
+    weights: impl Iterator<Item = &'a Tensor>,
+    grids: &[Grid],
+) -> Result<Vec<Tensor>> {
+    let (root, unused) = (inverse_root(gram, DAMPING)?, Pattern::unstructured(0.0)?);
+    weights
+        .zip(grids)
+        .map(|(weight, grid)| {
+            sweep(weight, &root, (Choice::Levels(grid.steps(), grid.bits), PANEL), &unused)
+        })
+        .collect()
+}
+
 fn prune_one(weight: &Tensor, root: &Tensor, pattern: &Pattern) -> Result<Tensor> {
-    let ((rows, cols), device) = (weight.dims2()?, weight.device());
-    let (choice, panel_width) = match pattern.contest((rows, cols)) {
+    let choice = match pattern.contest(weight.dims2()?) {
         Contest::Weights => (Choice::ByPanel, PANEL),
         Contest::InsideTiles(height, width) if width <= PANEL => {
             (Choice::ByTile(height, width), PANEL / width * width)
@@ -50,6 +69,16 @@ fn prune_one(weight: &Tensor, root: &Tensor, pattern: &Pattern) -> Result<Tensor
             )
         }
     };
+    sweep(weight, root, choice, pattern)
+}
+
+fn sweep(
+    weight: &Tensor,
+    root: &Tensor,
+    (choice, panel_width): (Choice, usize),
+    pattern: &Pattern,
+) -> Result<Tensor> {
+    let ((rows, cols), device) = (weight.dims2()?, weight.device());
     // Transposed, so that the finished columns' errors are one contiguous piece.
     let (errors, mut finished) = (Tensor::zeros((cols, rows), DType::F32, device)?, Vec::new());
     for left in (0..cols).step_by(panel_width) {
@@ -103,6 +132,15 @@ impl Panel<'_> {
         };
         match *choice {
             Choice::Fixed(ref keep) => by_rows(values, &keep[self.left..], self.cols),
+            Choice::Levels(ref steps, bits) => {
+                let rows = values.par_chunks_mut(width).zip(errors.par_chunks_mut(width));
+                rows.zip(steps.par_chunks(self.cols)).for_each(|((row, errors), steps)| {
+                    for (column, &step) in steps[self.left..][..width].iter().enumerate() {
+                        errors[column] =
+                            self.settle(row, column, level(row[column], step, bits.range()) * step);
+                    }
+                });
+            }
             Choice::ByPanel => {
                 let count =
                     pattern.kept(rows * (self.left + width)) - pattern.kept(rows * self.left);
@@ -176,10 +214,16 @@ impl Panel<'_> {
             .zip(keep)
             .filter(|&(column, &kept)| kept == 0 || self.was_removed(index, column))
         {
-            let root = &self.root[column * self.width..][column..self.width];
-            let error = row[column] / root[0];
-            row[column..].iter_mut().zip(root).for_each(|(value, root)| *value -= error * root);
-            (row[column], errors[column]) = (0.0, error);
+            errors[column] = self.settle(row, column, 0.0);
         }
+    }
+
+    /// Gives a weight its final value, mends the later ones of the panel, and returns the error.
+    fn settle(&self, row: &mut [f32], column: usize, value: f32) -> f32 {
+        let root = &self.root[column * self.width..][column..self.width];
+        let error = (row[column] - value) / root[0];
+        row[column..].iter_mut().zip(root).for_each(|(value, root)| *value -= error * root);
+        row[column] = value;
+        error
     }
 }

@@ -1,44 +1,79 @@
-//! A packed matrix.
+//! A packed matrix, of exact values or narrow ones.
 
 use super::exact::Exact;
+use super::narrow::Narrow;
 use super::panels::GemmArgs;
 use super::simd::InstructionSet;
 use super::threads::Shared;
 use crate::error::{Result, reserved};
-use crate::format::{Csr, Host};
+use crate::format::{Csr, Host, Rounded};
 
 /// Longer inputs go through in pieces, which bounds the scratch space.
 const MOST_TOKENS: usize = 512;
 
+enum Packed {
+    Exact(Exact),
+    Narrow(Narrow),
+}
+
 pub struct Matrix {
     dims: (usize, usize),
-    packed: Exact,
+    packed: Packed,
 }
 
 impl Matrix {
     pub fn new(host: Host) -> Self {
-        Self { dims: host.dims(), packed: Exact::new(host) }
+        Self { dims: host.dims(), packed: Packed::Exact(Exact::new(host)) }
+    }
+
+    /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
+    pub fn narrow(matrix: &Rounded, by_input: bool) -> Self {
+        Self { dims: matrix.dims(), packed: Packed::Narrow(Narrow::new(matrix, by_input)) }
     }
 
     pub fn size_in_bytes(&self) -> usize {
-        self.packed.size_in_bytes()
+        match &self.packed {
+            Packed::Exact(matrix) => matrix.size_in_bytes(),
+            Packed::Narrow(matrix) => matrix.size_in_bytes(),
+        }
     }
 
-    pub fn to_csr(&self) -> Csr {
-        self.packed.to_csr(self.dims)
+    pub fn to_csr(&self) -> Result<Csr> {
+        Ok(match &self.packed {
+            Packed::Exact(matrix) => matrix.to_csr(self.dims),
+            Packed::Narrow(matrix) => matrix.to_rounded(self.dims)?.to_host().into_csr(),
+        })
+    }
+
+    /// Its levels, if it is narrow.
+    pub fn to_rounded(&self) -> Result<Option<Rounded>> {
+        let Packed::Narrow(matrix) = &self.packed else { return Ok(None) };
+        matrix.to_rounded(self.dims).map(Some)
     }
 
     /// Whether `multiply` takes `[cols][tokens]` to `[rows][tokens]`, and not the transposes.
     pub fn takes_columns(&self) -> bool {
-        self.packed.takes_columns()
+        matches!(&self.packed, Packed::Exact(matrix) if matrix.takes_columns())
     }
 
     /// `[tokens][cols]` to `[tokens][rows]`, unless it `takes_columns`. No size is zero.
     pub fn multiply(&self, x: &[f32], bias: Option<&[f32]>) -> Result<Vec<f32>> {
+        self.multiply_above(x, bias, 0.0)
+    }
+
+    /// The same, where a matrix that lies by input skips the inputs of no more than a magnitude.
+    pub fn multiply_above(
+        &self,
+        x: &[f32],
+        bias: Option<&[f32]>,
+        threshold: f32,
+    ) -> Result<Vec<f32>> {
         let (rows, cols) = self.dims;
         let tokens = x.len() / cols;
         assert!(x.len() == tokens * cols && bias.is_none_or(|bias| bias.len() == rows));
-        if let Some(result) = self.packed.multiply_columns(x, tokens, bias) {
+        if let Packed::Exact(matrix) = &self.packed
+            && let Some(result) = matrix.multiply_columns(x, tokens, bias)
+        {
             return result;
         }
         let mut result = reserved::<f32>(tokens.saturating_mul(rows))?;
@@ -47,7 +82,10 @@ impl Matrix {
             let y = Shared::new(result.as_mut_ptr().wrapping_add(index * piece * rows));
             let (set, tokens) = (InstructionSet::current(), x.len() / cols);
             let args = GemmArgs { set, x, tokens, rows, cols, bias, y };
-            self.packed.multiply(&args);
+            match &self.packed {
+                Packed::Exact(matrix) => matrix.multiply(&args),
+                Packed::Narrow(matrix) => matrix.multiply(&args, threshold.abs()),
+            }
         }
         // SAFETY: every kernel stores each row of each of its tokens.
         unsafe { result.set_len(tokens * rows) };

@@ -6,6 +6,7 @@ mod dense;
 mod exact;
 mod gather;
 mod matrix;
+mod narrow;
 mod panels;
 mod select;
 mod simd;

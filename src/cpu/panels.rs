@@ -84,12 +84,17 @@ pub struct Scratch {
 
 thread_local! {
     static FOR_INPUTS: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
+    static FOR_WEIGHTS: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
     static FOR_SUMS: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
 }
 
 impl Scratch {
     pub fn for_inputs(floats: usize) -> Self {
         Self::new(&FOR_INPUTS, floats)
+    }
+
+    pub fn for_weights(floats: usize) -> Self {
+        Self::new(&FOR_WEIGHTS, floats)
     }
 
     pub fn for_sums(floats: usize) -> Self {

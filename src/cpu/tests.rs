@@ -3,8 +3,10 @@
 
 use super::{InstructionSet, Matrix, Places, Rule, gather_product, multiply_dense, top_k};
 use crate::element::{Element, Float, with_element};
-use crate::format::{Bitmask, Host};
+use crate::format::{Bitmask, Host, Mask, Rounded, Scales};
+use crate::precision::Bits;
 use crate::prune::random_weights;
+use crate::prune::round::{round, round_to};
 use std::fmt::Debug;
 
 const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::BF16];
@@ -47,7 +49,7 @@ fn packed_layouts_equal_the_dense_product() {
         let dims @ (rows, cols) = (83, 331);
         let (weights, bias) = (random(dims, pattern, float), random((1, rows), "0", float));
         let matrix = Matrix::new(host(&weights, dims));
-        assert_eq!(matrix.to_csr().to_dense().unwrap(), weights);
+        assert_eq!(matrix.to_csr().unwrap().to_dense().unwrap(), weights);
         for tokens in [1, 2, 3, 5, 7, 11, 16, 17, 47, 70, 135] {
             let x = random((tokens, cols), "0", Float::F32);
             let mut expected = reference(&x, &weights, cols);
@@ -55,6 +57,74 @@ fn packed_layouts_equal_the_dense_product() {
             assert_on_every_set(&expected, (pattern, float, tokens), || {
                 matrix.multiply(&x, Some(&bias)).unwrap()
             });
+        }
+    }
+}
+
+fn rounded(dims: (usize, usize), pattern: &str, bits: Bits, group: Option<usize>) -> Rounded {
+    let mut dense = random(dims, pattern, Float::F32);
+    dense[..3].fill(0.0);
+    let mask = Mask::of(&dense, dims, |&weight| weight != 0.0).unwrap().into();
+    let Some(group) = group else { return round(&dense, mask, bits, Float::F32).unwrap() };
+    let values =
+        random((dims.0, dims.1.div_ceil(group)), "0", Float::F32).iter().map(|v| v / 4.0).collect();
+    round_to(&dense, mask, bits, Scales { group, values }).unwrap()
+}
+
+/// Each input is off by at most half a step of its chunk, which has seven bits or more.
+#[track_caller]
+fn assert_within_rounding(got: &[f32], x: &[f32], weights: &[f32], cols: usize, case: impl Debug) {
+    let reach = |token: &[f32]| {
+        let half_step =
+            |chunk: &[f32]| chunk.iter().fold(0f32, |most, v| most.max(v.abs())) / 126.0;
+        token.chunks(256).flat_map(|chunk| vec![half_step(chunk); chunk.len()]).collect::<Vec<_>>()
+    };
+    let sizes: Vec<_> = weights.iter().map(|weight| weight.abs()).collect();
+    let bounds = reference(&x.chunks(cols).flat_map(reach).collect::<Vec<_>>(), &sizes, cols);
+    let expected = reference(x, weights, cols);
+    assert_eq!(got.len(), expected.len());
+    for (at, (got, (expected, bound))) in got.iter().zip(expected.iter().zip(bounds)).enumerate() {
+        assert!((got - expected).abs() <= bound + 1e-6, "{case:?} at {at}: {got} for {expected}");
+    }
+}
+
+#[test]
+fn narrow_layouts_equal_the_dense_product() {
+    let patterns = ["0", "2:4", "8:16", "4:16", "0.5", "0.97", "block:16x16:0.75", "by input"];
+    let values =
+        [(Bits::Eight, None), (Bits::Four, None), (Bits::Four, Some(32)), (Bits::Four, Some(192))];
+    for (pattern, (bits, group)) in patterns.into_iter().flat_map(|p| values.map(|v| (p, v))) {
+        let (dims @ (_, cols), by_input) = ((131, 333), pattern == "by input");
+        let host = match by_input {
+            true => rounded(dims, "0", bits, group).with_all_entries().unwrap(),
+            false => rounded(dims, pattern, bits, group),
+        };
+        let (matrix, weights) = (Matrix::narrow(&host, by_input), host.to_dense());
+        assert!(matrix.to_rounded().unwrap().unwrap() == host, "{pattern}, {bits:?}");
+        for tokens in [1, 2, 3, 7, 13, 23] {
+            let threshold = if by_input { 0.5 } else { 0.0 };
+            let mut x = random((tokens, cols), "0", Float::F32);
+            for set in InstructionSet::available() {
+                let got = set.scope(|| matrix.multiply_above(&x, None, threshold)).unwrap();
+                let kept: Vec<_> =
+                    x.iter().map(|&v| if v.abs() > threshold { v } else { 0.0 }).collect();
+                assert_within_rounding(
+                    &got,
+                    &kept,
+                    &weights,
+                    cols,
+                    (set, pattern, bits, group, tokens),
+                );
+            }
+            // Inputs of one size fall on the last level of theirs, so any wrong weight shows.
+            x.iter_mut().for_each(|value| *value = f32::from(*value > 0.0));
+            let expected = reference(&x, &weights, cols);
+            let norm = expected.iter().map(|value| value.abs()).fold(0.0, f32::max);
+            for set in InstructionSet::available() {
+                let got = set.scope(|| matrix.multiply(&x, None)).unwrap();
+                let is_close = got.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-4 * norm);
+                assert!(is_close, "{set:?}, {pattern}, {bits:?}, {group:?}, {tokens}");
+            }
         }
     }
 }

@@ -13,7 +13,7 @@ static KERNELS: Source = source!("activations");
 pub const MOST_FUSED_INPUTS: usize = 28 << 10;
 
 #[repr(C)]
-struct KernelRule(u32, u32, f32);
+pub(super) struct KernelRule(u32, u32, f32);
 shared_layout!(KernelRule, 12, 0: 0, 1: 4, 2: 8);
 
 impl From<Rule> for KernelRule {

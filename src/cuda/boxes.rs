@@ -1,8 +1,9 @@
 //! Tensor maps, which tell Hopper's copy engine how to cut an array into boxes.
 
 use super::dense::Operands;
+use super::format::TILE_COLS;
 use super::gpu::Argument;
-use super::tiles::{TILE_COLS, View};
+use super::tiles::View;
 use candle_core::Result;
 use candle_core::cuda::WrapErr;
 use cudarc::driver::sys::{self, CUtensorMap, CUtensorMapDataType, CUtensorMapSwizzle};

@@ -1,12 +1,15 @@
 //! The plans that the benchmark's sweep times, and that the tests hold against a dense reference.
 
 use super::gpu::Chip;
-use super::plan::{Panels, Plan, Stream, Warpgroups, Warps, width_for};
+use super::plan::{NarrowStream, Panels, Plan, Stream, Warpgroups, Warps, width_for};
 use super::tiles::Tiles;
 
 pub fn all(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
     let mut plans = vec![Plan::Expand];
     plans.extend([1, 2, 4, 6, 8, 12, 16].map(|warps| Plan::Stream(Stream { warps })));
+    for strips in [1, 2, 4] {
+        plans.extend([4, 8, 16].map(|warps| Plan::NarrowStream(NarrowStream { strips, warps })));
+    }
     plans.extend(on_warps(tokens));
     plans.extend(on_panels(tiles, tokens, chip));
     plans.extend(on_warpgroups(tiles, tokens, chip));
@@ -62,7 +65,7 @@ fn on_warpgroups(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
             64 | 128 => &[1, 2, 3],
             _ => &[1],
         };
-        for split in [1, 2, 3, 4, 6] {
+        for split in [1, 2, 3, 4, 6, 8] {
             for strips in [4, 8, 12, 16] {
                 for (&depth, &resident) in
                     depths.iter().flat_map(|d| residents.iter().map(move |r| (d, r)))

@@ -25,7 +25,7 @@ shared_layout!(Operands, 32, x: 0, bias: 8, y: 16, tokens: 24, stride: 28);
 pub struct Dense {
     pub values: Buffer,
     pub float: Float,
-    pub rows: usize,
+    rows: usize,
     pub stride: usize,
 }
 
@@ -44,19 +44,13 @@ impl Dense {
     /// # Safety
     /// The operands fit this matrix.
     pub unsafe fn multiply(&self, gpu: &Gpu, io: &Operands) -> Result<()> {
-        let (rows, tokens) = (self.rows, io.tokens as usize);
-        if io.bias != 0 {
-            let bias = Values { at: io.bias, float: self.float };
-            // SAFETY: the bias is one row of y.
-            unsafe { gpu.copy_rows((bias, 0), (io.y, rows), (tokens, rows)) }?;
-        }
         // SAFETY: the caller's.
-        unsafe { gemm(gpu, (self.values(), true), (rows, self.stride), io) }
+        unsafe { gemm(gpu, (self.values(), true), (self.rows, self.stride), io) }
     }
 }
 
 /// Multiplies by weights that lie `[outputs][inputs]` if `is_output_major`, else the other way.
-/// Where `io` has a bias, y already holds it. Candle's own call may be set to round f32 to TF32.
+/// Candle's own call may be set to round f32 to TF32.
 ///
 /// # Safety
 /// The operands fit the weights.
@@ -67,6 +61,11 @@ pub unsafe fn gemm(
     io: &Operands,
 ) -> Result<()> {
     use sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
+    if io.bias != 0 {
+        let bias = Values { at: io.bias, float: weights.float };
+        // SAFETY: the bias is one row of y.
+        unsafe { gpu.copy_rows((bias, 0), (io.y, outputs), (io.tokens as usize, outputs)) }?;
+    }
     let kind = match weights.float {
         Float::F32 => sys::cudaDataType_t::CUDA_R_32F,
         Float::F16 => sys::cudaDataType_t::CUDA_R_16F,

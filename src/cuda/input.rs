@@ -58,6 +58,10 @@ impl Input<'_> {
         Ok(Values { at: self.items(gpu, float.into(), count)?, float })
     }
 
+    pub(super) fn in_bf16(self) -> Result<(CudaStorage, Layout)> {
+        Ok((self.0.to_dtype(self.1, DType::BF16)?, Layout::contiguous(self.count())))
+    }
+
     /// All of its values, whichever float type they have.
     pub(super) fn all_values(&self, gpu: &Gpu) -> Result<Values> {
         self.values(gpu, self.0.dtype().try_into()?, self.count())

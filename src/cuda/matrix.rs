@@ -1,16 +1,21 @@
 //! A packed matrix on the device, with the table that picks its layout and its kernel.
 
+use super::by_input::{ByInput, MOST_GATHERED_TOKENS};
 use super::csr::Places;
 use super::dense::{Dense, Operands};
 use super::gpu::Gpu;
 use super::input::{Input, optional};
 use super::memory::{Buffer, Values};
+use super::narrow::Packed;
 use super::plan::Plan;
 use super::row_bitmap::RowBitmap;
 use super::table;
 use super::tiles::Tiles;
+use crate::cpu::Rule;
 use crate::element::Float;
-use crate::format::{Csr, Host, check_dense_dims, check_entries, is_hypersparse};
+use crate::format::{Csr, Host, Rounded, Scales, check_dense_dims, check_entries, is_hypersparse};
+use crate::precision::Bits;
+use candle_core::backend::BackendStorage;
 use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, CudaStorage, DType, Result};
 
@@ -24,14 +29,25 @@ enum Layout {
     RowBitmap(RowBitmap),
     Dense(Dense),
     Csr(Places, Buffer),
+    ByInput(ByInput),
+}
+
+/// What the host keeps of a narrow matrix, to give it back as it came: the device may round its scales.
+struct Rounding {
+    bits: Bits,
+    group: usize,
+    scales: (Float, Vec<u8>),
+    holes: Vec<u32>,
 }
 
 pub struct Matrix {
     device: CudaDevice,
     pub dims: (usize, usize),
+    /// That of its kernels, which for a narrow matrix of f32 is bf16.
     float: Float,
     pub nnz: usize,
     layout: Layout,
+    rounding: Option<Rounding>,
 }
 
 impl Matrix {
@@ -57,6 +73,58 @@ impl Matrix {
         Self::from_row_bitmap(&gpu, RowBitmap::upload(&gpu, &host.into_bitmask()?, float)?)
     }
 
+    /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
+    pub fn narrow(
+        device: &CudaDevice,
+        matrix: &Rounded,
+        float: Float,
+        by_input: bool,
+    ) -> Result<Self> {
+        let (gpu, float) =
+            (Gpu::new(device)?, if float == Float::F32 { Float::BF16 } else { float });
+        let (layout, holes) = if by_input {
+            (Layout::ByInput(ByInput::upload(&gpu, matrix, float)?), Vec::new())
+        } else {
+            let (packed, holes) = Packed::new(matrix, float);
+            (Layout::Tiles(Tiles::upload(&gpu, &packed, matrix.dims(), float)?), holes)
+        };
+        let (Scales { group, values }, kind) =
+            (matrix.scales(), Float::narrowest(&matrix.scales().values));
+        let rounding = Some(Rounding {
+            bits: matrix.bits(),
+            group: *group,
+            scales: (kind, kind.to_bytes(values)),
+            holes,
+        });
+        Ok(Self {
+            rounding,
+            ..Self::new(&gpu, matrix.dims(), float, matrix.mask().count(), layout)?
+        })
+    }
+
+    /// Its levels, if it is narrow.
+    pub fn to_rounded(&self) -> Result<Option<Rounded>> {
+        let Some(Rounding { bits, group, scales: (kind, bytes), holes }) = &self.rounding else {
+            return Ok(None);
+        };
+        let (gpu, values) = (
+            Gpu::new(&self.device)?,
+            (*bits, Scales { group: *group, values: kind.to_floats(bytes) }),
+        );
+        Ok(Some(match &self.layout {
+            Layout::Tiles(tiles) => {
+                let (packed, cols) = (tiles.download(&gpu)?, self.dims.1);
+                Rounded::unpacked(values, self.dims, holes, |strip, band| {
+                    packed.unpack((*bits, cols), strip, band)
+                })
+            }
+            Layout::ByInput(matrix) => {
+                Rounded::unpacked(values, self.dims, holes, matrix.unpacker(&gpu)?)
+            }
+            _ => unreachable!("no other layout is narrow"),
+        }?))
+    }
+
     fn from_csr(gpu: &Gpu, host: &Csr, float: Float) -> Result<Self> {
         let places = Places::upload(gpu, host.dims().1, host.starts(), host.columns())?;
         let layout = Layout::Csr(places, gpu.upload_values(host.values(), float)?);
@@ -79,7 +147,7 @@ impl Matrix {
             Layout::RowBitmap(rows) => {
                 Self::new(gpu, dims, float, nnz, Layout::Dense(rows.expand(gpu)?))
             }
-            Layout::Dense(_) | Layout::Csr(..) => Ok(matrix),
+            _ => Ok(matrix),
         }
     }
 
@@ -92,7 +160,7 @@ impl Matrix {
     ) -> Result<Self> {
         // Products read the weights without waiting: early, or from another thread's stream.
         gpu.stream.synchronize().w()?;
-        Ok(Self { device: gpu.device.clone(), dims, float, nnz, layout })
+        Ok(Self { device: gpu.device.clone(), dims, float, nnz, layout, rounding: None })
     }
 
     pub fn size_in_bytes(&self) -> usize {
@@ -101,6 +169,7 @@ impl Matrix {
             Layout::RowBitmap(rows) => rows.size_in_bytes(),
             Layout::Dense(dense) => dense.values.size(),
             Layout::Csr(places, values) => places.size_in_bytes() + values.size(),
+            Layout::ByInput(matrix) => matrix.size_in_bytes(),
         }
     }
 
@@ -109,10 +178,11 @@ impl Matrix {
             Layout::Tiles(tiles) => using(&tiles.expand(gpu)?),
             Layout::RowBitmap(rows) => using(&rows.expand(gpu)?),
             Layout::Dense(dense) => using(dense),
-            Layout::Csr(..) => unreachable!("compressed rows never pass through a padded matrix"),
+            _ => unreachable!("no other layout passes through a padded matrix"),
         }
     }
 
+    /// For exact values, as is `to_csr`.
     pub fn to_dense(&self) -> Result<CudaStorage> {
         let (gpu, (rows, cols)) = (Gpu::new(&self.device)?, self.dims);
         if let Layout::Csr(places, values) = &self.layout {
@@ -151,18 +221,42 @@ impl Matrix {
         matches!(self.layout, Layout::Csr(..))
     }
 
-    pub fn format(&self) -> Option<super::tiles::Format> {
+    pub fn format(&self) -> Option<super::format::Format> {
         if let Layout::Tiles(tiles) = &self.layout { Some(tiles.format) } else { None }
     }
 
-    /// Every plan that is worth timing for this many tokens. Only 16-bit tiles have any.
+    /// Every plan that is worth timing for this many tokens. Only tiles have any.
     pub fn plans(&self, tokens: usize) -> Result<Vec<Plan>> {
         let Layout::Tiles(tiles) = &self.layout else { return Ok(Vec::new()) };
         Ok(super::candidates::all(tiles, tokens, Gpu::new(&self.device)?.chip()))
     }
 
-    /// `[tokens][cols]` to `[tokens][rows]`, unless it `takes_columns`. No size is zero.
-    pub fn multiply(&self, x: Input, bias: Option<Input>) -> Result<CudaStorage> {
+    /// Whether `multiply` takes this rule with this many tokens.
+    pub fn selects(&self, rule: Rule, tokens: usize) -> bool {
+        let fits =
+            matches!(rule, Rule::Above(_)) || self.dims.1 <= super::activations::MOST_FUSED_INPUTS;
+        matches!(self.layout, Layout::ByInput(_)) && tokens <= MOST_GATHERED_TOKENS && fits
+    }
+
+    /// `[tokens][cols]` to `[tokens][rows]`, unless it `takes_columns`, over the inputs that stay under
+    /// a rule that it `selects` by. No size is zero.
+    pub fn multiply(
+        &self,
+        x: Input,
+        bias: Option<Input>,
+        rule: Option<Rule>,
+    ) -> Result<CudaStorage> {
+        assert!(rule.is_none_or(|rule| self.selects(rule, x.count() / self.dims.1)));
+        if self.rounding.is_some() && x.0.dtype() == DType::F32 {
+            let (x, bias) = (x.in_bf16()?, bias.map(Input::in_bf16).transpose()?);
+            let y = self.multiply(
+                Input(&x.0, &x.1),
+                bias.as_ref().map(|bias| Input(&bias.0, &bias.1)),
+                rule,
+            )?;
+            let count = x.1.shape().elem_count() / self.dims.1 * self.dims.0;
+            return y.to_dtype(&candle_core::Layout::contiguous(count), DType::F32);
+        }
         let (gpu, (rows, cols), float) = (Gpu::new(&self.device)?, self.dims, self.float);
         let tokens = x.count() / cols;
         check_entries(tokens)?;
@@ -174,6 +268,13 @@ impl Matrix {
             return gpu.finish(unsafe { places.multiply(&gpu, values, x.at, tokens, bias) }?);
         }
         let y = gpu.output(float, tokens * rows)?;
+        if let Layout::ByInput(matrix) = &self.layout {
+            let io =
+                Operands { x: x.at, bias, y: y.at, tokens: tokens as u32, stride: cols as u32 };
+            // SAFETY: x, the bias and the rule were just checked, and y was just sized.
+            unsafe { matrix.multiply(&gpu, &io, rule) }?;
+            return gpu.finish(y);
+        }
         // SAFETY: x and the bias were just checked, y was just sized, and a chosen plan can run.
         unsafe {
             let x = gpu.align(x, (tokens, cols))?;

@@ -2,14 +2,17 @@
 
 pub(crate) mod activations;
 mod boxes;
+mod by_input;
 mod candidates;
 mod csr;
 mod dense;
+mod format;
 mod gpu;
 mod graph;
 mod input;
 mod matrix;
 mod memory;
+mod narrow;
 mod plan;
 pub(crate) mod prune;
 mod row_bitmap;

@@ -1,8 +1,9 @@
 //! Picks the plan for a product with tiles. `cargo bench --bench speed -- sweep` times them all.
 
+use super::format::Format;
 use super::gpu::Chip;
-use super::plan::{Panels, Plan, Stream, Warpgroups, Warps, width_for};
-use super::tiles::{Format, Tiles};
+use super::plan::{NarrowStream, Panels, Plan, Stream, Warpgroups, Warps, width_for};
+use super::tiles::Tiles;
 use std::cell::Cell;
 
 thread_local! {
@@ -23,6 +24,7 @@ pub fn choose(tiles: &Tiles, tokens: usize, chip: Chip) -> Plan {
     let problem = Problem { tiles, tokens, chip };
     let plans = [
         FORCED.get(),
+        problem.on_narrow_stream(),
         problem.on_panels(),
         problem.for_decoding(),
         problem.on_warpgroups(),
@@ -35,7 +37,7 @@ pub fn choose(tiles: &Tiles, tokens: usize, chip: Chip) -> Plan {
         .unwrap_or(Plan::Expand)
 }
 
-/// How `tile_wgmma.cu` divides a product.
+/// How `tile_wgmma.cuh` divides a product.
 #[derive(Clone, Copy)]
 struct TileShape {
     /// The tokens and the strips of a thread block's tile.
@@ -92,12 +94,28 @@ impl Problem<'_> {
     }
 
     fn is_structured(&self) -> bool {
-        matches!(self.tiles.format, Format::TwoFour | Format::Blocks)
+        self.tiles.format.is_regular() || self.tiles.format == Format::Blocks
     }
 
     /// Whether jobs of eight strips fill the chip without splitting the inputs.
     fn is_tall(&self) -> bool {
         4 * self.strips().div_ceil(8) * self.tokens.div_ceil(256) >= 3 * self.chip.processors
+    }
+
+    /// About 16 warps or more for each multiprocessor. More tokens need more strips to share their x.
+    fn on_narrow_stream(&self) -> Option<Plan> {
+        let blocks_each =
+            |strips: usize| self.strips() as f64 / (strips * self.chip.processors) as f64;
+        let strips = match self.tokens {
+            ..=2 => 1 + usize::from(blocks_each(2) >= 1.5),
+            _ if blocks_each(4) >= 1.5 => 4,
+            _ => 1 + usize::from(blocks_each(2) >= 0.75),
+        };
+        let wanted = if strips == 4 || blocks_each(strips) > 2.0 { 8 } else { 16 };
+        let most = wanted.min(self.per_strip().div_ceil(NarrowStream::DEPTH)).max(strips);
+        let plans = [most, most / 2, most / 4]
+            .map(|warps| Plan::NarrowStream(NarrowStream { strips, warps }));
+        plans.into_iter().find(|plan| plan.can_run(self.tiles, self.tokens, self.chip))
     }
 
     /// Memory binds, so the inputs are split until every multiprocessor has warps enough.
@@ -108,7 +126,7 @@ impl Problem<'_> {
         let shares = tokens == 16 && self.chip.is_hopper && self.is_tall();
         let filling = (24 * self.chip.processors).div_ceil(self.strips()).clamp(4, 12);
         let warps = match format {
-            _ if self.tokens > 16 || shares => return None,
+            _ if self.tokens > 16 || shares || format.is_narrow() => return None,
             TwoFour => {
                 let strips = if self.is_tall() { tokens / 4 } else { 1 };
                 return Some(Plan::Warps(Warps { tokens, strips, slices: 8 / strips }));
@@ -140,6 +158,7 @@ impl Problem<'_> {
             (Format::Blocks, ..=32) => true,
             (Format::Blocks, ..=128) => share <= 0.45,
             (Format::Blocks, _) => share <= 0.33,
+            _ => false,
         }
     }
 
@@ -191,7 +210,12 @@ impl Problem<'_> {
     fn warpgroup_shapes(&self) -> Option<[TileShape; 2]> {
         use Format::{Bitmap, Blocks, Scatter, TwoFour};
         let is_listed = !self.tiles.lists.is_empty();
-        Some(match (self.tiles.format, self.tokens) {
+        let like = match self.tiles.format {
+            format if format.is_regular() => TwoFour,
+            format if format.is_narrow() => Bitmap,
+            format => format,
+        };
+        Some(match (like, self.tokens) {
             (_, ..=16) if is_listed => [
                 tile(16, 4).depth(2).occupancy(4).split_k_target(2),
                 tile(16, 4).depth(2).occupancy(4),

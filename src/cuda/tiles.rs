@@ -1,28 +1,19 @@
-//! The 16-bit layouts of `kernels/tiles/`: picks a format, packs it and expands it.
+//! The layouts of `kernels/tiles/`. For 16-bit values it picks a format and packs it, and it expands any.
 
 use super::dense::Dense;
+use super::format::{Format, TILE_COLS, TILE_ROWS};
 use super::gpu::{Gpu, Grid, Source, shared_layout, source};
 use super::memory::Buffer;
+use super::narrow::Packed;
 use super::row_bitmap::RowBitmap;
 use crate::element::Float;
 use candle_core::Result;
 
 static KERNELS: Source = source!("tile_pack");
-pub const TILE_ROWS: usize = 16;
-pub const TILE_COLS: usize = 64;
 /// The strips that one warpgroup multiplies.
 pub const BAND: usize = 4;
 /// Up to this density most tiles scatter in one round, which is faster than decoding a bitmap.
 const SCATTER_DENSITY: f64 = 0.14;
-
-/// Its `Debug` name is the one in the kernels' names.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Format {
-    TwoFour,
-    Bitmap,
-    Scatter,
-    Blocks,
-}
 
 /// What the `survey` kernel found in a tile.
 #[derive(Clone, Copy, bytemuck::Zeroable, bytemuck::Pod)]
@@ -46,6 +37,7 @@ impl Summary {
             Format::Bitmap => (128 + 2 * nnz + 2).div_ceil(16),
             Format::Scatter => (13 * nnz.div_ceil(4)).div_ceil(16),
             Format::Blocks => 32 * self.steps().count_ones(),
+            _ => unreachable!("the host packs the narrow formats"),
         }
     }
 }
@@ -61,20 +53,31 @@ pub struct View {
     pub per_strip: u32,
     /// Bytes of the largest tile.
     pub capacity: u32,
+    row_scales: u64,
 }
-shared_layout!(View, 40, data: 0, table: 8, rows: 16, cols: 20, strips: 24, per_strip: 28, capacity: 32);
+shared_layout!(View, 48, data: 0, table: 8, rows: 16, cols: 20, strips: 24, per_strip: 28, capacity: 32, row_scales: 40);
+
+impl View {
+    fn new((rows, cols): (usize, usize)) -> Self {
+        let (strips, per_strip) =
+            (rows.div_ceil(TILE_ROWS) as u32, cols.div_ceil(TILE_COLS) as u32);
+        let (rows, cols) = (rows as u32, cols as u32);
+        Self { data: 0, table: 0, rows, cols, strips, per_strip, capacity: 0, row_scales: 0 }
+    }
+}
 
 pub struct Tiles {
     pub format: Format,
     pub float: Float,
     pub view: View,
     /// Where most of a band's tiles are empty: those that are not, for jobs of one band and of two.
-    /// See `kernels/tile_wgmma.cu`.
+    /// See `kernels/tile_wgmma.cuh`.
     pub lists: Vec<Buffer>,
     /// For `Format::Blocks`, the column of each stored block.
     pub block_columns: Option<Buffer>,
     data: Buffer,
     table: Buffer,
+    row_scales: Option<Buffer>,
 }
 
 impl Tiles {
@@ -82,15 +85,7 @@ impl Tiles {
         let (rows, cols) = source.dims;
         let (strips, per_strip) = (rows.div_ceil(TILE_ROWS), cols.div_ceil(TILE_COLS));
         let count = strips * per_strip;
-        let mut view = View {
-            data: 0,
-            table: 0,
-            rows: rows as u32,
-            cols: cols as u32,
-            strips: strips as u32,
-            per_strip: per_strip as u32,
-            capacity: 0,
-        };
+        let mut view = View::new(source.dims);
         let summaries = gpu.buffer(2 * count)?;
         // SAFETY: each tile has its summary.
         unsafe {
@@ -131,11 +126,55 @@ impl Tiles {
         let lists = (1..=listed_bands).map(upload_lists).collect::<Result<_>>()?;
         let upload_columns = || gpu.upload(&block_columns(&summaries, per_strip));
         let block_columns = (format == Format::Blocks).then(upload_columns).transpose()?;
-        Ok(Self { format, float: source.float, view, lists, block_columns, data, table })
+        Ok(Self {
+            format,
+            float: source.float,
+            view,
+            lists,
+            block_columns,
+            data,
+            table,
+            row_scales: None,
+        })
+    }
+
+    pub fn upload(gpu: &Gpu, packed: &Packed, dims: (usize, usize), float: Float) -> Result<Self> {
+        let (data, table) = (gpu.upload(&packed.words)?, gpu.upload(&packed.table)?);
+        let row_scales = packed.row_scales.as_ref().map(|scales| gpu.upload(scales)).transpose()?;
+        let view = View {
+            data: data.at,
+            table: table.at,
+            capacity: packed.capacity as u32,
+            row_scales: row_scales.as_ref().map_or(0, |scales| scales.at),
+            ..View::new(dims)
+        };
+        Ok(Self {
+            format: packed.format,
+            float,
+            view,
+            lists: Vec::new(),
+            block_columns: None,
+            data,
+            table,
+            row_scales,
+        })
+    }
+
+    /// Narrow tiles as they were uploaded, without their scales.
+    pub fn download(&self, gpu: &Gpu) -> Result<Packed> {
+        let words = |buffer: &Buffer| gpu.download(buffer, buffer.size() / 4);
+        let capacity = self.view.capacity as usize;
+        Ok(Packed {
+            format: self.format,
+            words: words(&self.data)?,
+            table: words(&self.table)?,
+            capacity,
+            row_scales: None,
+        })
     }
 
     pub fn size_in_bytes(&self) -> usize {
-        let sides = self.lists.iter().chain(&self.block_columns);
+        let sides = self.lists.iter().chain(&self.block_columns).chain(&self.row_scales);
         sides.chain([&self.data, &self.table]).map(Buffer::size).sum()
     }
 
@@ -148,10 +187,11 @@ impl Tiles {
     pub fn expand(&self, gpu: &Gpu) -> Result<Dense> {
         let View { rows, cols, strips, per_strip, .. } = self.view;
         let dense = Dense::new(gpu, (rows as usize, cols as usize), self.float)?;
-        let (name, grid) = (
-            format!("expand_{:?}", self.format),
-            Grid::threads(32 * (strips * per_strip) as usize),
-        );
+        let name = match self.format.is_narrow() {
+            true => format!("expand_{:?}_{}", self.format, self.float.name()),
+            false => format!("expand_{:?}", self.format),
+        };
+        let grid = Grid::threads(32 * (strips * per_strip) as usize);
         // SAFETY: the dense matrix has this one's size.
         unsafe {
             gpu.launch(

@@ -13,6 +13,7 @@ mod limits;
 mod mask;
 mod partition;
 mod rounded;
+mod slots;
 
 #[cfg(feature = "cuda")]
 pub(crate) use activations::index_bytes;
@@ -24,4 +25,5 @@ pub(crate) use host::{Host, first_non_finite};
 pub(crate) use limits::*;
 pub(crate) use mask::{Mask, padded_to, visit_bits};
 pub(crate) use partition::{Partition, TASK_ENTRIES, WHOLE_ROWS};
-pub(crate) use rounded::{GROUP_UNIT, Rounded, Scales};
+pub(crate) use rounded::{Band, GROUP_UNIT, Rounded, Scales};
+pub(crate) use slots::Slots;

@@ -36,7 +36,53 @@ pub struct Rounded {
     scales: Scales,
 }
 
+/// Sixteen rows of a matrix that is being unpacked.
+pub struct Band<'a> {
+    cols: usize,
+    levels: &'a mut [i8],
+    bits: &'a mut [u8],
+}
+
+impl Band<'_> {
+    pub const HEIGHT: usize = 16;
+
+    /// Makes an entry, unless the place is outside the matrix.
+    #[inline]
+    pub fn set(&mut self, row: usize, column: usize, level: i8) {
+        if column < self.cols && row * self.cols < self.levels.len() {
+            self.levels[row * self.cols + column] = level;
+            self.bits[row * self.cols.div_ceil(8) + column / 8] |= 1 << (column % 8);
+        }
+    }
+}
+
 impl Rounded {
+    /// `fill` sets the slots of each band. Those among the row-major `holes` are no entries.
+    pub fn unpacked(
+        (bits, scales): (Bits, Scales),
+        (rows, cols): (usize, usize),
+        holes: &[u32],
+        fill: impl Fn(usize, &mut Band) + Sync,
+    ) -> Result<Self> {
+        let (mut levels, row_bytes) = (crate::error::filled(0, rows * cols)?, cols.div_ceil(8));
+        let mut mask = vec![0; rows * row_bytes];
+        let bands = levels
+            .par_chunks_mut(Band::HEIGHT * cols)
+            .zip(mask.par_chunks_mut(Band::HEIGHT * row_bytes));
+        bands
+            .enumerate()
+            .for_each(|(index, (levels, bits))| fill(index, &mut Band { cols, levels, bits }));
+        for (row, column) in holes.iter().map(|&at| (at as usize / cols, at as usize % cols)) {
+            mask[row * row_bytes + column / 8] &= !(1 << (column % 8));
+        }
+        Self::new(bits, Mask::from_bytes((rows, cols), mask)?.into(), levels, scales)
+    }
+
+    /// The same weights, with every zero as an entry.
+    pub fn with_all_entries(self) -> Result<Self> {
+        Ok(Self { mask: Mask::full(self.dims())?.into(), ..self })
+    }
+
     /// The levels fit in their bits, and are zero outside the mask.
     pub fn new(bits: Bits, mask: Arc<Mask>, levels: Vec<i8>, mut scales: Scales) -> Result<Self> {
         let ((rows, cols), group) = (mask.dims(), scales.group);

@@ -118,7 +118,7 @@ impl SparseMatrix {
 
     /// What could not be read back is not written.
     fn finite_rows(&self) -> Result<Csr> {
-        let host = self.held().to_host()?;
+        let host = crate::format::Host::Csr(self.rows()?);
         host.check_finite()?;
         Ok(host.into_csr())
     }

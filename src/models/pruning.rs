@@ -4,13 +4,13 @@ use super::config::Config;
 use super::job::Job;
 use super::streams::Streams;
 use super::{bert, llama, roles, stacks};
-use crate::calibrate::{Method, output_error};
+use crate::calibrate::{Method, Recipe, output_error};
 use crate::error::in_layer;
 use crate::error::{ensure, fail};
 use crate::format::checkpoint::CONFIG_FILE;
 use crate::io::Checkpoint;
 use crate::io::StoredLayer;
-use crate::{Pattern, SparseMatrix};
+use crate::{Pattern, Precision, SparseMatrix};
 use candle_core::{DType, Device, Result, Tensor};
 
 const HEAD: &str = "lm_head";
@@ -22,6 +22,7 @@ const HEAD: &str = "lm_head";
 pub struct Pruner {
     checkpoint: Checkpoint,
     pattern: Pattern,
+    precision: Precision,
     method: Method,
     layers: Vec<Candidate>,
 }
@@ -83,7 +84,22 @@ impl Pruner {
             }
             _ => {}
         }
-        Ok(Self { checkpoint: checkpoint.clone(), pattern, method, layers })
+        Ok(Self {
+            checkpoint: checkpoint.clone(),
+            pattern,
+            precision: Precision::Exact,
+            method,
+            layers,
+        })
+    }
+
+    /// Has the kept weights rounded, as by [`Calibration::compress`](crate::calibrate::Calibration::compress).
+    ///
+    /// # Errors
+    /// For [`Precision::Fp8`].
+    pub fn with_precision(self, precision: Precision) -> Result<Self> {
+        precision.bits()?;
+        Ok(Self { precision, ..self })
     }
 
     /// The names of the chosen layers.
@@ -138,15 +154,47 @@ impl Pruner {
         device: &Device,
         mut each: impl FnMut(&str, SparseMatrix, f64) -> Result<()>,
     ) -> Result<()> {
+        self.run_skipping_inputs(0.0, calibration, device, |name, weight, error, _| {
+            each(name, weight, error)
+        })
+    }
+
+    /// As [`run`](Self::run), for layers that will skip a share of their inputs. `each` also gets the
+    /// threshold for [`CheckpointWriter::put_input_threshold`](crate::io::CheckpointWriter::put_input_threshold).
+    /// The error is that on the inputs that stay.
+    ///
+    /// # Errors
+    /// As for [`run`](Self::run). A share above 0 must be below 1, and needs the pattern `0` and calibration.
+    pub fn run_skipping_inputs(
+        &self,
+        share: f64,
+        calibration: Option<&Tensor>,
+        device: &Device,
+        mut each: impl FnMut(&str, SparseMatrix, f64, f32) -> Result<()>,
+    ) -> Result<()> {
+        ensure!(
+            (0.0..1.0).contains(&share),
+            "a share of {share} of the inputs to skip: expected one from 0, and below 1"
+        );
+        ensure!(
+            share == 0.0 || self.pattern.sparsity() == 0.0,
+            "both sparse weights and sparse inputs: expected one"
+        );
         let chosen = || self.layers.iter().filter(|layer| layer.is_chosen);
         ensure!(
             chosen().next().is_some(),
             "no layer to prune: expected a matrix NAME.weight of f32, f16 or bf16"
         );
         let pending = chosen().map(|layer| (layer.name.clone(), layer.stored.dtype())).collect();
-        let mut job = Job { pattern: self.pattern, method: self.method, pending, sink: &mut each };
+        let mut job = Job {
+            recipe: Recipe { pattern: self.pattern, bits: self.precision.bits()? },
+            skipped: share,
+            method: self.method,
+            pending,
+            sink: &mut each,
+        };
         match calibration {
-            _ if self.method == Method::Magnitude => {}
+            _ if self.method == Method::Magnitude && share == 0.0 => {}
             Some(windows) => self.calibrated(windows, device, &mut job)?,
             None => fail!("no calibration tokens: expected some for {}", self.method),
         }
@@ -159,10 +207,12 @@ impl Pruner {
                 2 => SparseMatrix::prune(&weight, &self.pattern),
                 _ => stacks::prune(&weight, stored, &self.pattern, &config),
             };
-            let pruned = pruned.map_err(in_layer(name))?;
+            let pruned = pruned
+                .and_then(|pruned| pruned.quantize(self.precision))
+                .map_err(in_layer(name))?;
             let error =
                 output_error(&weight.to_dtype(DType::F32)?.reshape(stored.dims())?, &pruned, None)?;
-            (job.sink)(name, pruned, error)?;
+            (job.sink)(name, pruned, error, 0.0)?;
         }
         Ok(())
     }

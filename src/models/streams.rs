@@ -5,13 +5,16 @@ use super::config::Config;
 use super::job::Job;
 use super::sublayer::{Layer, Sublayer};
 use super::{bert, llama};
-use crate::SparseLinear;
 use crate::calibrate::algebra::{Sum, gram, product};
 use crate::calibrate::{Problem, output_error};
+use crate::cpu::Rule;
 use crate::error::ensure;
 use crate::error::in_layer;
 use crate::nn::Linear;
 use crate::ops::mask::check_matrix;
+use crate::ops::selection::masked;
+use crate::ops::storage::with_floats;
+use crate::{Precision, SparseInputLinear, SparseLinear};
 use candle_core::{D, DType, Module, Result, Tensor};
 use candle_nn::{RmsNorm, VarBuilder};
 
@@ -28,6 +31,26 @@ pub struct Streams {
 
 fn rows(x: &Tensor) -> Result<Tensor> {
     x.flatten_to(D::Minus2)
+}
+
+/// The magnitude up to which a share of a layer's inputs lies, judged by an even sample of each piece.
+fn threshold(pieces: impl ExactSizeIterator<Item = Result<Tensor>>, share: f64) -> Result<f32> {
+    const SAMPLE: usize = 1 << 22;
+    let (mut sample, count) = (Vec::new(), pieces.len());
+    for piece in pieces.filter(|_| share > 0.0) {
+        let piece = rows(&piece?)?;
+        let (width, stride) = (piece.dim(1)?, (piece.elem_count() * count).div_ceil(SAMPLE));
+        with_floats(&piece, |values| {
+            sample.extend(values.chunks(width).rev().step_by(stride).flatten());
+            Ok(())
+        })?;
+    }
+    Ok(crate::prune::threshold(sample, share)?)
+}
+
+/// What a layer with this threshold sees of x.
+fn above(x: Tensor, threshold: f32) -> Result<Tensor> {
+    if threshold > 0.0 { masked(&x, Rule::Above(threshold)) } else { Ok(x) }
 }
 
 impl Streams {
@@ -81,8 +104,10 @@ impl Streams {
             self.pruned.iter().map(|stream| mix(&sublayer, stream)).collect::<Result<Vec<_>>>()?;
         let is_chosen = job.pending.contains_key(&sublayer.out_projection.name);
         let (mut squares, mut cross) = (Sum::default(), Sum::default());
+        let threshold =
+            threshold(mixed.iter().cloned().map(Ok), if is_chosen { job.skipped } else { 0.0 })?;
         for (piece, mixed) in mixed.iter().enumerate() {
-            let mut x = rows(mixed)?;
+            let mut x = above(rows(mixed)?, threshold)?;
             if let Some(dense) = &mut self.dense {
                 let sum =
                     (original.out_projection.linear.forward(&mix(&original, &dense[piece])?)?
@@ -104,7 +129,12 @@ impl Streams {
                 squares.add(gram(&x)?)?;
             }
         }
-        prune_layers(vec![&mut sublayer.out_projection], squares, |_| Ok(cross.0.clone()), job)?;
+        prune_layers(
+            vec![&mut sublayer.out_projection],
+            (squares, threshold),
+            |_| Ok(cross.0.clone()),
+            job,
+        )?;
         for (stream, mixed) in self.pruned.iter_mut().zip(&mixed) {
             *stream =
                 sublayer.finish((sublayer.out_projection.linear.forward(mixed)? + &*stream)?)?;
@@ -134,8 +164,12 @@ impl Streams {
             projections.iter_mut().filter(|layer| job.pending.contains_key(&layer.name)).collect();
         // Since the dense outputs are the dense inputs times a weight, one product serves all projections.
         let (mut squares, mut overlap) = (Sum::default(), Sum::default());
+        let threshold = threshold(
+            self.pruned.iter().map(&input),
+            if chosen.is_empty() { 0.0 } else { job.skipped },
+        )?;
         for (piece, stream) in self.pruned.iter().enumerate().filter(|_| !chosen.is_empty()) {
-            let x = rows(&input(stream)?)?;
+            let x = above(rows(&input(stream)?)?, threshold)?;
             squares.add(gram(&x)?)?;
             if let Some(dense) = &self.dense {
                 overlap.add(product(&rows(&input(&dense[piece])?)?.t()?, &x)?)?;
@@ -143,7 +177,7 @@ impl Streams {
         }
         prune_layers(
             chosen,
-            squares,
+            (squares, threshold),
             |weight| overlap.0.as_ref().map(|overlap| product(weight, overlap)).transpose(),
             job,
         )
@@ -153,7 +187,7 @@ impl Streams {
 /// Replaces dense layers that share an input by pruned ones, unless there are no samples.
 fn prune_layers(
     layers: Vec<&mut Layer>,
-    squares: Sum,
+    (squares, threshold): (Sum, f32),
     cross_of: impl Fn(&Tensor) -> Result<Option<Tensor>>,
     job: &mut Job,
 ) -> Result<()> {
@@ -170,14 +204,26 @@ fn prune_layers(
     };
     let problems = layers.iter().map(problem).collect::<Result<Vec<_>>>()?;
     let pruned =
-        job.method.prune(&gram, &problems, &job.pattern).map_err(in_layer(&layers[0].name))?;
+        job.method.prune(&gram, &problems, &job.recipe).map_err(in_layer(&layers[0].name))?;
     for ((layer, problem), weight) in layers.into_iter().zip(&problems).zip(pruned) {
         let error = output_error(&problem.weight, &weight, Some(&gram))?;
         let runnable =
             if gram.device().is_cpu() { weight.clone() } else { weight.to_dtype(DType::F32)? };
-        layer.linear = SparseLinear::new(runnable, layer.linear.bias().cloned())?.into();
+        let bias = layer.linear.bias().cloned();
+        layer.linear = match threshold > 0.0 {
+            true => SparseInputLinear::above(
+                &candle_nn::Linear::new(runnable.to_dtype(DType::F32)?.to_dense()?, bias),
+                threshold,
+            )?
+            .into(),
+            // A GPU would round these inputs and results to bf16.
+            false if gram.device().is_cuda() => {
+                SparseLinear::new(runnable.quantize(Precision::Exact)?, bias)?.into()
+            }
+            false => SparseLinear::new(runnable, bias)?.into(),
+        };
         job.pending.remove(&layer.name);
-        (job.sink)(&layer.name, weight, error)?;
+        (job.sink)(&layer.name, weight, error, threshold)?;
     }
     Ok(())
 }

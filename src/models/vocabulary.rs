@@ -3,7 +3,7 @@
 use crate::error::ensure;
 use crate::format::checkpoint::Form;
 use crate::io::tensors::BuilderTensors;
-use crate::nn::load::{as_requested, start_of};
+use crate::nn::load::{Stored, as_requested, start_of};
 use crate::nn::request::Request;
 use crate::nn::{Linear, linear_no_bias};
 use crate::ops::storage::bytes_of;
@@ -76,8 +76,13 @@ impl Head {
             if request.changes_nothing() {
                 return Ok(Self::Tied(embedding.clone()));
             }
-            return as_requested(Linear::new(embedding.values.clone(), None), None, &request)
-                .map(Self::Layer);
+            return as_requested(
+                Stored::Ready(Linear::new(embedding.values.clone(), None)),
+                None,
+                &request,
+                (vb.dtype(), vb.device()),
+            )
+            .map(Self::Layer);
         }
         let is_packed = form.is_some_and(|form| !form.is_plain())
             && request.origin.as_ref().is_none_or(|origin| origin.packs);

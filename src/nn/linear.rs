@@ -68,6 +68,11 @@ impl Linear {
         }
     }
 
+    /// The layer, if it skips inputs.
+    pub fn as_sparse_input(&self) -> Option<&SparseInputLinear> {
+        if let Kind::SparseInput(layer) = &self.0 { Some(layer) } else { None }
+    }
+
     /// The layer with its zeros, taking all its inputs.
     pub(crate) fn to_dense(&self) -> Result<candle_nn::Linear> {
         let weight = match &self.0 {
@@ -99,7 +104,7 @@ impl Linear {
         let weight = match &self.0 {
             Kind::Dense(layer) => bytes_of(layer.weight()),
             Kind::Sparse(layer) => layer.weight().size_in_bytes(),
-            Kind::SparseInput(layer) => layer.weight_bytes(),
+            Kind::SparseInput(layer) => layer.size_in_bytes(),
             Kind::Masked(layer) => layer.as_loaded.weight().size_in_bytes(),
         };
         weight + self.bias().map_or(0, bytes_of)
@@ -119,6 +124,13 @@ impl Linear {
         if let Some(weights) = layers.iter().map(constant).collect::<Option<Vec<_>>>() {
             let widths = weights.iter().map(|weight| weight.dims()[0]).collect();
             return Ok(Some((Self::new(Tensor::cat(&weights, 0)?, bias), widths)));
+        }
+        if let Some(parts) =
+            layers.iter().map(|layer| layer.as_sparse_input()).collect::<Option<Vec<_>>>()
+        {
+            let widths = parts.iter().map(|part| part.dims().0).collect();
+            return Ok(SparseInputLinear::stacked(&parts, bias.as_ref())?
+                .map(|whole| (whole.into(), widths)));
         }
         let packed = |layer: &&Self| {
             if let Kind::Sparse(layer) = &layer.0 { Some(layer.weight().clone()) } else { None }

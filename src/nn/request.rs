@@ -44,8 +44,11 @@ impl Request {
         SLOT.replace(outer).unwrap_or_default()
     }
 
+    /// For a layer of exact values.
     pub fn changes_nothing(&self) -> bool {
-        self.pattern.is_none() && self.precision.is_none() && self.input_ratio.is_none()
+        self.pattern.is_none()
+            && self.precision.unwrap_or_default() == Precision::Exact
+            && self.input_ratio.is_none()
     }
 }
 
@@ -74,6 +77,31 @@ pub fn pruned<'a, 'b: 'a>(
     pattern_of: impl Fn(&str) -> Option<Pattern> + Send + Sync + 'a,
 ) -> VarBuilder<'a> {
     requesting(vb, move |layer, request| request.pattern = pattern_of(layer).or(request.pattern))
+}
+
+/// Has the layers that `precision_of` names rounded as they load, as by
+/// [`SparseMatrix::quantize`](crate::SparseMatrix::quantize), after any pruning. It composes with
+/// [`pruned`] and [`with_sparse_inputs`], in any order. A weight that is a variable is refused.
+///
+/// ```
+/// use candle_core::{DType, Device, Tensor};
+/// use candle_nn::VarBuilder;
+/// use candle_sparse::{Precision, nn::linear_no_bias, pruned, quantized};
+///
+/// let weight = Tensor::randn(0f32, 1., (64, 64), &Device::Cpu)?;
+/// let vb = VarBuilder::from_tensors([("up.weight".into(), weight)].into(), DType::F32, &Device::Cpu);
+/// let vb = quantized(pruned(vb, |_| "2:4".parse().ok()), |_| Some(Precision::Int8));
+/// let layer = linear_no_bias(64, 64, vb.pp("up"))?;
+/// assert_eq!(layer.as_sparse().map(|layer| layer.weight().precision()), Some(Precision::Int8));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn quantized<'a, 'b: 'a>(
+    vb: VarBuilder<'b>,
+    precision_of: impl Fn(&str) -> Option<Precision> + Send + Sync + 'a,
+) -> VarBuilder<'a> {
+    requesting(vb, move |layer, request| {
+        request.precision = precision_of(layer).or(request.precision)
+    })
 }
 
 /// Has the dense layers that `ratio_of` names keep only that share of each token's inputs, as

@@ -1,5 +1,6 @@
 //! One rank's part of a layer, for tensor-parallel models.
 
+use super::load::{Stored, as_requested};
 use super::{Linear, SparseLinear};
 use crate::error::{ensure, fail, in_layer};
 use crate::format::checkpoint::levels::Threshold;
@@ -44,13 +45,15 @@ impl Checkpoint {
         let bias = has_bias.then(load_bias).transpose()?;
         let part = form.read_window(files, rows, cols)?;
         let layer = match part.values {
-            Values::Dense(_) => Linear::new(part.into_tensor(dtype, device)?, bias),
-            _ => SparseLinear::new(part.into_matrix(dtype, device)?, bias)?.into(),
+            Values::Rounded(levels, _) => Stored::Levels(levels, bias),
+            Values::Dense(_) => Stored::Ready(Linear::new(part.into_tensor(dtype, device)?, bias)),
+            _ => Stored::Ready(SparseLinear::new(part.into_matrix(dtype, device)?, bias)?.into()),
         };
-        super::load::as_requested(
+        as_requested(
             layer,
             Threshold::read(files, &format!("{name}."))?,
             &Default::default(),
+            (dtype, device),
         )
     }
 }

@@ -4,12 +4,15 @@ use super::sparse_linear::checked_bias;
 use crate::cpu::Rule;
 use crate::element::Float;
 use crate::error::ensure;
+use crate::format::Rounded;
 use crate::format::check_selection;
+use crate::format::checkpoint::levels::Threshold;
 use crate::ops::product::{EmptyProduct, add_bias};
 use crate::ops::selection::{fused_product, gathering_wins, masked};
 use crate::ops::storage::{check_operand, contiguous, output_shape, with_floats};
-use crate::pattern::{Pattern, kept_by_ratio};
-use candle_core::{Module, Result, Tensor};
+use crate::pattern::kept_by_ratio;
+use crate::{Precision, SparseMatrix};
+use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::Linear;
 
 /// `y = x Wᵀ + b` over only the large entries of each token of `x`, so that a decode step reads
@@ -22,11 +25,36 @@ use candle_nn::Linear;
 /// `[.., inputs]` gives `[.., outputs]`. On the CPU the input may always be f32.
 #[derive(Debug, Clone)]
 pub struct SparseInputLinear {
-    weight: Tensor,
+    weight: Weight,
     bias: Option<Tensor>,
     rule: Rule,
     /// The share of the inputs that is expected to stay.
     share: f64,
+}
+
+#[derive(Debug, Clone)]
+enum Weight {
+    /// `[inputs, outputs]`.
+    Exact(Tensor),
+    /// It lies by input.
+    Narrow(SparseMatrix),
+}
+
+/// Which inputs a layer keeps, and the share of them that is expected to stay.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Selection(Rule, f64);
+
+impl Selection {
+    pub fn by_ratio(inputs: usize, ratio: f64) -> Result<Self> {
+        let k = kept_by_ratio(inputs, ratio)?;
+        Ok(Self(Rule::Largest(k), k as f64 / inputs.max(1) as f64))
+    }
+}
+
+impl From<Threshold> for Selection {
+    fn from(threshold: Threshold) -> Self {
+        Self(Rule::Above(threshold.magnitude), 1.0 - f64::from(threshold.share))
+    }
 }
 
 impl SparseInputLinear {
@@ -71,14 +99,10 @@ impl SparseInputLinear {
             "samples of shape {:?}: expected at least one token",
             samples.dims()
         );
-        let mut magnitudes = with_floats(samples, |values| {
+        let threshold = with_floats(samples, |values| {
             crate::prune::check_finite(values, dims.1, "the samples")?;
-            Ok(values.iter().map(|value| value.abs()).collect::<Vec<_>>())
+            Ok(crate::prune::threshold(values.to_vec(), sparsity)?)
         })?;
-        let dropped = magnitudes.len() - Pattern::unstructured(sparsity)?.kept(magnitudes.len());
-        let threshold = dropped
-            .checked_sub(1)
-            .map_or(0.0, |last| *magnitudes.select_nth_unstable_by(last, f32::total_cmp).1);
         Self::new(linear, Rule::Above(threshold), 1.0 - sparsity)
     }
 
@@ -91,7 +115,76 @@ impl SparseInputLinear {
         );
         Float::try_from(weight.dtype())?;
         let bias = checked_bias(linear.bias(), weight.dim(0)?, weight.dtype(), weight.device())?;
-        Ok(Self { weight: contiguous(&weight.detach().t()?)?, bias, rule, share })
+        Ok(Self { weight: Weight::Exact(contiguous(&weight.detach().t()?)?), bias, rule, share })
+    }
+
+    pub(crate) fn exact(linear: &Linear, Selection(rule, share): Selection) -> Result<Self> {
+        Self::new(linear, rule, share)
+    }
+
+    pub(crate) fn narrow(
+        weight: Rounded,
+        bias: Option<&Tensor>,
+        Selection(rule, share): Selection,
+        (dtype, device): (DType, &Device),
+    ) -> Result<Self> {
+        let bias = checked_bias(bias, weight.dims().0, dtype, device)?;
+        Ok(Self {
+            weight: Weight::Narrow(SparseMatrix::by_input(weight, dtype, device)?),
+            bias,
+            rule,
+            share,
+        })
+    }
+
+    /// The layer with its weight rounded, as by [`SparseMatrix::quantize`]. One narrow copy serves both
+    /// decoding and prompts.
+    pub fn quantize(&self, precision: Precision) -> Result<Self> {
+        if precision == self.precision() {
+            return Ok(self.clone());
+        }
+        let (dense, selection) = (self.to_dense()?, Selection(self.rule, self.share));
+        match precision.bits()? {
+            None => Self::exact(&Linear::new(dense, self.bias.clone()), selection),
+            Some(bits) => Self::narrow(
+                crate::ops::round(&dense, None, bits)?,
+                self.bias(),
+                selection,
+                (dense.dtype(), dense.device()),
+            ),
+        }
+    }
+
+    /// How its weight is stored.
+    pub fn precision(&self) -> Precision {
+        if let Weight::Narrow(matrix) = &self.weight {
+            matrix.precision()
+        } else {
+            Precision::Exact
+        }
+    }
+
+    /// One layer with the outputs of several narrow ones that keep the same inputs, if they do.
+    pub(super) fn stacked(layers: &[&Self], bias: Option<&Tensor>) -> Result<Option<Self>> {
+        let (first, mut levels) = (layers[0], Vec::new());
+        let Weight::Narrow(like) = &first.weight else { return Ok(None) };
+        for layer in layers {
+            match &layer.weight {
+                Weight::Narrow(matrix) if layer.rule == first.rule => {
+                    levels.extend(matrix.to_rounded()?)
+                }
+                _ => return Ok(None),
+            }
+        }
+        let pack = |whole| {
+            Self::narrow(
+                whole,
+                bias,
+                Selection(first.rule, first.share),
+                (like.dtype(), like.device()),
+            )
+        };
+        Rounded::stacked(&levels)?.map(pack).transpose()
     }
 
     /// The threshold, if it has one: keep it to make the layer again without samples.
@@ -106,37 +199,57 @@ impl SparseInputLinear {
 
     /// The layer on a variable of `[outputs, inputs]`, in place of its copy.
     pub(super) fn reading(self, weight: &Tensor) -> Result<Self> {
-        Ok(Self { weight: weight.t()?, ..self })
+        Ok(Self { weight: Weight::Exact(weight.t()?), ..self })
     }
 
-    pub(super) fn to_dense(&self) -> Result<Tensor> {
-        self.weight.t()
+    /// The weight that it multiplies by, `[outputs, inputs]`.
+    pub fn to_dense(&self) -> Result<Tensor> {
+        match &self.weight {
+            Weight::Exact(weight) => weight.t(),
+            Weight::Narrow(matrix) => matrix.to_dense(),
+        }
     }
 
-    pub(super) fn weight_bytes(&self) -> usize {
-        crate::ops::storage::bytes_of(&self.weight)
+    /// The bytes that its weight holds.
+    pub fn size_in_bytes(&self) -> usize {
+        match &self.weight {
+            Weight::Exact(weight) => crate::ops::storage::bytes_of(weight),
+            Weight::Narrow(matrix) => matrix.size_in_bytes(),
+        }
+    }
+
+    /// Outputs and inputs.
+    pub(crate) fn dims(&self) -> (usize, usize) {
+        match &self.weight {
+            Weight::Exact(weight) => (weight.dims()[1], weight.dims()[0]),
+            Weight::Narrow(matrix) => matrix.dims(),
+        }
     }
 }
 
 impl Module for SparseInputLinear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let ((inputs, outputs), bias) = (self.weight.dims2()?, self.bias());
-        check_operand("an input", x, self.weight.dtype(), self.weight.device())?;
+        let ((outputs, inputs), bias) = (self.dims(), self.bias());
+        match &self.weight {
+            Weight::Exact(weight) => check_operand("an input", x, weight.dtype(), weight.device()),
+            Weight::Narrow(matrix) => check_operand("an input", x, matrix.dtype(), matrix.device()),
+        }?;
         let shape = output_shape(x, (outputs, inputs))?;
         let (tokens, _) = check_selection(x.dims(), 0)?;
         if x.elem_count() == 0 || outputs == 0 {
             return add_bias(EmptyProduct::of(x, shape)?, bias);
         }
-        let is_training =
-            x.track_op() || self.weight.track_op() || bias.is_some_and(Tensor::track_op);
+        let weight = match &self.weight {
+            Weight::Exact(weight) => weight,
+            Weight::Narrow(matrix) => return matrix.linear_over(x, self.rule, bias),
+        };
+        let is_training = x.track_op() || weight.track_op() || bias.is_some_and(Tensor::track_op);
         if !is_training && gathering_wins(x, tokens, self.share) {
-            return fused_product(x, self.rule, &self.weight, bias, shape);
+            return fused_product(x, self.rule, weight, bias, shape);
         }
         // Candle's 16-bit products on the CPU are slow, and sum in 16 bits.
-        let dtype = if x.device().is_cpu() { candle_core::DType::F32 } else { x.dtype() };
+        let dtype = if x.device().is_cpu() { DType::F32 } else { x.dtype() };
         let kept = masked(x, self.rule)?.to_dtype(dtype)?.reshape((tokens, inputs))?;
-        add_bias(kept.matmul(&self.weight.to_dtype(dtype)?)?, bias)?
-            .to_dtype(x.dtype())?
-            .reshape(shape)
+        add_bias(kept.matmul(&weight.to_dtype(dtype)?)?, bias)?.to_dtype(x.dtype())?.reshape(shape)
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::error::ensure;
 use crate::ops::storage::{check_operand, contiguous};
-use crate::{Pattern, SparseMatrix};
+use crate::{Pattern, Precision, SparseMatrix};
 use candle_core::{DType, Device, Module, Result, Tensor};
 
 /// `y = x Wᵀ + b` with a sparse weight.
@@ -50,6 +50,12 @@ impl SparseLinear {
     /// Packs a dense layer that is already pruned, as [`SparseMatrix::from_dense`] does.
     pub fn from_linear(linear: &candle_nn::Linear) -> Result<Self> {
         Self::new(SparseMatrix::from_dense(linear.weight())?, linear.bias().cloned())
+    }
+
+    /// The layer with its weight rounded, as by [`SparseMatrix::quantize`]. For a dense narrow layer,
+    /// start from the pattern `0`.
+    pub fn quantize(&self, precision: Precision) -> Result<Self> {
+        Ok(Self { weight: self.weight.quantize(precision)?, bias: self.bias.clone() })
     }
 
     /// The weight, `[outputs, inputs]`.

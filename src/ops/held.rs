@@ -1,16 +1,18 @@
 //! The one copy of a matrix's values, in the packed layout of its device.
 
 use super::storage::{upload, with_floats};
+use crate::cpu::Rule;
 use crate::element::Float;
-use crate::format::{Bitmask, Host};
+use crate::format::{Bitmask, Host, Rounded};
 use candle_core::{DType, Device, Result, Tensor};
 
 pub enum Held {
     Cpu(crate::cpu::Matrix),
     #[cfg(feature = "cuda")]
     Cuda(Box<crate::cuda::Matrix>),
-    /// On a device without kernels, Candle's own operators take the dense matrix.
-    Plain(Tensor),
+    /// On a device without kernels, Candle's own operators take the dense matrix. The levels of a
+    /// narrow one wait on the host.
+    Plain(Tensor, Option<Box<Rounded>>),
 }
 
 impl Held {
@@ -22,8 +24,38 @@ impl Held {
             Device::Cuda(device) => {
                 Self::Cuda(crate::cuda::Matrix::upload(device, host, float)?.into())
             }
-            _ => Self::Plain(dense_from(host, float.into(), device)?),
+            _ => Self::Plain(dense_from(host, float.into(), device)?, None),
         })
+    }
+
+    /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
+    pub fn from_rounded(
+        matrix: &Rounded,
+        float: Float,
+        device: &Device,
+        by_input: bool,
+    ) -> Result<Self> {
+        Ok(match device {
+            Device::Cpu => Self::Cpu(crate::cpu::Matrix::narrow(matrix, by_input)),
+            #[cfg(feature = "cuda")]
+            Device::Cuda(device) => {
+                Self::Cuda(crate::cuda::Matrix::narrow(device, matrix, float, by_input)?.into())
+            }
+            _ => Self::Plain(
+                upload(matrix.to_dense(), matrix.dims(), float.into(), device)?,
+                Some(matrix.clone().into()),
+            ),
+        })
+    }
+
+    /// Its levels, if it is narrow.
+    pub fn to_rounded(&self) -> Result<Option<Rounded>> {
+        match self {
+            Self::Cpu(matrix) => Ok(matrix.to_rounded()?),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(matrix) => matrix.to_rounded(),
+            Self::Plain(_, matrix) => Ok(matrix.as_deref().cloned()),
+        }
     }
 
     /// The non-zeros of `dense` where `keep`, if there is one, is not zero, and how many they are.
@@ -43,15 +75,21 @@ impl Held {
     }
 
     pub fn to_host(&self) -> Result<Host> {
+        if let Some(matrix) = self.to_rounded()? {
+            return Ok(matrix.to_host());
+        }
         Ok(match self {
-            Self::Cpu(matrix) => Host::Csr(matrix.to_csr()),
+            Self::Cpu(matrix) => Host::Csr(matrix.to_csr()?),
             #[cfg(feature = "cuda")]
             Self::Cuda(matrix) => Host::Csr(matrix.to_csr()?),
-            Self::Plain(dense) => Host::Bitmask(bitmask_of(dense, None)?),
+            Self::Plain(dense, _) => Host::Bitmask(bitmask_of(dense, None)?),
         })
     }
 
-    pub fn to_dense(&self, dtype: DType) -> Result<Tensor> {
+    pub fn to_dense(&self, dtype: DType, device: &Device) -> Result<Tensor> {
+        if let Some(matrix) = self.to_rounded()? {
+            return upload(matrix.to_dense(), matrix.dims(), dtype, device);
+        }
         match self {
             Self::Cpu(_) => dense_from(self.to_host()?, dtype, &Device::Cpu),
             #[cfg(feature = "cuda")]
@@ -59,7 +97,7 @@ impl Held {
                 let storage = candle_core::Storage::Cuda(matrix.to_dense()?);
                 Ok(super::storage::tensor_of(storage, matrix.dims))
             }
-            Self::Plain(dense) => Ok(dense.clone()),
+            Self::Plain(dense, _) => Ok(dense.clone()),
         }
     }
 
@@ -68,7 +106,7 @@ impl Held {
             Self::Cpu(matrix) => matrix.size_in_bytes(),
             #[cfg(feature = "cuda")]
             Self::Cuda(matrix) => matrix.size_in_bytes(),
-            Self::Plain(dense) => super::storage::bytes_of(dense),
+            Self::Plain(dense, _) => super::storage::bytes_of(dense),
         }
     }
 
@@ -81,13 +119,27 @@ impl Held {
         None
     }
 
+    /// Whether its kernel can choose the inputs of `x` itself, if it lies by input.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub fn selects(&self, rule: Rule, x: &Tensor) -> bool {
+        match self {
+            Self::Cpu(_) => true,
+            // It would round f32 inputs before it compared them.
+            #[cfg(feature = "cuda")]
+            Self::Cuda(matrix) => {
+                x.dtype() != DType::F32 && matrix.selects(rule, x.elem_count() / matrix.dims.1)
+            }
+            Self::Plain(..) => false,
+        }
+    }
+
     /// Whether its kernel takes tokens as the columns of its input and its result.
     pub fn takes_columns(&self) -> bool {
         match self {
             Self::Cpu(matrix) => matrix.takes_columns(),
             #[cfg(feature = "cuda")]
             Self::Cuda(matrix) => matrix.takes_columns(),
-            Self::Plain(_) => false,
+            Self::Plain(..) => false,
         }
     }
 }

@@ -2,17 +2,20 @@
 
 use super::held::Held;
 use super::mask::{check_matrix, mask};
-use super::storage::{check_device, place};
+use super::storage::{check_device, place, with_floats};
 use crate::element::Float;
 use crate::error::ensure;
-use crate::format::{Bitmask, Csr, Host, Rounded, check_dense_dims};
-use crate::pattern::Pattern;
+use crate::format::{Bitmask, Csr, Host, Mask, Rounded, check_dense_dims};
+use crate::precision::Bits;
 use crate::prune::{BlockCounter, BlockStats, Ranking, random_weights};
+use crate::{Pattern, Precision};
 use candle_core::{DType, Device, Result, Tensor};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 /// A matrix of f32, f16 or bf16 that holds only its non-zeros, packed for the kernels of its device.
+///
+/// Its values are exact, or [rounded](Self::quantize) to int8 or int4.
 ///
 /// It never changes, and clones share their memory. It is a constant: gradients flow through it to
 /// the other operand, and not back to the tensor that it was made from.
@@ -34,6 +37,7 @@ struct Inner {
     dims: (usize, usize),
     nnz: usize,
     float: Float,
+    precision: Precision,
     device: Device,
     /// Built by the first backward pass.
     transpose: OnceLock<SparseMatrix>,
@@ -104,7 +108,13 @@ impl SparseMatrix {
 
     fn masked(weight: &Tensor, keep: Option<&Tensor>) -> Result<Self> {
         let (held, nnz) = Held::from_dense(weight, keep)?;
-        Ok(Self::new(held, weight.dims2()?, nnz, weight.dtype().try_into()?, weight.device()))
+        Ok(Self::new(
+            held,
+            weight.dims2()?,
+            nnz,
+            (weight.dtype().try_into()?, Precision::Exact),
+            weight.device(),
+        ))
     }
 
     /// Rounds the values to `dtype`.
@@ -112,20 +122,90 @@ impl SparseMatrix {
         let float = dtype.try_into()?;
         let host = host.rounded(float)?;
         let (dims, nnz) = (host.dims(), host.values().len());
-        Ok(Self::new(Held::from_host(host, float, device)?, dims, nnz, float, device))
+        Ok(Self::new(
+            Held::from_host(host, float, device)?,
+            dims,
+            nnz,
+            (float, Precision::Exact),
+            device,
+        ))
     }
 
     pub(crate) fn from_rounded(matrix: &Rounded, dtype: DType, device: &Device) -> Result<Self> {
-        Self::from_host(matrix.to_host(), dtype, device)
+        Self::narrow_on(matrix, dtype.try_into()?, device, false)
     }
 
+    /// For a layer that skips inputs. Every weight becomes an entry.
+    pub(crate) fn by_input(matrix: Rounded, dtype: DType, device: &Device) -> Result<Self> {
+        Self::narrow_on(&matrix.with_all_entries()?, dtype.try_into()?, device, true)
+    }
+
+    fn narrow_on(matrix: &Rounded, float: Float, device: &Device, by_input: bool) -> Result<Self> {
+        matrix.check_range(float)?;
+        let held = Held::from_rounded(matrix, float, device, by_input)?;
+        Ok(Self::new(
+            held,
+            matrix.dims(),
+            matrix.mask().count(),
+            (float, matrix.bits().into()),
+            device,
+        ))
+    }
+
+    /// Its levels, if it is narrow.
     pub(crate) fn to_rounded(&self) -> Result<Option<Rounded>> {
-        Ok(None)
+        self.0.held.to_rounded()
     }
 
-    fn new(held: Held, dims: (usize, usize), nnz: usize, float: Float, device: &Device) -> Self {
+    fn new(
+        held: Held,
+        dims: (usize, usize),
+        nnz: usize,
+        (float, precision): (Float, Precision),
+        device: &Device,
+    ) -> Self {
         let (device, transpose) = (device.clone(), OnceLock::new());
-        Self(Arc::new(Inner { held, dims, nnz, float, device, transpose }))
+        Self(Arc::new(Inner { held, dims, nnz, float, precision, device, transpose }))
+    }
+
+    /// The matrix with each value rounded to the nearest of a few levels, or with [`Precision::Exact`],
+    /// widened again. A removed weight stays zero, and a kept one keeps its place even if it becomes zero.
+    ///
+    /// [`to_dense`](Self::to_dense) gives the weights that the kernels use. Those may round their inputs
+    /// too, each token by itself. [`Calibration::compress`](crate::calibrate::Calibration::compress)
+    /// loses less.
+    ///
+    /// ```
+    /// use candle_core::{DType, Device};
+    /// use candle_sparse::{Precision, SparseMatrix};
+    ///
+    /// let exact = SparseMatrix::random((64, 512), &"2:4".parse()?, -1.0..1.0, 0, DType::BF16, &Device::Cpu)?;
+    /// let narrow = exact.quantize(Precision::Int4)?;
+    /// assert_eq!(narrow.nnz(), exact.nnz());
+    /// assert!(narrow.size_in_bytes() < exact.size_in_bytes() / 2);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// For [`Precision::Fp8`], and for a matrix of 2³¹ elements or more, of none, or that is not finite.
+    pub fn quantize(&self, precision: Precision) -> Result<Self> {
+        match precision.bits()? {
+            _ if precision == self.precision() => Ok(self.clone()),
+            None => self.with_rows(self.rows()?),
+            Some(bits) => {
+                let entries = self.to_rounded()?.map(|own| own.mask().clone());
+                Self::from_rounded(
+                    &round(&self.to_dense()?, entries, bits)?,
+                    self.dtype(),
+                    self.device(),
+                )
+            }
+        }
+    }
+
+    /// How its values are stored.
+    pub fn precision(&self) -> Precision {
+        self.0.precision
     }
 
     /// Rows and columns: outputs and inputs, for a layer's weight.
@@ -133,7 +213,7 @@ impl SparseMatrix {
         self.0.dims
     }
 
-    /// How many values are not zero.
+    /// How many values are not zero or, if it is rounded, were not before.
     pub fn nnz(&self) -> usize {
         self.0.nnz
     }
@@ -158,14 +238,14 @@ impl SparseMatrix {
     /// # Errors
     /// If a side is 0.
     pub fn block_stats(&self, outputs: usize, inputs: usize) -> Result<BlockStats> {
-        let (counter, rows) = (BlockCounter::new(self.dims(), (outputs, inputs))?, self.rows()?);
+        let (counter, rows) = (BlockCounter::new(self.dims(), (outputs, inputs))?, self.places()?);
         Ok(counter.count(|row| rows.row(row).0))
     }
 
     /// The pattern that its zeros follow: N:M in groups of 4, 8 or 16, blocks of a common size, or
     /// else unstructured.
     pub fn detect_pattern(&self) -> Result<Pattern> {
-        Ok(crate::prune::detect_pattern(&self.rows()?)?)
+        Ok(crate::prune::detect_pattern(&self.places()?)?)
     }
 
     /// The matrix with its zeros, on its device.
@@ -174,7 +254,7 @@ impl SparseMatrix {
     /// If it has 2³¹ elements or more.
     pub fn to_dense(&self) -> Result<Tensor> {
         check_dense_dims(self.dims())?;
-        self.0.held.to_dense(self.dtype())
+        self.0.held.to_dense(self.dtype(), self.device())
     }
 
     /// The matrix packed for another device.
@@ -182,10 +262,10 @@ impl SparseMatrix {
         if self.device().same_device(device) {
             return Ok(self.clone());
         }
-        Self::from_host(self.0.held.to_host()?, self.dtype(), device)
+        self.repacked(self.dtype(), device)
     }
 
-    /// The values rounded to another type. Those that become zero are dropped.
+    /// The values rounded to another type. Exact ones that become zero are dropped, and levels stay as they are.
     ///
     /// # Errors
     /// If `dtype` is not f32, f16 or bf16, or a value is too large for it.
@@ -193,10 +273,17 @@ impl SparseMatrix {
         if dtype == self.dtype() {
             return Ok(self.clone());
         }
-        Self::from_host(self.0.held.to_host()?, dtype, self.device())
+        self.repacked(dtype, self.device())
     }
 
-    /// The transpose, packed anew.
+    pub(crate) fn repacked(&self, dtype: DType, device: &Device) -> Result<Self> {
+        match self.to_rounded()? {
+            Some(matrix) => Self::from_rounded(&matrix, dtype, device),
+            None => Self::from_host(self.0.held.to_host()?, dtype, device),
+        }
+    }
+
+    /// The transpose, packed anew. Its values are exact, since scales go by rows.
     pub fn t(&self) -> Result<Self> {
         match self.0.transpose.get() {
             Some(transpose) => Ok(transpose.clone()),
@@ -204,12 +291,27 @@ impl SparseMatrix {
         }
     }
 
-    /// `len` rows (`dim` 0) or columns (`dim` 1) from `start`, packed anew.
+    /// `len` rows (`dim` 0) or columns (`dim` 1) from `start`, packed anew. Levels stay as they are,
+    /// unless columns of int4 start off a multiple of 32: those become exact.
     ///
     /// # Errors
     /// If they are not all inside the matrix.
     pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Result<Self> {
-        self.with_rows(self.rows()?.narrow(dim, start, len)?)
+        let (rows, cols) = self.dims();
+        let is_inside = |size: usize| start.checked_add(len).is_some_and(|end| end <= size);
+        let window = match self.to_rounded()? {
+            Some(matrix) if dim == 0 && is_inside(rows) => {
+                matrix.window(start..start + len, 0..cols)?
+            }
+            Some(matrix) if dim == 1 && is_inside(cols) => {
+                matrix.window(0..rows, start..start + len)?
+            }
+            _ => None,
+        };
+        match window {
+            Some(window) => Self::from_rounded(&window, self.dtype(), self.device()),
+            None => self.with_rows(self.rows()?.narrow(dim, start, len)?),
+        }
     }
 
     /// The rows of several matrices, unless some would lose their kernel or grow by it.
@@ -217,18 +319,36 @@ impl SparseMatrix {
         let share =
             |part: &Self| part.size_in_bytes() as f64 / (part.dims().0 * part.dims().1) as f64;
         let is_alike = |part: &Self| {
-            part.held().format() == parts[0].held().format()
+            (part.held().format(), part.precision())
+                == (parts[0].held().format(), parts[0].precision())
                 && (0.9..1.1).contains(&(share(part) / share(&parts[0])))
         };
         if !parts.iter().all(is_alike) {
             return Ok(None);
         }
+        if let Some(levels) =
+            parts.iter().map(Self::to_rounded).collect::<Result<Option<Vec<_>>>>()?
+        {
+            let pack = |whole| Self::from_rounded(&whole, parts[0].dtype(), parts[0].device());
+            return Rounded::stacked(&levels)?.map(pack).transpose();
+        }
         let whole = Tensor::cat(&parts.iter().map(Self::to_dense).collect::<Result<Vec<_>>>()?, 0)?;
         Self::from_dense(&whole).map(Some)
     }
 
+    /// Its non-zeros, in its dtype.
     pub(crate) fn rows(&self) -> Result<Csr> {
-        Ok(self.0.held.to_host()?.into_csr())
+        Ok(self.0.held.to_host()?.rounded(self.0.float)?.into_csr())
+    }
+
+    /// Its entries, whatever their values.
+    fn places(&self) -> Result<Csr> {
+        match self.to_rounded()? {
+            Some(matrix) => {
+                Ok(Host::at_mask(matrix.mask().clone(), vec![1.0; self.nnz()]).into_csr())
+            }
+            None => self.rows(),
+        }
     }
 
     fn with_rows(&self, rows: Csr) -> Result<Self> {
@@ -246,12 +366,33 @@ impl SparseMatrix {
     }
 }
 
+/// The levels of a dense weight at some entries or, without any, at its non-zeros.
+pub(crate) fn round(weight: &Tensor, entries: Option<Arc<Mask>>, bits: Bits) -> Result<Rounded> {
+    check_matrix("weights", weight)?;
+    let (dims, float) = (weight.dims2()?, weight.dtype().try_into()?);
+    ensure!(
+        weight.elem_count() > 0,
+        "weights of shape {:?}: expected at least one to round",
+        weight.dims()
+    );
+    with_floats(weight, |dense| {
+        let entries = entries
+            .map_or_else(|| Mask::of(dense, dims, |&value| value != 0.0).map(Arc::new), Ok)?;
+        Ok(crate::prune::round::round(dense, entries, bits, float)?)
+    })
+}
+
 impl std::fmt::Debug for SparseMatrix {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let ((rows, cols), nnz, dtype) = (self.dims(), self.nnz(), self.0.float.name());
+        let values = if self.precision() == Precision::Exact {
+            String::new()
+        } else {
+            format!("{} as ", self.precision())
+        };
         write!(
             f,
-            "SparseMatrix[{rows}, {cols}; {nnz} non-zeros, {dtype}, {}]",
+            "SparseMatrix[{rows}, {cols}; {nnz} non-zeros, {values}{dtype}, {}]",
             place(self.device())
         )
     }

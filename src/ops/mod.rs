@@ -13,3 +13,4 @@ pub(crate) mod widening;
 
 pub use activations::SparseActivations;
 pub use matrix::SparseMatrix;
+pub(crate) use matrix::round;

@@ -3,6 +3,7 @@
 use super::SparseMatrix;
 use super::held::Held;
 use super::storage::{check_operand, floats, output_shape, stored_as, with_floats};
+use crate::cpu::Rule;
 use crate::error::{ensure, fail};
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, CustomOp1, D, Layout, Result, Shape, Tensor};
@@ -12,6 +13,8 @@ struct SparseMatmul {
     matrix: SparseMatrix,
     /// A constant.
     bias: Option<Tensor>,
+    /// Which inputs stay, for a matrix that lies by input and an x that takes no gradient.
+    rule: Option<Rule>,
     shape: Shape,
 }
 
@@ -25,9 +28,16 @@ impl CustomOp1 for SparseMatmul {
             fail!("an input on cpu for {:?}", self.matrix)
         };
         let x = floats(storage, layout)?;
+        let multiply = |bias: Option<&[f32]>| match self.rule {
+            None => matrix.multiply(&x, bias),
+            Some(Rule::Above(threshold)) => matrix.multiply_above(&x, bias, threshold),
+            Some(rule) => {
+                matrix.multiply(&crate::cpu::mask(&x, self.matrix.dims().1, rule, &x), bias)
+            }
+        };
         let y = match &self.bias {
-            Some(bias) => with_floats(bias, |bias| Ok(matrix.multiply(&x, Some(bias))?))?,
-            None => matrix.multiply(&x, None)?,
+            Some(bias) => with_floats(bias, |bias| Ok(multiply(Some(bias))?))?,
+            None => multiply(None)?,
         };
         Ok((stored_as(y, storage.dtype().try_into()?), self.shape.clone()))
     }
@@ -43,7 +53,7 @@ impl CustomOp1 for SparseMatmul {
         };
         let x = crate::cuda::Reading::of(storage, layout);
         let y = super::storage::with_optional_input(self.bias.as_ref(), |bias| {
-            matrix.multiply(x.input(), bias)
+            matrix.multiply(x.input(), bias, self.rule)
         })?;
         Ok((y, self.shape.clone()))
     }
@@ -139,7 +149,7 @@ impl SparseMatrix {
         let tokens = x.elem_count() / x.dim(D::Minus1)?;
         match self.held() {
             _ if bias.is_some_and(Tensor::track_op) => add_bias(self.linear(x, None)?, bias),
-            Held::Plain(weight) => {
+            Held::Plain(weight, _) => {
                 add_bias(x.reshape((tokens, cols))?.matmul(&weight.t()?)?.reshape(shape)?, bias)
             }
             held if held.takes_columns() => {
@@ -150,7 +160,32 @@ impl SparseMatrix {
         }
     }
 
+    /// `linear` over the inputs that stay under a rule, for a matrix that lies by input. x is checked,
+    /// and not empty.
+    pub(crate) fn linear_over(
+        &self,
+        x: &Tensor,
+        rule: Rule,
+        bias: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        if x.track_op() || bias.is_some_and(Tensor::track_op) || !self.held().selects(rule, x) {
+            return self.linear(&super::selection::masked(x, rule)?, bias);
+        }
+        let (matrix, shape) = (self.clone(), output_shape(x, self.dims())?);
+        x.contiguous()?.apply_op1_no_bwd(&SparseMatmul {
+            matrix,
+            bias: bias.cloned(),
+            rule: Some(rule),
+            shape,
+        })
+    }
+
     fn apply(&self, x: &Tensor, bias: Option<&Tensor>, shape: Shape) -> Result<Tensor> {
-        x.contiguous()?.apply_op1(SparseMatmul { matrix: self.clone(), bias: bias.cloned(), shape })
+        x.contiguous()?.apply_op1(SparseMatmul {
+            matrix: self.clone(),
+            bias: bias.cloned(),
+            rule: None,
+            shape,
+        })
     }
 }

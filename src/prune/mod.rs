@@ -3,6 +3,7 @@
 mod detect;
 mod mask;
 mod random;
+pub(crate) mod round;
 mod schedule;
 mod select;
 mod stats;
@@ -13,6 +14,7 @@ pub(crate) use mask::non_finite;
 pub(crate) use mask::{Ranking, check_finite, mask};
 pub(crate) use random::random_weights;
 pub use schedule::CubicSchedule;
+pub(crate) use select::threshold;
 pub(crate) use select::{highest, key, mark_highest};
 pub(crate) use stats::BlockCounter;
 pub use stats::BlockStats;

@@ -107,3 +107,12 @@ fn find_cut<T: Copy + Sync>(
     });
     Cut::among(&mut inside.collect::<Vec<_>>(), count)
 }
+
+/// The magnitude up to which a share of these finite values lies.
+pub fn threshold(mut values: Vec<f32>, share: f64) -> crate::error::Result<f32> {
+    let dropped = values.len() - crate::Pattern::unstructured(share)?.kept(values.len());
+    let by_magnitude = |a: &f32, b: &f32| a.abs().total_cmp(&b.abs());
+    Ok(dropped
+        .checked_sub(1)
+        .map_or(0.0, |last| values.select_nth_unstable_by(last, by_magnitude).1.abs()))
+}

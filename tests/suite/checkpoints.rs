@@ -3,10 +3,13 @@
 use crate::support::*;
 use crate::tiny::*;
 use candle_core::{DType, Device, Module, Result, Tensor, safetensors};
+use candle_nn::VarBuilder;
 use candle_nn::var_builder::Shard;
+use candle_sparse::Precision;
 use candle_sparse::calibrate::Method;
 use candle_sparse::io::{Checkpoint, CheckpointWriter};
 use candle_sparse::models::{Cache, Llama, Pruner};
+use candle_sparse::nn::linear_b;
 use candle_sparse::{Pattern, nn::linear};
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -109,6 +112,35 @@ fn version_1_is_read_and_written() -> Result<()> {
         contents(folder.path())["model.safetensors"],
         contents(&version_1())["model.safetensors"]
     );
+    Ok(())
+}
+
+#[test]
+fn version_2_is_read_and_written() -> Result<()> {
+    let (fixture, folder, cpu) =
+        (Path::new("tests/fixtures/checkpoint-v2"), tempfile::tempdir()?, &Device::Cpu);
+    let (checkpoint, file) = (Checkpoint::open(fixture)?, fixture.join("model.safetensors"));
+    let scale = |at: usize| [[1.0, -2.0], [0.5, 4.0]][at / 70][at % 70 / 64];
+    let second = Tensor::from_iter((0..140).map(|at| ((at % 16) as f32 - 8.0) * scale(at)), cpu)?
+        .reshape((2, 70))?;
+    let plain = VarBuilder::from_buffered_safetensors(std::fs::read(&file)?, DType::F32, cpu)?;
+    for vb in [checkpoint.var_builder(DType::F32, cpu), plain] {
+        let layers = [linear_b(6, 2, false, vb.pp("a"))?, linear_b(70, 2, false, vb.pp("b"))?];
+        let (a, b) =
+            (layers[0].as_sparse().unwrap().weight(), layers[1].as_sparse_input().unwrap());
+        assert_eq!(
+            a.to_dense()?.to_vec2::<f32>()?,
+            [[-64., 0., 63.5, 0., 0., 1.5], [0., 1.25, 0., -1.25, 0.25, 0.5]]
+        );
+        assert_eq!((a.precision(), a.nnz()), (Precision::Int8, 8));
+        assert_same(&b.to_dense()?, &second, "b");
+        assert_eq!((b.precision(), b.threshold()), (Precision::Int4, Some(0.75)));
+    }
+    CheckpointWriter::new(&checkpoint, folder.path(), false)?.finish()?;
+    let written = safetensors::load(folder.path().join("model.safetensors"), cpu)?;
+    let original = safetensors::load(file, cpu)?;
+    assert_eq!(written.len(), original.len());
+    original.iter().for_each(|(name, tensor)| assert_same(&written[name], tensor, name));
     Ok(())
 }
 

@@ -333,3 +333,44 @@ fn bench_times_the_dense_model_in_the_same_bits() {
     assert_eq!(rows[1]["name"], "dense, packed");
     assert!(rows[1]["bytes"].as_u64() < rows[0]["bytes"].as_u64());
 }
+
+#[test]
+fn narrow_models_are_written_inspected_run_and_expanded() {
+    let place = Workplace::new("llama");
+    let perplexity = |model: &str| {
+        place.json(&format!("eval {model} --text text.txt --windows 4 --window 64"))["perplexity"]
+            .as_f64()
+            .unwrap()
+    };
+    let dense = perplexity("dense");
+    for (recipe, precision, skips) in [
+        ("--pattern 0 --values int8", "int8", false),
+        ("--pattern 2:4 --values INT4 --method sparsegpt", "int4", false),
+        ("--values int4 --skip-inputs 25%", "int4", true),
+        ("--skip-inputs 0.25 --method magnitude", "exact", true),
+    ] {
+        place.json(&format!("prune dense {recipe} --calibration text.txt --windows 4 --window 64 --output out --force"));
+        for layer in place.json("inspect out")["layers"].as_array().unwrap() {
+            let is_chosen = layer["name"].as_str().unwrap().contains("layers");
+            assert_eq!(layer["precision"], if is_chosen { precision } else { "exact" }, "{recipe}");
+            assert_eq!(layer["input_threshold"].is_f64(), is_chosen && skips, "{recipe}");
+        }
+        place.json("convert out plain --dense --force");
+        let (narrow, expanded) = (perplexity("out"), perplexity("plain"));
+        assert!(
+            (narrow / expanded - 1.0).abs() < if skips { 0.1 } else { 0.01 },
+            "{recipe}: {narrow}, {expanded}"
+        );
+        assert!(
+            precision != "int8" || (narrow / dense - 1.0).abs() < 0.01,
+            "{narrow} beside {dense}"
+        );
+    }
+    assert_error(place.run("prune dense --values fp8 --output new"), &["fp8", "int8"]);
+    assert_error(
+        place.run("prune dense --pattern 2:4 --skip-inputs 0.2 --output new"),
+        &["--pattern 0"],
+    );
+    assert_error(place.run("prune dense --skip-inputs 1 --output new"), &["below 1"]);
+    assert!(!place.path("new").exists());
+}

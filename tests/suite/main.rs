@@ -17,6 +17,7 @@ mod hub;
 mod layer;
 mod matrix;
 mod models;
+mod narrow;
 mod pattern;
 mod peers;
 mod products;

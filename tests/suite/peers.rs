@@ -171,6 +171,14 @@ fn quantised_weights_expand_as_in_compressed_tensors() -> Result<()> {
     let theirs = Checkpoint::open(fixture("quantised.safetensors"))?;
     CheckpointWriter::new(&theirs, &packed, false)?.finish()?;
     for source in [theirs, Checkpoint::open(&packed)?] {
+        for name in expected.keys().filter_map(|name| name.strip_suffix(".weight")) {
+            let layer = linear_no_bias(128, 10, source.var_builder(DType::BF16, CPU).pp(name))?;
+            let weight = layer.as_sparse().map(|layer| layer.weight());
+            let precision =
+                weight.map_or(candle_sparse::Precision::Exact, |weight| weight.precision());
+            assert!(name.starts_with(&precision.to_string()), "{name} is {precision}");
+            assert!(!name.contains("two_four") || weight.unwrap().nnz() <= 640, "{name}");
+        }
         CheckpointWriter::new(&source, &dense, true)?.finish_dense()?;
         let got = safetensors::load(dense.join("model.safetensors"), CPU)?;
         assert_eq!(got.len(), expected.len());

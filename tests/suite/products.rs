@@ -203,7 +203,19 @@ mod plans {
     use candle_sparse::tuning::{Plan, plans, with_portable_kernels};
     use std::{mem::discriminant, ops::Range};
 
-    const TILED: [&str; 5] = ["2:4", "0.5", "0.9", "block:16x16:0.75", "block:64x64:0.75"];
+    const TILED: [(&str, &str); 11] = [
+        ("2:4", "exact"),
+        ("0.5", "exact"),
+        ("0.9", "exact"),
+        ("block:16x16:0.75", "exact"),
+        ("block:64x64:0.75", "exact"),
+        ("0", "int8"),
+        ("0", "int4"),
+        ("2:4", "int8"),
+        ("2:4", "int4"),
+        ("block:16x16:0.75", "int8"),
+        ("0.5", "int4"),
+    ];
 
     /// The table picks few of these for small shapes, yet any may be picked for some shape or GPU.
     #[test]
@@ -235,7 +247,19 @@ mod plans {
             }
         )+};
     }
-    ends_of_each_family!(two_four = 0, half = 1, tenth = 2, small_blocks = 3, large_blocks = 4);
+    ends_of_each_family!(
+        two_four = 0,
+        half = 1,
+        tenth = 2,
+        small_blocks = 3,
+        large_blocks = 4,
+        int8 = 5,
+        int4 = 6,
+        two_four_int8 = 7,
+        two_four_int4 = 8,
+        blocks_int8 = 9,
+        half_int4 = 10
+    );
 
     fn ends(plans: Vec<Plan>) -> Vec<Plan> {
         let families = plans.chunk_by(|a, b| discriminant(a) == discriminant(b));
@@ -253,12 +277,13 @@ mod plans {
         let _turn = GPU.read();
         let mut tried = 0;
         let (device, rng) = (Device::new_cuda(0)?, &mut seeded(6));
-        for (index, pattern) in patterns.map(|index| (index, TILED[index])) {
+        for (index, (pattern, values)) in patterns.map(|index| (index, TILED[index])) {
             for (step, tokens) in [3, 13, 31, 50, 100, 151, 301, 1, 171].into_iter().enumerate() {
                 let dtype = DTYPES[1 + (index + step) % 2];
                 let dims = if step % 2 == 0 { (outputs, 1405) } else { (outputs - 3, 1400) };
                 let matrix =
-                    SparseMatrix::random(dims, &pattern.parse()?, -1.0..1.0, 7, dtype, &device)?;
+                    SparseMatrix::random(dims, &pattern.parse()?, -1.0..1.0, 7, dtype, &device)?
+                        .quantize(values.parse()?)?;
                 let layer =
                     SparseLinear::new(matrix, Some(random(rng, &[dims.0], 1.0, dtype, &device)?))?;
                 let x = random(rng, &[tokens, dims.1], 1.0, dtype, &device)?;
@@ -268,8 +293,12 @@ mod plans {
                 tried += plans.len();
                 for plan in plans {
                     let y = plan.scope(|| layer.forward(&x))?;
-                    assert_close(&y, &expected, (pattern, tokens, plan));
-                    assert_same(&plan.scope(|| layer.forward(&x))?, &y, (pattern, tokens, plan));
+                    assert_close(&y, &expected, (pattern, values, tokens, plan));
+                    assert_same(
+                        &plan.scope(|| layer.forward(&x))?,
+                        &y,
+                        (pattern, values, tokens, plan),
+                    );
                 }
             }
         }

@@ -7,8 +7,8 @@ use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::{Linear, VarBuilder};
 use candle_sparse::io::Checkpoint;
 use candle_sparse::models::{Bert, Cache, Config, Llama};
-use candle_sparse::tuning::{Timer, copies_for};
-use candle_sparse::{Pattern, SparseLinear};
+use candle_sparse::tuning::{Timer, copies_for, copy_of};
+use candle_sparse::{Pattern, Precision, SparseLinear};
 use serde_json::json;
 use std::time::{Duration, Instant};
 
@@ -22,22 +22,63 @@ pub struct Options {
     /// What to prune to, by magnitude. Repeatable [default: a pruned model as it is, a dense one at 0.5].
     #[arg(long, value_name = "P")]
     pattern: Vec<Pattern>,
+    /// What to round the kept weights to: exact, int8 or int4. Repeatable. A narrow one is also timed with
+    /// no weight removed, as the control.
+    #[arg(long, value_name = "V")]
+    values: Vec<Precision>,
     #[command(flatten)]
     device: DeviceOption,
 }
 
 pub fn run(options: &Options) -> Result<Report> {
     let device = options.device.open()?;
-    match &options.model {
-        Some(name) => model(&Checkpoint::open(source::locate(name)?)?, &options.pattern, &device),
-        None if options.pattern.is_empty() => {
-            layer(&["2:4".parse()?, "0.5".parse()?, "0.7".parse()?, "0.9".parse()?], &device)
-        }
-        None => layer(&options.pattern, &device),
+    let checkpoint = options
+        .model
+        .as_ref()
+        .map(|name| Ok::<_, anyhow::Error>(Checkpoint::open(source::locate(name)?)?))
+        .transpose()?;
+    let is_pruned = |checkpoint: &Checkpoint| {
+        Ok::<_, anyhow::Error>(checkpoint.layers()?.iter().any(|layer| layer.is_compressed()))
+    };
+    let is_pruned = checkpoint.as_ref().map(is_pruned).transpose()?;
+    let usual: &[_] = match is_pruned {
+        None => &["2:4", "0.5", "0.7", "0.9"],
+        Some(false) if options.values.is_empty() => &["0.5"],
+        Some(_) => &[],
+    };
+    let usual = usual.iter().map(|text| text.parse()).collect::<Result<Vec<_>, _>>()?;
+    let patterns = if options.pattern.is_empty() { &usual } else { &options.pattern };
+    let mut recipes = Vec::new();
+    for &values in if options.values.is_empty() { &[Precision::Exact][..] } else { &options.values }
+    {
+        let control = Some(Pattern::unstructured(0.0)?)
+            .filter(|whole| values != Precision::Exact && !patterns.contains(whole));
+        recipes.extend(control.iter().chain(patterns).map(|&pattern| Recipe { pattern, values }));
+    }
+    match checkpoint {
+        Some(checkpoint) => model(&checkpoint, is_pruned == Some(true), &recipes, &device),
+        None => layer(&recipes, &device),
     }
 }
 
-fn layer(patterns: &[Pattern], device: &Device) -> Result<Report> {
+#[derive(Clone, Copy)]
+struct Recipe {
+    pattern: Pattern,
+    values: Precision,
+}
+
+impl Recipe {
+    fn name(self) -> String {
+        let Self { pattern, values } = self;
+        if values == Precision::Exact {
+            pattern.to_string()
+        } else {
+            format!("{pattern}, {values}")
+        }
+    }
+}
+
+fn layer(recipes: &[Recipe], device: &Device) -> Result<Report> {
     let dtype = source::fastest_dtype(device);
     let normal = |rows| Tensor::randn(0f32, 1.0, (rows, SIDE), device)?.to_dtype(dtype);
     let (weight, dense_bytes) = (normal(SIDE)?, SIDE * SIDE * dtype.size_in_bytes());
@@ -51,16 +92,17 @@ fn layer(patterns: &[Pattern], device: &Device) -> Result<Report> {
         .collect::<Result<Vec<_>>>()?;
     let theirs = seconds(dense.len(), &|copy, x| dense[copy].forward(x))?;
     let (mut progress, mut results, mut rows) =
-        (Progress::new("timing patterns", patterns.len()), Vec::new(), Vec::new());
-    for pattern in patterns {
-        let size = SparseLinear::prune(&dense[0], pattern)?.weight().size_in_bytes();
-        let sparse = (0..copies_for(size).min(32))
-            .map(|_| SparseLinear::prune(&dense[0], pattern))
+        (Progress::new("timing patterns", recipes.len()), Vec::new(), Vec::new());
+    for recipe in recipes {
+        let first = SparseLinear::prune(&dense[0], &recipe.pattern)?.quantize(recipe.values)?;
+        let size = first.weight().size_in_bytes();
+        let sparse = (0..copies_for(size).min(64))
+            .map(|_| SparseLinear::new(copy_of(first.weight())?, None))
             .collect::<Result<Vec<_>, _>>()?;
         let ours = seconds(sparse.len(), &|copy, x| sparse[copy].forward(x))?;
         let [one, some, many] = [0, 1, 2].map(|at| format!("{:.2}x", theirs[at] / ours[at]));
-        rows.push([pattern.to_string(), bytes(size), one, some, many]);
-        results.push(json!({"pattern": pattern.to_string(), "bytes": size, "seconds": ours}));
+        rows.push([recipe.name(), bytes(size), one, some, many]);
+        results.push(json!({"pattern": recipe.pattern.to_string(), "values": recipe.values.to_string(), "bytes": size, "seconds": ours}));
         progress.advance(1);
     }
     let title = format!(
@@ -77,14 +119,13 @@ fn layer(patterns: &[Pattern], device: &Device) -> Result<Report> {
     })
 }
 
-fn model(checkpoint: &Checkpoint, patterns: &[Pattern], device: &Device) -> Result<Report> {
+fn model(
+    checkpoint: &Checkpoint,
+    is_pruned: bool,
+    recipes: &[Recipe],
+    device: &Device,
+) -> Result<Report> {
     let (config, dtype) = (Config::from_checkpoint(checkpoint)?, source::fastest_dtype(device));
-    let is_pruned = checkpoint.layers()?.iter().any(|layer| layer.is_compressed());
-    let patterns = if patterns.is_empty() && !is_pruned {
-        vec![Pattern::unstructured(0.5)?]
-    } else {
-        patterns.to_vec()
-    };
     let mut builders = vec![("dense".to_string(), checkpoint.dense_var_builder(dtype, device))];
     // Our CPU layers keep a 16-bit file's values in 16 bits, which is a gain that owes nothing to pruning.
     if device.is_cpu() {
@@ -94,11 +135,15 @@ fn model(checkpoint: &Checkpoint, patterns: &[Pattern], device: &Device) -> Resu
         builders.push(("dense, packed".into(), vb));
     }
     builders.extend(is_pruned.then(|| ("as stored".into(), checkpoint.var_builder(dtype, device))));
-    for pattern in patterns {
+    for &recipe in recipes {
+        let is_chosen = |name: &str| name.contains("layer");
         let vb = candle_sparse::pruned(checkpoint.var_builder(dtype, device), move |name| {
-            name.contains("layer").then_some(pattern)
+            is_chosen(name).then_some(recipe.pattern)
         });
-        builders.push((pattern.to_string(), vb));
+        builders.push((
+            recipe.name(),
+            candle_sparse::quantized(vb, move |name| is_chosen(name).then_some(recipe.values)),
+        ));
     }
     let (mut progress, mut results, mut rows) =
         (Progress::new("timing models", builders.len()), Vec::new(), Vec::new());

@@ -23,11 +23,17 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<Report> {
     let mut plot = options.plot.as_deref().map(Plot::new).transpose()?;
     let (mut layers, mut rows, mut total) = (Vec::new(), Vec::new(), 0);
-    let mut add = |name: &str, matrix: SparseMatrix, size: usize| -> Result<()> {
+    let mut add = |name: &str,
+                   matrix: SparseMatrix,
+                   size: usize,
+                   threshold: Option<f32>|
+     -> Result<()> {
         let (pattern, share, dtype) =
             (matrix.detect_pattern()?.to_string(), sparsity(&matrix), matrix.dtype().as_str());
-        layers.push(json!({"name": name, "shape": matrix.dims(), "dtype": dtype, "nnz": matrix.nnz(), "sparsity": share, "pattern": pattern, "bytes": size}));
-        let pattern = if share < 0.1 {
+        layers.push(json!({"name": name, "shape": matrix.dims(), "dtype": dtype, "precision": matrix.precision().to_string(), "input_threshold": threshold, "nnz": matrix.nnz(), "sparsity": share, "pattern": pattern, "bytes": size}));
+        let pattern = if let Some(threshold) = threshold {
+            format!("inputs above {threshold:.3}")
+        } else if share < 0.1 {
             "dense".into()
         } else if pattern.contains(':') {
             pattern
@@ -38,6 +44,7 @@ pub fn run(options: &Options) -> Result<Report> {
             name.into(),
             shape(matrix.dims()),
             dtype.into(),
+            matrix.precision().to_string(),
             matrix.nnz().to_string(),
             percent(share),
             pattern,
@@ -48,7 +55,7 @@ pub fn run(options: &Options) -> Result<Report> {
     };
     if is_matrix_file(&options.path) {
         let matrix = SparseMatrix::load(&options.path, DType::F32, &Device::Cpu)?;
-        add(&options.path, matrix, std::fs::metadata(&options.path)?.len() as usize)?;
+        add(&options.path, matrix, std::fs::metadata(&options.path)?.len() as usize, None)?;
     } else {
         let checkpoint = Checkpoint::open(source::locate(&options.path)?)?;
         let stored = checkpoint.layers()?;
@@ -58,13 +65,16 @@ pub fn run(options: &Options) -> Result<Report> {
                 layer.name(),
                 checkpoint.sparse_weight(layer.name(), &Device::Cpu)?,
                 layer.size_in_bytes(),
+                layer.input_threshold(),
             )?;
             progress.advance(1);
         }
     }
     plot.map_or(Ok(()), Plot::save)?;
-    let text =
-        table(["layer", "shape", "dtype", "non-zeros", "sparsity", "pattern", "on disk"], rows);
+    let text = table(
+        ["layer", "shape", "dtype", "values", "non-zeros", "sparsity", "pattern", "on disk"],
+        rows,
+    );
     Ok(Report {
         text: format!("{text}\n{} in all", bytes(total)),
         json: json!({"layers": layers, "bytes": total}),

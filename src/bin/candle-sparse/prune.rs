@@ -2,12 +2,12 @@
 
 use crate::output::{Progress, Report, bytes, percent, printable, shape, sparsity, table};
 use crate::{DeviceOption, calibration, run, source};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use candle_sparse::Pattern;
 use candle_sparse::calibrate::Method;
 use candle_sparse::io::{Checkpoint, CheckpointWriter};
 use candle_sparse::models::Pruner;
+use candle_sparse::{Pattern, Precision};
 use globset::Glob;
 use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,9 +16,15 @@ use std::path::PathBuf;
 #[derive(clap::Args)]
 pub struct Options {
     model: String,
-    /// Such as 0.5, 50%, row:0.5, 2:4, block:16x16:0.75 or within:2x2:0.5.
-    #[arg(long, value_name = "P")]
-    pattern: Pattern,
+    /// Such as 0.5, 50%, row:0.5, 2:4, block:16x16:0.75 or within:2x2:0.5. With 0, no weight goes.
+    #[arg(long, value_name = "P", required_unless_present_any = ["values", "skip_inputs"])]
+    pattern: Option<Pattern>,
+    /// How the kept weights are stored: exact, int8 or int4.
+    #[arg(long, value_name = "V")]
+    values: Option<Precision>,
+    /// Have each layer skip about this share of its inputs, the smallest, such as 0.25.
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    skip_inputs: Option<f64>,
     /// The folder to write.
     #[arg(long, value_name = "DIR")]
     output: PathBuf,
@@ -46,15 +52,37 @@ pub struct Options {
     device: DeviceOption,
 }
 
+/// As a pattern's share is written: 0.25, or 25%.
+fn share(text: &str) -> Result<f64> {
+    let share = text
+        .parse::<Pattern>()
+        .ok()
+        .filter(|_| !text.contains(':'))
+        .map(|pattern| pattern.sparsity());
+    share
+        .filter(|&share| share < 1.0)
+        .context("expected a share from 0 and below 1, such as 0.25 or 25%")
+}
+
 pub fn run(options: &Options) -> Result<Report> {
+    let pattern = options.pattern.unwrap_or(Pattern::unstructured(0.0)?);
+    let (values, skipped) =
+        (options.values.unwrap_or_default(), options.skip_inputs.unwrap_or(0.0));
+    ensure!(
+        skipped == 0.0 || pattern.sparsity() == 0.0,
+        "--skip-inputs with the pattern {pattern}: expected --pattern 0, since a layer that skips inputs is dense"
+    );
     let (device, folder) = (options.device.open()?, source::locate(&options.model)?);
     let checkpoint = Checkpoint::open(&folder)?;
-    let pruner = filtered(Pruner::new(&checkpoint, &options.pattern, options.method)?, options)?;
+    let pruner = filtered(
+        Pruner::new(&checkpoint, &pattern, options.method)?.with_precision(values)?,
+        options,
+    )?;
     if let Some(prompt) = &options.prompt {
         run::check_prompt(&folder, prompt)?;
     }
     let mut writer = CheckpointWriter::new(&checkpoint, &options.output, options.force)?;
-    let windows = (options.method != Method::Magnitude)
+    let windows = (options.method != Method::Magnitude || skipped > 0.0)
         .then(|| {
             calibration::tokens(&options.calibration, options.seed, &checkpoint, &folder, &device)
         })
@@ -63,9 +91,12 @@ pub fn run(options: &Options) -> Result<Report> {
     let (mut progress, mut layers, mut rows) =
         (Progress::new("pruning layers", pruner.chosen().len()), Vec::new(), Vec::new());
     let (stored, mut before, mut after) = (checkpoint.layers()?, 0, 0);
-    pruner.run(windows.as_ref(), &device, |name, weight, error| {
+    pruner.run_skipping_inputs(skipped, windows.as_ref(), &device, |name, weight, error, threshold| {
         let was = stored.iter().find(|layer| layer.name() == name).map_or(0, |layer| layer.size_in_bytes());
-        let (is, share) = (writer.put(name, &weight, &options.pattern)?, sparsity(&weight));
+        let (is, share) = (writer.put(name, &weight, &pattern)?, sparsity(&weight));
+        if threshold > 0.0 {
+            writer.put_input_threshold(name, threshold, skipped)?;
+        }
         (before, after) = (before + was, after + is);
         layers.push(json!({"name": name, "shape": weight.dims(), "sparsity": share, "error": error, "bytes_before": was, "bytes_after": is}));
         rows.push([name.into(), shape(weight.dims()), percent(share), format!("{error:.3}"), bytes(was), bytes(is)]);
@@ -87,7 +118,7 @@ pub fn run(options: &Options) -> Result<Report> {
         options.output
     );
     let mut json = json!({
-        "pattern": options.pattern.to_string(), "method": options.method.to_string(), "layers": layers,
+        "pattern": pattern.to_string(), "values": values.to_string(), "skip_inputs": skipped, "method": options.method.to_string(), "layers": layers,
         "bytes_before": model_before, "bytes_after": model_after,
         "left_out": Vec::from_iter(left_out.iter().map(|(name, reason)| json!({"name": name, "reason": reason}))),
     });

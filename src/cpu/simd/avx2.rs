@@ -22,7 +22,7 @@ pub fn enabled<R>(body: impl FnOnce() -> R) -> R {
 }
 
 #[derive(Clone, Copy)]
-pub struct Avx2([__m256; 2]);
+pub struct Avx2(pub(super) [__m256; 2]);
 
 #[repr(align(32))]
 struct Sources([[i32; 8]; 256]);
@@ -114,6 +114,11 @@ impl Lanes for Avx2 {
     #[inline(always)]
     unsafe fn add(self, other: Self) -> Self {
         Self([_mm256_add_ps(self.0[0], other.0[0]), _mm256_add_ps(self.0[1], other.0[1])])
+    }
+
+    #[inline(always)]
+    unsafe fn mul(self, other: Self) -> Self {
+        Self([_mm256_mul_ps(self.0[0], other.0[0]), _mm256_mul_ps(self.0[1], other.0[1])])
     }
 
     #[inline(always)]

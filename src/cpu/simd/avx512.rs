@@ -19,7 +19,7 @@ pub fn enabled<R>(body: impl FnOnce() -> R) -> R {
 }
 
 #[derive(Clone, Copy)]
-pub struct Avx512(__m512);
+pub struct Avx512(pub(super) __m512);
 
 #[inline(always)]
 fn first(count: usize) -> u16 {
@@ -79,6 +79,11 @@ impl Lanes for Avx512 {
     #[inline(always)]
     unsafe fn add(self, other: Self) -> Self {
         Self(_mm512_add_ps(self.0, other.0))
+    }
+
+    #[inline(always)]
+    unsafe fn mul(self, other: Self) -> Self {
+        Self(_mm512_mul_ps(self.0, other.0))
     }
 
     #[inline(always)]

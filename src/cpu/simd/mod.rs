@@ -4,6 +4,7 @@
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+pub mod bytes;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
 pub mod portable;
@@ -23,6 +24,9 @@ pub(super) enum Set {
     Avx512,
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    /// AVX2 with the dot product of bytes.
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni,
     #[cfg(target_arch = "aarch64")]
     Neon,
     Portable,
@@ -33,13 +37,18 @@ thread_local! {
 }
 
 impl InstructionSet {
-    /// The fastest first.
+    /// The first is the fastest.
     pub fn available() -> Vec<Self> {
         let sets = [
             #[cfg(target_arch = "x86_64")]
             avx512::detected().then_some(Set::Avx512),
             #[cfg(target_arch = "x86_64")]
+            (bytes::avx2::has_vnni() && !avx512::detected()).then_some(Set::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
             avx2::detected().then_some(Set::Avx2),
+            // Beside AVX-512 only the tests run it, and AVX2 keeps its place for the benchmarks.
+            #[cfg(target_arch = "x86_64")]
+            (bytes::avx2::has_vnni() && avx512::detected()).then_some(Set::AvxVnni),
             #[cfg(target_arch = "aarch64")]
             neon::detected().then_some(Set::Neon),
             Some(Set::Portable),
@@ -75,7 +84,7 @@ macro_rules! vectorized {
             #[cfg(target_arch = "x86_64")]
             Set::Avx512 => simd::vectorized!(@on avx512::Avx512, $lanes => $body),
             #[cfg(target_arch = "x86_64")]
-            Set::Avx2 => simd::vectorized!(@on avx2::Avx2, $lanes => $body),
+            Set::Avx2 | Set::AvxVnni => simd::vectorized!(@on avx2::Avx2, $lanes => $body),
             #[cfg(target_arch = "aarch64")]
             Set::Neon => simd::vectorized!(@on neon::Neon, $lanes => $body),
             Set::Portable => {
@@ -112,6 +121,7 @@ pub trait Lanes: Copy {
     unsafe fn load<T: Element>(from: *const T) -> Self;
     unsafe fn store(self, to: *mut f32);
     unsafe fn add(self, other: Self) -> Self;
+    unsafe fn mul(self, other: Self) -> Self;
     /// `self + a × b`.
     unsafe fn add_product(self, a: Self, b: Self) -> Self;
     unsafe fn sum(self) -> f32;

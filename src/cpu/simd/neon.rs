@@ -18,7 +18,7 @@ pub fn enabled<R>(body: impl FnOnce() -> R) -> R {
 }
 
 #[derive(Clone, Copy)]
-pub struct Neon([float32x4_t; 4]);
+pub struct Neon(pub(super) [float32x4_t; 4]);
 
 /// For each mask of four bits, the byte that each byte takes. An index past the end gives zero.
 static SOURCES: [[u8; 16]; 16] = {
@@ -66,6 +66,11 @@ impl Lanes for Neon {
     #[inline(always)]
     unsafe fn add(self, other: Self) -> Self {
         Self(from_fn(|i| vaddq_f32(self.0[i], other.0[i])))
+    }
+
+    #[inline(always)]
+    unsafe fn mul(self, other: Self) -> Self {
+        Self(from_fn(|i| vmulq_f32(self.0[i], other.0[i])))
     }
 
     #[inline(always)]

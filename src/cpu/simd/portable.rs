@@ -5,7 +5,7 @@ use crate::element::Element;
 use std::array::from_fn;
 
 #[derive(Clone, Copy)]
-pub struct Portable([f32; LANES]);
+pub struct Portable(pub(super) [f32; LANES]);
 
 impl Lanes for Portable {
     const REGISTERS: usize = 4;
@@ -30,6 +30,11 @@ impl Lanes for Portable {
     #[inline(always)]
     unsafe fn add(self, other: Self) -> Self {
         Self(from_fn(|lane| self.0[lane] + other.0[lane]))
+    }
+
+    #[inline(always)]
+    unsafe fn mul(self, other: Self) -> Self {
+        Self(from_fn(|lane| self.0[lane] * other.0[lane]))
     }
 
     #[inline(always)]

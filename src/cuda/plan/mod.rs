@@ -1,16 +1,21 @@
 //! The ways to multiply by tiles, and their launches.
 
+mod narrow_stream;
 mod panels;
 mod stream;
 mod warpgroups;
 mod warps;
 
 use super::dense::Operands;
+use super::format::Format;
 use super::gpu::{Argument, Chip, Gpu, Grid, shared_layout};
 use super::memory::ROWS;
-use super::tiles::{Format, Tiles};
+use super::tiles::Tiles;
 use candle_core::Result;
-pub(super) use {panels::Panels, stream::Stream, warpgroups::Warpgroups, warps::Warps};
+pub(super) use {
+    narrow_stream::NarrowStream, panels::Panels, stream::Stream, warpgroups::Warpgroups,
+    warps::Warps,
+};
 
 /// The copy engine's swizzle repeats at this many bytes.
 const RING_ALIGNMENT: usize = 1024;
@@ -20,11 +25,13 @@ const RING_ALIGNMENT: usize = 1024;
 pub enum Plan {
     /// `kernels/tile_stream.cu` or `kernels/block_stream.cu`.
     Stream(Stream),
-    /// `kernels/tile_mma.cu`.
+    /// `kernels/narrow_stream.cu`.
+    NarrowStream(NarrowStream),
+    /// `kernels/tile_mma.cuh`.
     Warps(Warps),
     /// `kernels/tile_panel.cu`, on Hopper.
     Panels(Panels),
-    /// `kernels/tile_wgmma.cu`, on Hopper.
+    /// `kernels/tile_wgmma.cuh`, on Hopper.
     Warpgroups(Warpgroups),
     /// Expands the weights into scratch space and calls cuBLAS.
     Expand,
@@ -33,6 +40,8 @@ pub enum Plan {
 impl Plan {
     pub(super) fn can_run(&self, tiles: &Tiles, tokens: usize, chip: Chip) -> bool {
         match self {
+            Self::Stream(_) | Self::Panels(_) if tiles.format.is_narrow() => false,
+            Self::NarrowStream(plan) => plan.can_run(tiles, tokens, chip),
             Self::Stream(plan) => plan.can_run(tiles, tokens, chip),
             Self::Warps(plan) => plan.can_run(tiles, tokens, chip),
             Self::Panels(plan) => plan.can_run(tiles, chip),
@@ -48,6 +57,7 @@ impl Plan {
         unsafe {
             match self {
                 Self::Stream(plan) => plan.run(gpu, tiles, io),
+                Self::NarrowStream(plan) => plan.run(gpu, tiles, io),
                 Self::Panels(plan) => plan.run(gpu, tiles, io),
                 Self::Warps(plan) => in_tile_order(gpu, tiles, io, |io| plan.run(gpu, tiles, io)),
                 Self::Warpgroups(plan) => {

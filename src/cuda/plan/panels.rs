@@ -3,8 +3,9 @@
 use super::{Jobs, RING_ALIGNMENT, kernel_name, ring_budget, walk_bytes, width_for};
 use crate::cuda::boxes;
 use crate::cuda::dense::Operands;
+use crate::cuda::format::Format;
 use crate::cuda::gpu::{Chip, Gpu, Grid, Source, shared_layout, source};
-use crate::cuda::tiles::{Format, Tiles};
+use crate::cuda::tiles::Tiles;
 use candle_core::Result;
 
 static KERNELS: Source = source!("tile_panel");

@@ -2,8 +2,9 @@
 
 use super::{kernel_name, walk_bytes, width_for};
 use crate::cuda::dense::Operands;
+use crate::cuda::format::Format;
 use crate::cuda::gpu::{Chip, Gpu, Grid, Source, source};
-use crate::cuda::tiles::{Format, Tiles};
+use crate::cuda::tiles::Tiles;
 use candle_core::Result;
 
 static TILES: Source = source!("tile_stream");
@@ -18,9 +19,9 @@ pub struct Stream {
 impl Stream {
     fn widths(format: Format) -> &'static [usize] {
         match format {
-            Format::TwoFour => &[],
             Format::Scatter => &[1],
             Format::Bitmap | Format::Blocks => &[8, 16],
+            _ => &[],
         }
     }
 

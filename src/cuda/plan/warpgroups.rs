@@ -1,13 +1,14 @@
-//! Launches `kernels/tile_wgmma.cu`.
+//! Launches `kernels/tile_wgmma.cuh`.
 
 use super::{Jobs, RING_ALIGNMENT, kernel_name, ring_budget, scratch_bytes};
 use crate::cuda::boxes;
 use crate::cuda::dense::Operands;
 use crate::cuda::gpu::{Chip, Gpu, Grid, Source, shared_layout, source};
-use crate::cuda::tiles::{BAND, Format, Tiles};
+use crate::cuda::tiles::{BAND, Tiles};
 use candle_core::Result;
 
-static KERNELS: Source = source!("tile_wgmma");
+/// For exact values, and for narrow ones.
+static KERNELS: [Source; 2] = [source!("tile_wgmma"), source!("narrow_wgmma")];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Warpgroups {
@@ -89,13 +90,13 @@ impl Warpgroups {
         };
         let x = boxes::of_x(io, jobs.height as usize)?;
         let weights = match tiles.format {
-            Format::TwoFour => boxes::of_tiles(&tiles.view, strips, depth)?,
+            format if format.is_regular() => boxes::of_tiles(&tiles.view, strips, depth)?,
             _ => x,
         };
         // SAFETY: the caller's.
         unsafe {
             gpu.launch(
-                &KERNELS,
+                &KERNELS[usize::from(tiles.format.is_narrow())],
                 kernel_name("wgmma", tiles, tokens),
                 grid,
                 &[&tiles.view, io, &schedule, &x, &weights],

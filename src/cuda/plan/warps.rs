@@ -1,4 +1,4 @@
-//! Launches `kernels/tile_mma.cu`.
+//! Launches `kernels/tile_mma.cuh`.
 
 use super::{kernel_name, scratch_bytes};
 use crate::cuda::dense::Operands;
@@ -6,7 +6,8 @@ use crate::cuda::gpu::{Chip, GRID_HEIGHT, Gpu, Grid, Source, source};
 use crate::cuda::tiles::Tiles;
 use candle_core::Result;
 
-static KERNELS: Source = source!("tile_mma");
+/// For exact values, and for narrow ones.
+static KERNELS: [Source; 2] = [source!("tile_mma"), source!("narrow_mma")];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Warps {
@@ -41,7 +42,12 @@ impl Warps {
         let grid = Grid { shared_bytes: self.shared_bytes(tiles), starts_early: true, ..grid };
         // SAFETY: the caller's.
         unsafe {
-            gpu.launch(&KERNELS, kernel_name("mma", tiles, self.tokens), grid, &[&tiles.view, io])
+            gpu.launch(
+                &KERNELS[usize::from(tiles.format.is_narrow())],
+                kernel_name("mma", tiles, self.tokens),
+                grid,
+                &[&tiles.view, io],
+            )
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A tensor as a file holds it, and where such tensors come from.
 
-use crate::element::{Element, Float, with_element};
+use crate::element::Float;
 use crate::error::{Result, ensure, fail};
 use bytemuck::{Pod, pod_read_unaligned};
 use safetensors::Dtype;
@@ -55,7 +55,7 @@ impl Raw {
 
     pub fn floats(&self) -> Result<Vec<f32>> {
         Ok(match (float_of(self.dtype), self.dtype) {
-            (Some(float), _) => with_element!(float, T => self.each(T::widen)),
+            (Some(float), _) => float.to_floats(&self.bytes),
             (_, Dtype::F64) => self.each(|value: f64| value as f32),
             (_, Dtype::F8_E4M3) => self.each(widen_fp8),
             (_, Dtype::I8) => self.each(|value: i8| value.into()),

@@ -1,9 +1,14 @@
 //! What a layer's weight, or any other tensor, can be once it is read.
 
-use super::raw::{Raw, as_matrix, float_of};
+use super::raw::Raw;
 use crate::element::Float;
-use crate::error::{Result, fail};
-use crate::format::{Bitmask, Host, Rounded};
+use crate::error::Result;
+use crate::format::{Host, Rounded};
+#[cfg(feature = "burn")]
+use {
+    super::raw::{as_matrix, float_of},
+    crate::{error::fail, format::Bitmask},
+};
 
 pub struct Weight {
     pub shape: Vec<usize>,
@@ -32,6 +37,7 @@ impl Weight {
     }
 
     /// Its non-zeros as exact values, and their type in the file.
+    #[cfg(feature = "burn")]
     pub fn into_host(self) -> Result<(Host, Float)> {
         match self.values {
             Values::Dense(raw) => {

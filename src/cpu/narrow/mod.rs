@@ -1,0 +1,72 @@
+//! Packed matrices of int8 and int4, and the table that picks their structure.
+
+mod bitmap;
+mod by_input;
+mod gather;
+mod inputs;
+mod kernel;
+mod product;
+mod regular;
+mod values;
+
+use crate::error::Result;
+use crate::format::Rounded;
+use bitmap::Bitmap;
+use by_input::ByInput;
+use regular::Regular;
+use values::{Levels, SlabScales};
+
+enum Structure {
+    Regular(Regular),
+    Bitmap(Bitmap),
+    ByInput(ByInput),
+}
+
+pub struct Narrow {
+    structure: Structure,
+    levels: Levels,
+    scales: SlabScales,
+}
+
+impl Narrow {
+    /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
+    pub fn new(matrix: &Rounded, by_input: bool) -> Self {
+        let (structure, stream) = if by_input {
+            let (structure, stream) = ByInput::new(matrix);
+            (Structure::ByInput(structure), stream)
+        } else if let Some((structure, stream)) = Regular::new(matrix) {
+            (Structure::Regular(structure), stream)
+        } else {
+            let (structure, stream) = Bitmap::new(matrix);
+            (Structure::Bitmap(structure), stream)
+        };
+        Self {
+            structure,
+            levels: Levels::new(matrix.bits(), &stream),
+            scales: SlabScales::new(matrix, by_input),
+        }
+    }
+
+    pub fn to_rounded(&self, dims: (usize, usize)) -> Result<Rounded> {
+        let holes = if let Structure::Regular(regular) = &self.structure {
+            &regular.holes[..]
+        } else {
+            &[]
+        };
+        let (levels, values) = (&self.levels, (self.levels.bits, self.scales.unpacked(dims.0)));
+        Rounded::unpacked(values, dims, holes, |slab, band| match &self.structure {
+            Structure::Regular(structure) => structure.unpack(levels, slab, band),
+            Structure::Bitmap(structure) => structure.unpack(levels, slab, band),
+            Structure::ByInput(structure) => structure.unpack(levels, dims.1, slab, band),
+        })
+    }
+
+    pub fn size_in_bytes(&self) -> usize {
+        let structure = match &self.structure {
+            Structure::Regular(structure) => structure.size_in_bytes(),
+            Structure::Bitmap(structure) => structure.size_in_bytes(),
+            Structure::ByInput(_) => 0,
+        };
+        structure + self.levels.size_in_bytes() + self.scales.size_in_bytes()
+    }
+}

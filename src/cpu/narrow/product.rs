@@ -1,0 +1,277 @@
+//! Picks the kernel for a narrow product, and deals its slabs out to the threads.
+
+use super::inputs::{Inputs, Panel};
+use super::kernel::{BLOCK, Coming, ONES, Pass, Slab};
+use super::regular::Regular;
+use super::{Narrow, Structure};
+use crate::cpu::panels::{GemmArgs, Scratch};
+use crate::cpu::simd::LANES;
+use crate::cpu::simd::bytes::{Bytes, VECTOR, on_bytes};
+use crate::cpu::threads;
+use crate::precision::Bits;
+use std::ops::Range;
+
+/// Up to this many tokens read the packed weights.
+const MOST_STREAMED: usize = 2;
+
+/// Evaluates an expression with constants bound to a regular structure's parameters.
+macro_rules! with_regular {
+    ($regular:expr, $bits:expr, $steps:ident, $levels:ident, $positions:ident => $body:expr) => {
+        with_regular!(@among ($regular.steps, $bits.count(), $regular.position_bits), $steps, $levels, $positions => $body;
+            (8, 8, 0), (8, 4, 0), (4, 8, 2), (4, 4, 2), (4, 8, 4), (4, 4, 4), (2, 8, 4), (2, 4, 4))
+    };
+    (@among $key:expr, $steps:ident, $levels:ident, $positions:ident => $body:expr; $(($s:literal, $l:literal, $p:literal)),+) => {
+        match $key {
+            $(($s, $l, $p) => {
+                const $steps: usize = $s;
+                const $levels: usize = $l;
+                const $positions: usize = $p;
+                $body
+            })+
+            other => unreachable!("no structure is {other:?}"),
+        }
+    };
+}
+
+/// Some slabs as bytes, in a thread's scratch space.
+struct Unpacked {
+    start: *mut u8,
+    slabs: usize,
+    /// The bytes of one slab's levels, and of its positions and its sums at most.
+    apart: usize,
+}
+
+impl Unpacked {
+    /// Part 0 is the levels, 1 the positions and 2 the sums.
+    #[inline(always)]
+    fn part(&self, part: usize, slab: usize) -> *mut u8 {
+        self.start.wrapping_add((part * self.slabs + slab) * self.apart)
+    }
+}
+
+impl Narrow {
+    fn steps(&self) -> usize {
+        if let Structure::Regular(regular) = &self.structure { regular.steps } else { BLOCK / 4 }
+    }
+
+    /// How many columns share an input's scale: enough steps to outweigh the scaling of their sums.
+    fn chunk(&self, saturates: bool) -> usize {
+        let most = match self.levels.bits {
+            // Inputs of seven bits need finer groups for the same quality.
+            Bits::Eight if saturates => 64.max(8 / self.steps() * BLOCK),
+            Bits::Eight => 128.max(16 / self.steps() * BLOCK),
+            Bits::Four => 16 / self.steps() * BLOCK,
+        };
+        if self.scales.groups == 1 {
+            most
+        } else {
+            most.min(1 << self.scales.group.trailing_zeros())
+        }
+    }
+
+    /// Inputs whose magnitude is at most `threshold` count as zero. Only a matrix that lies by input
+    /// takes another than zero.
+    pub fn multiply(&self, args: &GemmArgs, threshold: f32) {
+        let Structure::ByInput(structure) = &self.structure else { return self.multiply_all(args) };
+        let is_kept = |value: &f32| value.abs().to_bits() > threshold.to_bits();
+        // Each token reads its own weights, where the dense product reads all once, and transposes them.
+        if args.tokens <= 2
+            || args.tokens <= 16
+                && args.x.iter().filter(|value| is_kept(value)).count() <= 3 * args.cols
+        {
+            return self.gather(structure.stride, args, threshold);
+        }
+        let kept: Vec<_> =
+            args.x.iter().map(|value| if is_kept(value) { *value } else { 0.0 }).collect();
+        self.multiply_all(&GemmArgs { x: &kept, ..*args });
+    }
+
+    fn multiply_all(&self, args: &GemmArgs) {
+        let (is_roomy, saturates) = on_bytes!(args.set, B => (B::IS_ROOMY, B::SATURATES));
+        let streamed = match &self.structure {
+            Structure::Regular(regular) if args.tokens <= MOST_STREAMED => Some(regular),
+            _ => None,
+        };
+        let widths: &[_] = match streamed {
+            Some(_) => &[1, 2],
+            None if is_roomy => &[1, 4, 8, 12],
+            None => &[1, 4],
+        };
+        let (chunk, slabs) = (self.chunk(saturates), args.rows.div_ceil(LANES));
+        let inputs = Inputs::new(args, widths, chunk, self.levels.bits);
+        let pass = Pass { args, scales: &self.scales, chunk_blocks: chunk / BLOCK };
+        let together = match self.structure {
+            Structure::ByInput(_) => 4 * 8 / self.levels.bits.count(),
+            _ => 2,
+        };
+        let cycles = args.cols / BLOCK * self.steps() * (args.tokens + 16) / 2;
+        let height = threads::items_per_task(slabs, cycles).next_multiple_of(together);
+        threads::run(slabs.div_ceil(height), |task| {
+            let own = task * height..slabs.min((task + 1) * height);
+            // SAFETY: the inputs were cut for this kernel, and each task has slabs of its own.
+            unsafe {
+                match streamed {
+                    Some(regular) => self.stream(regular, &pass, &inputs.panels[0], own),
+                    None => self.unpack_and_multiply(&pass, &inputs.panels, own, together),
+                }
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn slab<const S: usize, const L: usize, const P: usize>(
+        &self,
+        regular: &Regular,
+        blocks: usize,
+        index: usize,
+    ) -> Slab<S, L, P> {
+        let first = index * blocks * S;
+        let positions = regular.positions.as_ptr().wrapping_add(first * P / 8).cast();
+        Slab { levels: self.levels.address(first * VECTOR), positions, sums: std::ptr::null() }
+    }
+
+    unsafe fn stream(&self, regular: &Regular, pass: &Pass, panel: &Panel, own: Range<usize>) {
+        let blocks = pass.args.cols.div_ceil(BLOCK);
+        // SAFETY: the caller's.
+        with_regular!(regular, self.levels.bits, S, L, P => on_bytes!(pass.args.set, B => unsafe {
+            const SLABS: usize = if B::IS_ROOMY { 2 } else { 1 };
+            // Slabs far apart make long streams, of which several keep more of memory busy.
+            let apart = own.len().div_ceil(SLABS);
+            for first in own.start..own.start + apart {
+                let indices: [_; SLABS] = std::array::from_fn(|s| (first + s * apart).min(own.end - 1));
+                let slabs = (indices.map(|index| self.slab(regular, blocks, index)), indices);
+                match panel.width {
+                    1 => pass.run::<B, S, L, P, SLABS, 1, false>(slabs, panel, &mut { Coming::NOTHING }),
+                    _ => pass.run::<B, S, L, P, SLABS, 2, false>(slabs, panel, &mut { Coming::NOTHING }),
+                }
+            }
+        }))
+    }
+
+    unsafe fn unpack_and_multiply(
+        &self,
+        pass: &Pass,
+        panels: &[Panel],
+        own: Range<usize>,
+        together: usize,
+    ) {
+        let (blocks, steps) = (pass.args.cols.div_ceil(BLOCK), self.steps());
+        let apart = blocks * steps * VECTOR;
+        let mut scratch = Scratch::for_weights((3 * together * apart + 4 * VECTOR) / 4);
+        let unpacked =
+            Unpacked { start: scratch.floats().as_mut_ptr().cast(), slabs: together, apart };
+        for first in own.clone().step_by(together) {
+            let slabs = first..own.end.min(first + together);
+            let level = |slab: usize| match &self.structure {
+                Structure::Regular(_) => slab * apart,
+                Structure::Bitmap(bitmap) => bitmap.first_level(slab),
+                Structure::ByInput(_) => 0,
+            };
+            let (next, end) = (
+                self.levels.address(level(slabs.end)),
+                self.levels.address(level(slabs.end + together)),
+            );
+            let chunks = blocks.div_ceil(pass.chunk_blocks) * panels.len();
+            let mut coming = Coming {
+                next,
+                end,
+                lines_a_chunk: ((end as usize - next as usize) / VECTOR).div_ceil(chunks),
+            };
+            // SAFETY: the caller's, and the scratch space has room for these slabs.
+            unsafe {
+                self.unpack(pass, slabs.clone(), &unpacked);
+                for panel in panels {
+                    match steps {
+                        8 => multiply_unpacked::<8, 0>(
+                            pass,
+                            panel,
+                            (&unpacked, slabs.clone()),
+                            &mut coming,
+                        ),
+                        4 => multiply_unpacked::<4, 8>(
+                            pass,
+                            panel,
+                            (&unpacked, slabs.clone()),
+                            &mut coming,
+                        ),
+                        _ => multiply_unpacked::<2, 8>(
+                            pass,
+                            panel,
+                            (&unpacked, slabs.clone()),
+                            &mut coming,
+                        ),
+                    }
+                }
+            }
+        }
+    }
+
+    unsafe fn unpack(&self, pass: &Pass, slabs: Range<usize>, to: &Unpacked) {
+        let (set, blocks) = (pass.args.set, pass.args.cols.div_ceil(BLOCK));
+        let chunk_bytes = pass.chunk_blocks * self.steps() * VECTOR;
+        // SAFETY: the caller's.
+        on_bytes!(set, B => unsafe {
+            match &self.structure {
+                Structure::Regular(regular) => with_regular!(regular, self.levels.bits, S, L, P => {
+                    for (place, index) in slabs.clone().enumerate() {
+                        let mut slab = self.slab::<S, L, P>(regular, blocks, index);
+                        for block in 0..blocks {
+                            slab.look_ahead();
+                            for step in 0..S {
+                                let at = (block * S + step) * VECTOR;
+                                slab.weights::<B>(step).store(to.part(0, place).add(at));
+                                if P != 0 {
+                                    slab.positions::<B>(step).store(to.part(1, place).add(at));
+                                }
+                            }
+                            slab.advance(1);
+                        }
+                    }
+                }),
+                Structure::Bitmap(bitmap) => {
+                    for (place, index) in slabs.clone().enumerate() {
+                        bitmap.expand::<B>(&self.levels, index, to.part(0, place), to.part(1, 0));
+                    }
+                }
+                Structure::ByInput(structure) => {
+                    structure.transpose::<B>(&self.levels, slabs.start / to.slabs, (to.start, to.apart))
+                }
+            }
+            for place in 0..slabs.len() {
+                for (chunk, first) in (0..to.apart).step_by(chunk_bytes).enumerate() {
+                    let mut sums = B::splat(0);
+                    for at in (first..to.apart.min(first + chunk_bytes)).step_by(VECTOR) {
+                        sums = sums.dot(B::splat(ONES), B::load(to.part(0, place).add(at)));
+                    }
+                    sums.negated().store(to.part(2, place).add(chunk * VECTOR));
+                }
+            }
+        })
+    }
+}
+
+unsafe fn multiply_unpacked<const S: usize, const P: usize>(
+    pass: &Pass,
+    panel: &Panel,
+    (unpacked, own): (&Unpacked, Range<usize>),
+    coming: &mut Coming,
+) {
+    // SAFETY: the caller's.
+    on_bytes!(pass.args.set, B => unsafe {
+        const SLABS: usize = if B::IS_ROOMY { 2 } else { 1 };
+        for first in own.clone().step_by(SLABS) {
+            let indices: [_; SLABS] = std::array::from_fn(|s| (first + s).min(own.end - 1));
+            let slab = |index: usize| {
+                let [levels, positions, sums] = [0, 1, 2].map(|part| unpacked.part(part, index - own.start).cast_const());
+                Slab { levels, positions, sums }
+            };
+            let slabs = (indices.map(slab), indices);
+            match panel.width {
+                12 if B::IS_ROOMY => pass.run::<B, S, 8, P, SLABS, 12, true>(slabs, panel, coming),
+                8 if B::IS_ROOMY => pass.run::<B, S, 8, P, SLABS, 8, true>(slabs, panel, coming),
+                4 => pass.run::<B, S, 8, P, SLABS, 4, true>(slabs, panel, coming),
+                _ => pass.run::<B, S, 8, P, SLABS, 1, true>(slabs, panel, coming),
+            }
+        }
+    })
+}

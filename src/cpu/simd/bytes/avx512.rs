@@ -1,0 +1,125 @@
+//! AVX-512 with VNNI: one register.
+//!
+//! SAFETY, for every block here: the contract of [`Bytes`] gives the instructions and the memory.
+#![allow(unsafe_op_in_unsafe_fn)]
+
+use super::Bytes;
+use super::avx2::Pair;
+use crate::cpu::simd::avx512::Avx512;
+use std::arch::x86_64::*;
+
+#[inline]
+pub fn detected() -> bool {
+    is_x86_feature_detected!("avx512vnni")
+}
+
+#[target_feature(enable = "avx512vnni,avx512f,avx512bw,avx2,fma,f16c,bmi1,bmi2,popcnt")]
+pub fn enabled<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+#[derive(Clone, Copy)]
+pub struct Vnni(__m512i);
+
+/// As assembly, since the kernels are not compiled for VBMI2, which the first chips with VNNI lack.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+unsafe fn expand_in_place(mask: u64, mut bytes: __m512i) -> __m512i {
+    std::arch::asm!(
+        "vpexpandb {bytes}{{{mask}}}{{z}}, {bytes}",
+        bytes = inout(zmm_reg) bytes,
+        mask = in(kreg) mask,
+        options(nomem, nostack, preserves_flags),
+    );
+    bytes
+}
+
+impl Bytes for Vnni {
+    type Floats = Avx512;
+    const IS_ROOMY: bool = true;
+
+    #[inline(always)]
+    unsafe fn splat(word: i32) -> Self {
+        Self(_mm512_set1_epi32(word))
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const u8) -> Self {
+        Self(_mm512_loadu_si512(from.cast()))
+    }
+
+    #[inline(always)]
+    unsafe fn load_quarter(from: *const u8) -> Self {
+        Self(_mm512_broadcast_i32x4(_mm_loadu_si128(from.cast())))
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut u8) {
+        _mm512_storeu_si512(to.cast(), self.0);
+    }
+
+    #[inline(always)]
+    unsafe fn add_bytes(self, other: Self) -> Self {
+        Self(_mm512_add_epi8(self.0, other.0))
+    }
+
+    #[inline(always)]
+    unsafe fn field(self, shift: u32, mask: u8) -> Self {
+        let shifted = _mm512_srl_epi16(self.0, _mm_cvtsi32_si128(shift as i32));
+        Self(_mm512_and_si512(shifted, _mm512_set1_epi8(mask as i8)))
+    }
+
+    #[inline(always)]
+    unsafe fn shuffle(self, positions: Self) -> Self {
+        Self(_mm512_shuffle_epi8(self.0, positions.0))
+    }
+
+    #[inline(always)]
+    unsafe fn dot(self, inputs: Self, weights: Self) -> Self {
+        Self(_mm512_dpbusd_epi32(self.0, inputs.0, weights.0))
+    }
+
+    #[inline(always)]
+    unsafe fn negated(self) -> Self {
+        Self(_mm512_sub_epi32(_mm512_setzero_si512(), self.0))
+    }
+
+    #[inline(always)]
+    unsafe fn add_multiple(self, sums: Self, level: Self) -> Self {
+        Self(_mm512_dpwssd_epi32(self.0, sums.0, level.0))
+    }
+
+    #[inline(always)]
+    unsafe fn to_floats(self) -> Self::Floats {
+        Avx512(_mm512_cvtepi32_ps(self.0))
+    }
+
+    #[inline(always)]
+    unsafe fn interleave(rows: [Self; 4]) -> [Self; 4] {
+        let [Self(a), Self(b), Self(c), Self(d)] = rows;
+        let low = (_mm512_unpacklo_epi8(a, b), _mm512_unpacklo_epi8(c, d));
+        let high = (_mm512_unpackhi_epi8(a, b), _mm512_unpackhi_epi8(c, d));
+        [
+            Self(_mm512_unpacklo_epi16(low.0, low.1)),
+            Self(_mm512_unpackhi_epi16(low.0, low.1)),
+            Self(_mm512_unpacklo_epi16(high.0, high.1)),
+            Self(_mm512_unpackhi_epi16(high.0, high.1)),
+        ]
+    }
+
+    #[inline(always)]
+    unsafe fn expand(mask: u64, from: *const u8) -> Self {
+        let Pair([low, high]) = Pair::<false>::expand(mask, from);
+        Self(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high))
+    }
+
+    #[inline(always)]
+    fn expands_natively() -> bool {
+        is_x86_feature_detected!("avx512vbmi2")
+    }
+
+    #[inline(always)]
+    unsafe fn expand_natively(mask: u64, from: *const u8) -> Self {
+        Self(expand_in_place(mask, Self::load(from).0))
+    }
+}

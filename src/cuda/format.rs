@@ -1,0 +1,34 @@
+//! The formats of `kernels/tiles/`.
+
+pub const TILE_ROWS: usize = 16;
+pub const TILE_COLS: usize = 64;
+
+/// Its `Debug` name is the one in the kernels' names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    TwoFour,
+    Bitmap,
+    Scatter,
+    Blocks,
+    DenseInt8,
+    DenseInt4,
+    TwoFourInt8,
+    TwoFourInt4,
+    BitmapInt8,
+    BitmapInt4,
+}
+
+impl Format {
+    pub fn is_narrow(self) -> bool {
+        !matches!(self, Self::TwoFour | Self::Bitmap | Self::Scatter | Self::Blocks)
+    }
+
+    pub fn is_two_four(self) -> bool {
+        matches!(self, Self::TwoFour | Self::TwoFourInt8 | Self::TwoFourInt4)
+    }
+
+    /// Whether all its tiles have one size.
+    pub fn is_regular(self) -> bool {
+        self.is_two_four() || matches!(self, Self::DenseInt8 | Self::DenseInt4)
+    }
+}
