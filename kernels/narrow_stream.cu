@@ -113,9 +113,10 @@ template <class Format, class T, int TOKENS, int STRIPS> INLINE void product(con
 }
 
 #define DEFINE_ONE(FORMAT, T, TOKENS, STRIPS)                                                                          \
-  KERNEL __launch_bounds__(STRIPS == 4 ? 256 : 512, 2) stream_##FORMAT##_##T##_##TOKENS##_##STRIPS(Tiles w, Operands io) { \
+  KERNEL __launch_bounds__(STRIPS == 4 || TOKENS == 32 ? 256 : 512, TOKENS == 32 ? 1 : 2) stream_##FORMAT##_##T##_##TOKENS##_##STRIPS(Tiles w, Operands io) { \
     product<FORMAT, T, TOKENS, STRIPS>(w, io);                                                                         \
   }
 #define DEFINE_STRIPS(FORMAT, T, TOKENS) DEFINE_ONE(FORMAT, T, TOKENS, 1) DEFINE_ONE(FORMAT, T, TOKENS, 2) DEFINE_ONE(FORMAT, T, TOKENS, 4)
-#define DEFINE(FORMAT) DEFINE_STRIPS(FORMAT, f16, 8) DEFINE_STRIPS(FORMAT, f16, 16) DEFINE_STRIPS(FORMAT, bf16, 8) DEFINE_STRIPS(FORMAT, bf16, 16)
+#define DEFINE_SIZES(FORMAT, T) DEFINE_STRIPS(FORMAT, T, 8) DEFINE_STRIPS(FORMAT, T, 16) DEFINE_STRIPS(FORMAT, T, 32)
+#define DEFINE(FORMAT) DEFINE_SIZES(FORMAT, f16) DEFINE_SIZES(FORMAT, bf16)
 EACH_REGULAR_FORMAT(DEFINE)

@@ -81,3 +81,16 @@ EACH_FORMAT(DEFINE)
 #define DEFINE_ONE(FORMAT, T) KERNEL expand_##FORMAT##_##T(Tiles w, u16* dense, u32 stride) { expand<FORMAT, T>(w, dense, stride); }
 #define DEFINE_NARROW(FORMAT) DEFINE_ONE(FORMAT, f16) DEFINE_ONE(FORMAT, bf16)
 EACH_NARROW_FORMAT(DEFINE_NARROW)
+
+// Rows of dense int8 tiles, for an embedding that is also a head. One thread an element.
+template <class T> INLINE void look_up(const Tiles& w, const u32* ids, u64 count, T* rows) {
+  if (thread_index() >= count) return;
+  const u32 row = ids[thread_index() / w.cols], column = thread_index() % w.cols, r = row % TILE_ROWS, c = column % TILE_COLS;
+  const u32 lane = r / 4 * 8 + r % 2 * 4 + c % 8 / 2, word = c / 8;
+  const size_t tile = size_t(row / TILE_ROWS) * w.per_strip + column / TILE_COLS;
+  const signed char* levels = reinterpret_cast<const signed char*>(w.data) + tile * DenseInt8::FIXED_BYTES;
+  rows[thread_index()] = T(levels[word / 4 * 512 + 16 * lane + word % 4 * 4 + c % 2 * 2 + r / 2 % 2] * w.row_scales[row]);
+}
+
+KERNEL look_up_f16(Tiles w, const u32* ids, u64 count, f16* rows) { look_up(w, ids, count, rows); }
+KERNEL look_up_bf16(Tiles w, const u32* ids, u64 count, bf16* rows) { look_up(w, ids, count, rows); }

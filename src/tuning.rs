@@ -12,6 +12,10 @@ pub use crate::cuda::{Plan, with_portable_kernels};
 
 pub use crate::format::checkpoint::{WEIGHT_FILES, shards_in};
 pub use crate::io::companions::is_companion;
+pub use crate::io::files::{Draft, read_text};
+pub use crate::io::tokenizer::tokenizer_json;
+#[cfg(feature = "embed")]
+pub use crate::models::embed::Reader;
 
 /// Whether a model would run these layers as one.
 pub fn can_stack(layers: &[&crate::nn::Linear]) -> Result<bool> {
@@ -29,12 +33,12 @@ pub fn plans(matrix: &crate::SparseMatrix, tokens: usize) -> Result<Vec<Plan>> {
 
 /// The same matrix in memory of its own.
 pub fn copy_of(matrix: &crate::SparseMatrix) -> Result<crate::SparseMatrix> {
-    match matrix.precision() {
-        crate::Precision::Exact if matrix.device().is_cuda() => {
-            crate::SparseMatrix::from_dense(&matrix.to_dense()?)
-        }
-        _ => matrix.repacked(matrix.dtype(), matrix.device()),
-    }
+    matrix.copied()
+}
+
+/// The same layer in memory of its own.
+pub fn copy_of_skipping(layer: &crate::SparseInputLinear) -> Result<crate::SparseInputLinear> {
+    layer.copied()
 }
 
 /// How many copies of some weights it takes to exceed every cache.

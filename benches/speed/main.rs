@@ -73,6 +73,10 @@ struct Options {
     #[cfg(feature = "cuda")]
     #[arg(long)]
     plans: Option<String>,
+    /// How many layers the model on a GPU has.
+    #[cfg(feature = "cuda")]
+    #[arg(long, default_value_t = 32)]
+    layers: usize,
     /// The weights' type.
     #[arg(long)]
     dtype: Option<candle_core::DType>,

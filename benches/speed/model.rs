@@ -110,15 +110,7 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
         |title: &str| print_header(title, "model", ["MB", "prefill, tokens/s", "decode, tokens/s"]);
     #[cfg(feature = "cuda")]
     if device.is_cuda() {
-        header("Llama-3-8B's shape in bf16. MB is the peak while it runs, with a prompt of 1024");
-        let vb = RandomWeights::default().builder(DType::BF16, device);
-        for pattern in [None, Some("2:4"), Some("0.5")] {
-            let model = load_pruned(&vb, &Config::from_json(&llama_3_8b(32, 128256))?, pattern)?;
-            let long = Tensor::zeros((1, 1024), DType::U32, device)?;
-            let prefill = || model.next_logits(&long, &mut Cache::default()).map(drop);
-            let peak = candle_sparse::tuning::peak_bytes(device, prefill)?;
-            print_row(pattern.unwrap_or("dense"), Some(peak), our_speeds(&model, device)?);
-        }
+        print_on_gpu(options, device)?;
         return Ok(());
     }
     let name = options.model.as_deref().unwrap_or("HuggingFaceTB/SmolLM2-360M-Instruct");
@@ -144,6 +136,64 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
             Some(model.size_in_bytes()),
             our_speeds(&model, device)?,
         );
+    }
+    Ok(())
+}
+
+/// Tokens a second for a prompt, and for decoding after it.
+#[cfg(feature = "cuda")]
+fn after_prompt(model: &Llama, prompt: usize, device: &Device) -> Result<[f64; 2]> {
+    let text = Tensor::arange(0, (prompt + STEPS) as u32, device)?.unsqueeze(0)?;
+    let (tokens, mut cache, mut seconds) =
+        (text.narrow(1, 0, prompt)?, Cache::default(), Vec::new());
+    let prefill = timer(device, 1).eager(|_| model.next_logits(&tokens, &mut Cache::default()))?;
+    model.next_logits(&tokens, &mut cache)?;
+    for at in prompt..prompt + STEPS {
+        let start = Instant::now();
+        model.next_logits(&text.narrow(1, at, 1)?, &mut cache)?.to_device(&Device::Cpu)?;
+        seconds.push(start.elapsed().as_secs_f64());
+    }
+    seconds.sort_by(f64::total_cmp);
+    Ok([prompt as f64 / prefill, 1.0 / seconds[STEPS / 2]])
+}
+
+#[cfg(feature = "cuda")]
+fn print_on_gpu(options: &Options, device: &Device) -> Result<()> {
+    use candle_sparse::Precision::{Exact, Int4, Int8};
+    const PROMPTS: [usize; 3] = [PROMPT, 2048, 8192];
+    let title = format!(
+        "Llama-3-8B's shape in bf16, {} layers: prefill / decode, tokens/s. MB is the peak during the longest prompt",
+        options.layers
+    );
+    print_header(
+        &title,
+        "model",
+        ["MB".to_string()].into_iter().chain(PROMPTS.map(|prompt| format!("prompt of {prompt}"))),
+    );
+    let (vb, config) = (
+        RandomWeights::default().builder(DType::BF16, device),
+        Config::from_json(&llama_3_8b(options.layers, 128256))?,
+    );
+    for (pattern, values) in
+        [(None, Exact), (Some("2:4"), Exact), (Some("0.5"), Exact), (Some("2:4"), Int4)]
+    {
+        let head = if values == Exact { Exact } else { Int8 };
+        let vb = candle_sparse::quantized(vb.clone(), move |name| {
+            Some(if name == "lm_head" { head } else { values })
+        });
+        let (model, long) = (
+            load_pruned(&vb, &config, pattern)?,
+            Tensor::zeros((1, PROMPTS[2]), DType::U32, device)?,
+        );
+        let peak = candle_sparse::tuning::peak_bytes(device, || {
+            model.next_logits(&long, &mut Cache::default()).map(drop)
+        })?;
+        print!("| {}, {values} | {} |", pattern.unwrap_or("dense"), peak / 1_000_000);
+        for prompt in PROMPTS {
+            let [prefill, decoding] = after_prompt(&model, prompt, device)?;
+            print!(" {prefill:.0} / {decoding:.1} |");
+        }
+        println!();
     }
     Ok(())
 }

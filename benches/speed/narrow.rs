@@ -6,8 +6,9 @@ use crate::support::*;
 use anyhow::Result;
 use candle_core::{Device, Module, Tensor};
 use candle_nn::Linear;
-use candle_sparse::tuning::{Timer, copies_for};
+use candle_sparse::tuning::{Timer, copies_for, copy_of_skipping};
 use candle_sparse::{Precision, SparseActivations, SparseInputLinear, nn};
+use rayon::prelude::*;
 use std::time::Duration;
 
 const BY_THRESHOLD: &str = "half the inputs, by threshold";
@@ -35,8 +36,8 @@ impl Case {
         };
         let first = exact.quantize(values)?;
         // Only the weights that are read count towards filling the cache.
-        let layers =
-            (0..copies_for(first.size_in_bytes() / 2)).map(|_| Ok(exact.quantize(values)?.into()));
+        let layers = (0..copies_for(first.size_in_bytes() / 2))
+            .map(|_| Ok(copy_of_skipping(&first)?.into()));
         Ok(Self {
             layers: layers.collect::<Result<_>>()?,
             dense: Linear::new(first.to_dense()?, None),
@@ -82,7 +83,7 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
             (normal((outputs, inputs), dtype, device)?, normal((4096, inputs), dtype, device)?);
         let (dense, first) = (dense_copies(&weight)?, all.narrow(0, 0, 1)?);
         let cases = recipes
-            .iter()
+            .par_iter()
             .map(|&(kind, values)| Case::new(&weight, kind, values, &first))
             .collect::<Result<Vec<_>>>()?;
         for (at, &batch) in batches.iter().enumerate() {

@@ -121,6 +121,6 @@ pub fn llama_3_8b(layers: usize, vocabulary: usize) -> String {
     format!(
         r#"{{"model_type": "llama", "vocab_size": {vocabulary}, "hidden_size": 4096,
         "intermediate_size": 14336, "num_hidden_layers": {layers}, "num_attention_heads": 32,
-        "num_key_value_heads": 8, "max_position_embeddings": 8192, "rope_theta": 500000.0}}"#
+        "num_key_value_heads": 8, "max_position_embeddings": 16384, "rope_theta": 500000.0}}"#
     )
 }

@@ -51,6 +51,18 @@ impl Matrix {
         matrix.to_rounded(self.dims).map(Some)
     }
 
+    /// A narrow matrix in memory of its own.
+    pub fn copied(&self) -> Option<Self> {
+        let Packed::Narrow(matrix) = &self.packed else { return None };
+        Some(Self { dims: self.dims, packed: Packed::Narrow(matrix.clone()) })
+    }
+
+    /// The rows at some ids, if it is dense and narrow.
+    pub fn look_up(&self, ids: &[u32]) -> Option<Vec<f32>> {
+        let Packed::Narrow(matrix) = &self.packed else { return None };
+        matrix.look_up(ids, self.dims.1)
+    }
+
     /// Whether `multiply` takes `[cols][tokens]` to `[rows][tokens]`, and not the transposes.
     pub fn takes_columns(&self) -> bool {
         matches!(&self.packed, Packed::Exact(matrix) if matrix.takes_columns())

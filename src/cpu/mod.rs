@@ -1,13 +1,16 @@
 //! Packed layouts and SIMD kernels over slices. Inputs and sums are f32 whatever the weights are.
 
+pub(crate) mod attention;
 mod broadcast;
 mod csr;
 mod dense;
 mod exact;
 mod gather;
+mod math;
 mod matrix;
 mod narrow;
 mod panels;
+pub(crate) mod rowwise;
 mod select;
 mod simd;
 mod skipping;
@@ -23,6 +26,8 @@ pub(crate) use gather::gather_product;
 pub(crate) use matrix::Matrix;
 pub(crate) use select::{Rule, kept_entries, mask, top_k};
 pub use simd::InstructionSet;
+#[cfg(feature = "embed")]
+pub(crate) use threads::alone;
 
 use crate::error::{Error, Result};
 

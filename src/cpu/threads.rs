@@ -82,9 +82,22 @@ impl Job {
     }
 }
 
+thread_local! {
+    static IS_ALONE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
 /// As many as the caller's rayon pool has.
 pub fn count() -> usize {
-    rayon::current_num_threads()
+    if IS_ALONE.get() { 1 } else { rayon::current_num_threads() }
+}
+
+/// Runs `body` with its kernels on this thread only, for work that is already divided among the cores.
+#[cfg(feature = "embed")]
+pub fn alone<R>(body: impl FnOnce() -> R) -> R {
+    let before = IS_ALONE.replace(true);
+    let result = body();
+    IS_ALONE.set(before);
+    result
 }
 
 /// How many of `items` make one task, if each takes about `cycles`.

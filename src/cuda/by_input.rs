@@ -16,6 +16,7 @@ const BAND_BYTES: usize = 128;
 /// For more tokens, it pays to expand the weights for cuBLAS.
 pub const MOST_GATHERED_TOKENS: usize = 8;
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct View {
     levels: u64,
@@ -67,6 +68,16 @@ impl ByInput {
             group_spans: (group / GROUP_UNIT) as u32,
         };
         Ok(Self { view, bits, float, levels, scales })
+    }
+
+    pub fn copied(&self, gpu: &Gpu) -> Result<Self> {
+        let (levels, scales) = (gpu.copy(&self.levels)?, gpu.copy(&self.scales)?);
+        Ok(Self {
+            view: View { levels: levels.at, scales: scales.at, ..self.view },
+            levels,
+            scales,
+            ..*self
+        })
     }
 
     pub fn size_in_bytes(&self) -> usize {

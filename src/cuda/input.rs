@@ -54,6 +54,16 @@ impl Input<'_> {
         gpu.address(storage, layout)
     }
 
+    /// The address of the first item of a tensor of a type on this device, however it lies.
+    pub(super) fn first(&self, gpu: &Gpu, dtype: DType) -> Result<u64> {
+        ensure!(
+            self.0.dtype() == dtype && self.0.device.same_device(&gpu.device),
+            "a kernel got {:?}: expected {dtype:?} on its device",
+            self.0.dtype()
+        );
+        gpu.address(self.0, self.1)
+    }
+
     pub(super) fn values(&self, gpu: &Gpu, float: Float, count: usize) -> Result<Values> {
         Ok(Values { at: self.items(gpu, float.into(), count)?, float })
     }

@@ -33,6 +33,7 @@ enum Layout {
 }
 
 /// What the host keeps of a narrow matrix, to give it back as it came: the device may round its scales.
+#[derive(Clone)]
 struct Rounding {
     bits: Bits,
     group: usize,
@@ -100,6 +101,35 @@ impl Matrix {
             rounding,
             ..Self::new(&gpu, matrix.dims(), float, matrix.mask().count(), layout)?
         })
+    }
+
+    /// A narrow matrix in memory of its own.
+    pub fn copied(&self) -> Result<Option<Self>> {
+        let gpu = Gpu::new(&self.device)?;
+        let layout = match &self.layout {
+            Layout::Tiles(tiles) if tiles.format.is_narrow() => Layout::Tiles(tiles.copied(&gpu)?),
+            Layout::ByInput(matrix) => Layout::ByInput(matrix.copied(&gpu)?),
+            _ => return Ok(None),
+        };
+        Ok(Some(Self {
+            rounding: self.rounding.clone(),
+            ..Self::new(&gpu, self.dims, self.float, self.nnz, layout)?
+        }))
+    }
+
+    /// The rows at some ids, in the type of its kernels, if it is dense int8.
+    pub fn look_up(&self, ids: &[u32]) -> Result<Option<CudaStorage>> {
+        let (Layout::Tiles(tiles), Some(super::format::Format::DenseInt8)) =
+            (&self.layout, self.format())
+        else {
+            return Ok(None);
+        };
+        assert!(ids.iter().all(|&id| (id as usize) < self.dims.0));
+        let gpu = Gpu::new(&self.device)?;
+        let (list, rows) = (gpu.upload(ids)?, gpu.output(self.float, ids.len() * self.dims.1)?);
+        // SAFETY: the ids were just checked, and the rows sized.
+        unsafe { tiles.look_up(&gpu, (list.at, ids.len()), rows.at) }?;
+        gpu.finish(rows).map(Some)
     }
 
     /// Its levels, if it is narrow.

@@ -52,6 +52,7 @@ macro_rules! with_slice {
             CudaStorageSlice::U8($name) => $body,
             CudaStorageSlice::U32($name) => $body,
             CudaStorageSlice::F32($name) => $body,
+            CudaStorageSlice::F64($name) => $body,
             CudaStorageSlice::F16($name) => $body,
             CudaStorageSlice::BF16($name) => $body,
             _ => fail!("a tensor of a type that no kernel takes: expected f32, f16 or bf16"),
@@ -80,6 +81,12 @@ impl Gpu {
             self.stream.memcpy_htod(bytemuck::cast_slice::<T, u8>(items), &mut buffer.bytes).w()?;
         }
         Ok(buffer)
+    }
+
+    pub fn copy(&self, buffer: &Buffer) -> Result<Buffer> {
+        let mut copy = self.buffer(buffer.size())?;
+        self.stream.memcpy_dtod(&buffer.bytes, &mut copy.bytes).w()?;
+        Ok(copy)
     }
 
     pub fn upload_values(&self, values: &[f32], float: Float) -> Result<Buffer> {

@@ -1,6 +1,7 @@
 //! Packed layouts, module loading and launches. The kernels themselves are in `kernels/`.
 
 pub(crate) mod activations;
+pub(crate) mod attention;
 mod boxes;
 mod by_input;
 mod candidates;
@@ -16,6 +17,7 @@ mod narrow;
 mod plan;
 pub(crate) mod prune;
 mod row_bitmap;
+pub(crate) mod rowwise;
 mod structure;
 mod table;
 mod tiles;

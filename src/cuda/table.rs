@@ -108,6 +108,8 @@ impl Problem<'_> {
             |strips: usize| self.strips() as f64 / (strips * self.chip.processors) as f64;
         let strips = match self.tokens {
             ..=2 => 1 + usize::from(blocks_each(2) >= 1.5),
+            // Only in a small matrix does its quick start outweigh each block's reading all of x.
+            17.. if blocks_each(2) > 1.0 || !self.has_short_k() => return None,
             _ if blocks_each(4) >= 1.5 => 4,
             _ => 1 + usize::from(blocks_each(2) >= 0.75),
         };
@@ -238,6 +240,13 @@ impl Problem<'_> {
             }
             (_, ..=1024) if is_listed => [tile(256, 8); 2],
             (_, _) if is_listed => [tile(256, 8).depth(2); 2],
+            (TwoFour, ..=32) if self.tiles.format.is_narrow() => {
+                let depth = if self.tiles.view.capacity < 600 { 4 } else { 2 };
+                [
+                    tile(32, 8).depth(2).occupancy(3).split_k_target(2),
+                    tile(32, 8).depth(depth).occupancy(2).split_k_target(1),
+                ]
+            }
             (TwoFour, ..=16) => [
                 tile(16, 4).depth(2).occupancy(4).split_k_target(2),
                 tile(16, 8).depth(2).occupancy(2).split_k_target(1),

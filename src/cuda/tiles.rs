@@ -160,6 +160,37 @@ impl Tiles {
         })
     }
 
+    /// Narrow tiles in memory of their own.
+    pub fn copied(&self, gpu: &Gpu) -> Result<Self> {
+        let (data, table) = (gpu.copy(&self.data)?, gpu.copy(&self.table)?);
+        let row_scales = self.row_scales.as_ref().map(|scales| gpu.copy(scales)).transpose()?;
+        let view = View {
+            data: data.at,
+            table: table.at,
+            row_scales: row_scales.as_ref().map_or(0, |scales| scales.at),
+            ..self.view
+        };
+        Ok(Self { view, lists: Vec::new(), block_columns: None, data, table, row_scales, ..*self })
+    }
+
+    /// Writes the rows of dense int8 tiles at `count` ids.
+    ///
+    /// # Safety
+    /// The ids are 32-bit and name rows, and `to` has room.
+    pub unsafe fn look_up(&self, gpu: &Gpu, (ids, count): (u64, usize), to: u64) -> Result<()> {
+        let (name, total) =
+            (format!("look_up_{}", self.float.name()), count * self.view.cols as usize);
+        // SAFETY: the caller's.
+        unsafe {
+            gpu.launch(
+                &KERNELS,
+                name,
+                Grid::threads(total),
+                &[&self.view, &ids, &(total as u64), &to],
+            )
+        }
+    }
+
     /// Narrow tiles as they were uploaded, without their scales.
     pub fn download(&self, gpu: &Gpu) -> Result<Packed> {
         let words = |buffer: &Buffer| gpu.download(buffer, buffer.size() / 4);

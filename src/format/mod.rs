@@ -3,6 +3,7 @@
 //! Exact values are f32, which holds the 16-bit types exactly, and are never zero.
 
 mod activations;
+mod attention;
 mod bitmask;
 #[cfg(any(feature = "candle", feature = "burn"))]
 pub(crate) mod checkpoint;
@@ -14,10 +15,12 @@ mod mask;
 mod partition;
 mod rounded;
 mod slots;
+mod strides;
 
 #[cfg(feature = "cuda")]
 pub(crate) use activations::index_bytes;
 pub(crate) use activations::{Encoded, check_selection, decode_indices, encode_indices};
+pub(crate) use attention::{Geometry, Starts, Window};
 pub(crate) use bitmask::Bitmask;
 pub(crate) use csr::{Axis, Csr, entry_rows, transpose_places};
 pub(crate) use entries::{Entries, check_pointers};
@@ -27,3 +30,4 @@ pub(crate) use mask::{Mask, padded_to, visit_bits};
 pub(crate) use partition::{Partition, TASK_ENTRIES, WHOLE_ROWS};
 pub(crate) use rounded::{Band, GROUP_UNIT, Rounded, Scales};
 pub(crate) use slots::Slots;
+pub(crate) use strides::row_stride;

@@ -207,9 +207,9 @@ impl Rounded {
     }
 
     /// The rows of several matrices, unless their widths, bits or groups differ.
-    pub fn stacked(parts: &[Self]) -> Result<Option<Self>> {
+    pub fn stacked(parts: &[&Self]) -> Result<Option<Self>> {
         let kind = |part: &Self| (part.dims().1, part.bits, part.scales.group);
-        let (cols, bits, group) = kind(&parts[0]);
+        let (cols, bits, group) = kind(parts[0]);
         if parts.iter().any(|part| kind(part) != (cols, bits, group)) {
             return Ok(None);
         }
@@ -218,7 +218,7 @@ impl Rounded {
             dims,
             parts.iter().map(|p| p.mask.bytes()).collect::<Vec<_>>().concat(),
         )?;
-        let levels = parts.iter().map(Self::levels).collect::<Vec<_>>().concat();
+        let levels = parts.iter().map(|part| part.levels()).collect::<Vec<_>>().concat();
         let values = parts.iter().flat_map(|part| &part.scales.values).copied().collect();
         Self::new(bits, mask.into(), levels, Scales { group, values }).map(Some)
     }

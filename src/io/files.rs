@@ -33,6 +33,7 @@ pub fn parent_of(path: &Path) -> &Path {
 pub struct Draft(NamedTempFile, PathBuf);
 
 impl Draft {
+    /// For the file `path`, which `fill` writes.
     pub fn write(
         path: &Path,
         fill: impl FnOnce(&mut BufWriter<&std::fs::File>) -> Result<()>,

@@ -15,6 +15,7 @@ mod pickle;
 mod raw;
 mod spool;
 pub(crate) mod tensors;
+pub(crate) mod tokenizer;
 mod writer;
 
 pub use arrays::Arrays;

@@ -1,106 +1,61 @@
 //! Grouped-query attention, with rotary positions and a cache.
 
-use super::rope::Rope;
-use candle_core::{DType, Device, Result, Tensor};
-use candle_nn::RmsNorm;
+use crate::error::ensure;
+use crate::format::Window;
+use crate::ops::fused::{Lengths, Norm, Rotation, ScoreBias, Scores, Slot, attend};
+use candle_core::{DType, Result, Tensor};
 
-/// Keys and values, `[batch, heads, capacity, size]`.
+/// Keys and values, `[2, batch, heads, capacity, size]`.
 #[derive(Debug, Default)]
-pub(super) struct LayerCache([Option<Tensor>; 2]);
+pub(super) struct LayerCache(Option<Tensor>);
 
-/// How many positions a cache has room for when it holds `positions`.
-pub(super) fn capacity(positions: usize) -> usize {
-    positions.next_power_of_two().max(64)
+impl LayerCache {
+    /// With room for a capacity, and the earlier positions in it.
+    fn grown(
+        &mut self,
+        [batch, heads, size]: [usize; 3],
+        room: Room,
+        like: &Tensor,
+    ) -> Result<&Tensor> {
+        if let Some(held) = &self.0 {
+            let (_, own_batch, own_heads, capacity, own_size) = held.dims5()?;
+            ensure!(
+                own_batch == batch,
+                "a batch of {batch}: expected {own_batch}, as in the cache"
+            );
+            ensure!(
+                (own_heads, own_size, held.dtype()) == (heads, size, room.dtype)
+                    && held.device().same_device(like.device()),
+                "a cache of another model: expected this model's, or a new one"
+            );
+            if capacity >= room.capacity {
+                return Ok(self.0.insert(held.clone()));
+            }
+        }
+        let larger =
+            Tensor::zeros((2, batch, heads, room.capacity, size), room.dtype, like.device())?;
+        self.0.as_ref().map_or(Ok(()), |held| larger.slice_set(held, 3, 0))?;
+        Ok(self.0.insert(larger))
+    }
 }
 
-/// Writes `new` behind the earlier positions, and returns all that are attended to.
-fn append(held: &mut Option<Tensor>, new: &Tensor, positions: &Positions) -> Result<Tensor> {
-    let ((batch, heads, tokens, size), start) = (new.dims4()?, positions.start);
-    let room = (batch, heads, capacity(start + tokens), size);
-    let all = match held.clone() {
-        Some(all) if all.dim(2)? >= room.2 => all,
-        old => {
-            let all = Tensor::zeros(room, new.dtype(), new.device())?;
-            old.map_or(Ok(()), |old| all.slice_set(&old, 2, 0))?;
-            all
-        }
-    };
-    let all = held.insert(all);
-    if let Some(slots) = &positions.slots {
-        all.scatter_set(slots, new, 2)?;
-        return all.narrow(2, 0, room.2);
-    }
-    all.slice_set(&new.detach(), 2, start)?;
-    // A first pass needs nothing from the cache, which keeps its gradients whole.
-    if start > 0 { all.narrow(2, 0, start + tokens) } else { Ok(new.clone()) }
+/// What a pass needs of each layer's cache.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Room {
+    pub capacity: usize,
+    pub dtype: DType,
 }
 
 /// Where the tokens of one pass stand.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Positions {
-    pub start: usize,
-    /// Cosines and sines, `[tokens, size / 2]`.
-    rotation: Option<(Tensor, Tensor)>,
-    /// Added to the scores, to which it broadcasts as `[batch, heads, group, tokens, keys]`.
-    masks: Vec<(Option<usize>, Tensor)>,
-    /// For a step that is replayed: `start`, in the shape of a layer's new keys. Such a step attends
-    /// to the cache's whole capacity, so that no shape changes from one position to the next.
-    slots: Option<Tensor>,
-}
-
-impl Positions {
-    /// For a decoder whose layers have the given `windows`. `replayed_keys` is the shape of the
-    /// slots, for a step that has any.
-    pub fn causal(
-        range: std::ops::Range<usize>,
-        replayed_keys: Option<&[usize]>,
-        Rope { frequencies, gain, .. }: &Rope,
-        windows: impl Iterator<Item = Option<usize>>,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Self> {
-        let table = |wave: fn(f64) -> f64| {
-            let row = |position| {
-                frequencies
-                    .iter()
-                    .map(move |frequency| (gain * wave(position as f64 * frequency)) as f32)
-            };
-            let values: Vec<_> = range.clone().flat_map(row).collect();
-            crate::ops::storage::upload(values, (range.len(), frequencies.len()), dtype, device)
-        };
-        let slots = replayed_keys.map(|dims| Tensor::full(range.start as u32, dims, device));
-        let keys = if slots.is_some() { capacity(range.end) } else { range.end };
-        let mut masks = Vec::new();
-        for window in windows.collect::<std::collections::BTreeSet<_>>() {
-            let reach = window.unwrap_or(usize::MAX);
-            if slots.is_some() || range.len() > 1 || range.end > reach {
-                let score = |query: usize, key| {
-                    if key <= query && query - key < reach { 0f32 } else { f32::NEG_INFINITY }
-                };
-                let mut rows = crate::error::reserved(range.len().saturating_mul(keys))?;
-                rows.extend(
-                    range.clone().flat_map(|query| (0..keys).map(move |key| score(query, key))),
-                );
-                masks.push((window, Tensor::from_vec(rows, (range.len(), keys), device)?));
-            }
-        }
-        let rotation = Some((table(f64::cos)?, table(f64::sin)?));
-        Ok(Self { start: range.start, rotation, masks, slots: slots.transpose()? })
-    }
-
-    #[cfg(feature = "cuda")]
-    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        let rotation = self.rotation.iter().flat_map(|(cos, sin)| [cos, sin]);
-        rotation.chain(self.masks.iter().map(|mask| &mask.1)).chain(&self.slots)
-    }
-
-    /// For an encoder. `attended` is `[batch, tokens]`, and zero for padding.
-    pub fn padded(attended: &Tensor) -> Result<Self> {
-        let (batch, tokens) = attended.dims2()?;
-        let is_padding = attended.to_dtype(DType::F32)?.eq(0f32)?.to_dtype(DType::F32)?;
-        let mask = (is_padding * -1e30)?.reshape((batch, 1, 1, 1, tokens))?;
-        Ok(Self { masks: vec![(None, mask)], ..Self::default() })
-    }
+    /// A decoder's, whose tokens see no later ones.
+    pub rotation: Option<Rotation>,
+    /// For a step that is replayed: its position, on the device. No shape then changes from one to the next.
+    pub replayed: Option<Tensor>,
+    /// For an encoder's texts that lie one after another.
+    pub lengths: Option<Lengths>,
+    pub bias: Option<ScoreBias>,
 }
 
 #[derive(Debug, Clone)]
@@ -108,7 +63,7 @@ pub(super) struct Attention {
     pub head_size: usize,
     pub window: Option<usize>,
     /// For each head's queries and keys.
-    pub norms: Option<[RmsNorm; 2]>,
+    pub norms: Option<[Norm; 2]>,
 }
 
 impl Attention {
@@ -117,52 +72,54 @@ impl Attention {
         &self,
         [q, k, v]: [&Tensor; 3],
         positions: &Positions,
-        cache: Option<&mut LayerCache>,
+        cache: Option<(&mut LayerCache, Room)>,
     ) -> Result<Tensor> {
-        let (batch, tokens, width) = q.dims3()?;
-        let heads = |x: &Tensor| {
-            x.reshape((batch, tokens, (), self.head_size))?.transpose(1, 2)?.contiguous()
-        };
-        let placed = |x: &Tensor, which: usize| {
-            let x = heads(x)?;
-            let x = self
-                .norms
-                .as_ref()
-                .map_or(Ok(x.clone()), |norms| super::norms::rms_norm(&norms[which], &x))?;
-            match &positions.rotation {
-                Some((cos, sin)) if x.track_op() => candle_nn::rotary_emb::rope_slow(&x, cos, sin),
-                Some((cos, sin)) => candle_nn::rotary_emb::rope(&x, cos, sin),
-                None => Ok(x),
+        let size = self.head_size;
+        // Unlike `reshape`, `unfold` does not copy a part of a wider tensor.
+        let split = |x: &Tensor| {
+            if x.track_op() {
+                x.reshape((x.dim(0)?, x.dim(1)?, (), size))
+            } else {
+                x.unfold(2, size, size)
             }
         };
-        let (q, mut k, mut v) = (placed(q, 0)?, placed(k, 1)?, heads(v)?);
-        if let Some(LayerCache([keys, values])) = cache {
-            crate::error::ensure!(
-                positions.start == 0 || !q.track_op(),
-                "gradients do not pass through a cache: expected an empty one"
-            );
-            (k, v) = (append(keys, &k, positions)?, append(values, &v, positions)?);
-        }
-        // The queries of a group become more rows for their one head of keys, which is not repeated.
-        let (key_heads, keys) = (k.dim(1)?, k.dim(2)?);
-        let q =
-            (q.reshape((batch, key_heads, (), self.head_size))? / (self.head_size as f64).sqrt())?;
-        let mut scores = q.matmul(&k.t()?)?.to_dtype(DType::F32)?;
-        if let Some((_, mask)) = positions.masks.iter().find(|mask| mask.0 == self.window) {
-            let masked =
-                scores.reshape((batch, key_heads, (), tokens, keys))?.broadcast_add(mask)?;
-            scores = masked.reshape(scores.shape())?;
-        }
-        let weights = match scores.track_op() {
-            true => candle_nn::ops::softmax(&scores, candle_core::D::Minus1)?,
-            false => candle_nn::ops::softmax_last_dim(&scores)?,
+        let normed = |x: &Tensor, which: usize| match &self.norms {
+            Some(norms) => norms[which].of(&split(x)?, None)?.reshape(x.shape()),
+            None => Ok(x.clone()),
         };
-        let mixed = weights.to_dtype(v.dtype())?.matmul(&v)?.reshape((
-            batch,
-            (),
-            tokens,
-            self.head_size,
-        ))?;
-        mixed.transpose(1, 2)?.reshape((batch, tokens, width))
+        let (q, k) = (normed(q, 0)?, normed(k, 1)?);
+        let window = Window::new(
+            self.window.map(|window| window - 1),
+            positions.rotation.as_ref().map(|_| 0),
+        );
+        let scores = Scores {
+            lengths: positions.lengths.as_ref(),
+            bias: positions.bias.as_ref(),
+            position: positions.replayed.as_ref(),
+            ..Scores::new((size as f32).sqrt().recip(), window)
+        };
+        let fresh = |q: &Tensor, k: &Tensor| attend([&split(q)?, &split(k)?, &split(v)?], scores);
+        let mixed = match (&positions.rotation, cache) {
+            (None, _) => fresh(&q, &k)?,
+            (Some(rotation), None) => fresh(&rotation.of(&q)?, &rotation.of(&k)?)?,
+            (Some(rotation), Some((cache, room))) => {
+                let is_training = [&q, &k, v].iter().any(|operand| operand.track_op());
+                ensure!(
+                    rotation.positions.start == 0 || !is_training,
+                    "gradients do not pass through a cache: expected an empty one"
+                );
+                let cache = cache.grown([k.dim(0)?, k.dim(2)? / size, size], room, &q)?;
+                let rotated =
+                    rotation.store([&q, &k, v], Slot { cache, position: scores.position })?;
+                let length =
+                    if scores.position.is_some() { room.capacity } else { rotation.positions.end };
+                let cached = |which| cache.get(which)?.narrow(2, 0, length)?.transpose(1, 2);
+                match is_training {
+                    true => fresh(&rotated, &rotation.of(&k)?)?,
+                    false => attend([&split(&rotated)?, &cached(0)?, &cached(1)?], scores)?,
+                }
+            }
+        };
+        mixed.reshape(q.shape())
     }
 }

@@ -11,7 +11,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub(super) const SUPPORTED: &str = "llama, mistral, qwen2, qwen3 or bert";
+pub(super) const SUPPORTED: &str =
+    "llama, mistral, qwen2, qwen3, bert, roberta, xlm-roberta, distilbert or mpnet";
 /// No size of a real model comes near this, and products of two sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 24;
 /// The tables of rotations are built from it before any weight is seen.
@@ -25,9 +26,32 @@ pub(super) enum Family {
     Qwen2,
     Qwen3,
     Bert,
+    #[serde(alias = "xlm-roberta", alias = "camembert")]
+    Roberta,
+    DistilBert,
+    MpNet,
 }
 
-/// The architecture and the sizes of a Llama, Mistral, Qwen2, Qwen3 or BERT model.
+impl Family {
+    fn is_decoder(self) -> bool {
+        matches!(self, Self::Llama | Self::Mistral | Self::Qwen2 | Self::Qwen3)
+    }
+
+    /// Its name for a key that most families share.
+    fn key(self, usual: &'static str) -> &'static str {
+        match (self, usual) {
+            (Self::DistilBert, "hidden_size") => "dim",
+            (Self::DistilBert, "intermediate_size") => "hidden_dim",
+            (Self::DistilBert, "num_attention_heads") => "n_heads",
+            (Self::DistilBert, "num_hidden_layers") => "n_layers",
+            (Self::DistilBert, "hidden_act") => "activation",
+            _ => usual,
+        }
+    }
+}
+
+/// The architecture and the sizes of a model: a Llama, Mistral, Qwen2 or Qwen3 decoder, or a BERT,
+/// RoBERTa, XLM-RoBERTa, DistilBERT or MPNet encoder.
 #[derive(Debug, Clone)]
 pub struct Config(pub(super) Fields);
 
@@ -50,6 +74,12 @@ pub(super) struct Fields {
     /// Of q, k and v, of the attention's output, and of the MLP.
     pub biases: [bool; 3],
     pub type_vocab_size: usize,
+    /// The padding token of an encoder whose positions start after that token's number.
+    pub padding: Option<u32>,
+    /// The rows of MPNet's table of relative positions.
+    pub buckets: usize,
+    #[cfg_attr(not(feature = "embed"), allow(dead_code))]
+    pub labels: usize,
     start_token: Option<u32>,
     end_tokens: Vec<u32>,
 }
@@ -180,9 +210,14 @@ impl Config {
         self.0.context
     }
 
+    /// How many different tokens it knows.
+    pub fn vocabulary(&self) -> usize {
+        self.0.vocab_size
+    }
+
     /// Whether it is a model for [`Llama`](super::Llama), and not for [`Bert`](super::Bert).
     pub fn is_decoder(&self) -> bool {
-        self.0.family != Family::Bert
+        self.0.family.is_decoder()
     }
 }
 
@@ -193,12 +228,14 @@ impl Fields {
         let Ok(family) = Family::deserialize(name) else {
             fail!("the architecture {name}: expected {SUPPORTED}")
         };
-        let is_decoder = family != Family::Bert;
+        let is_decoder = family.is_decoder();
         keys.check_variants(is_decoder)?;
-        let (hidden_size, heads) =
-            (keys.size("hidden_size", None)?, keys.size("num_attention_heads", None)?);
+        let (hidden_size, heads) = (
+            keys.size(family.key("hidden_size"), None)?,
+            keys.size(family.key("num_attention_heads"), None)?,
+        );
         let (key_heads, head_size) = match family {
-            Family::Bert => (heads, hidden_size / heads),
+            _ if !is_decoder => (heads, hidden_size / heads),
             _ => {
                 let usual = if family == Family::Qwen3 { 128 } else { hidden_size / heads };
                 (
@@ -216,24 +253,39 @@ impl Fields {
             "heads of size {head_size}: expected at most {MAX_HEAD_SIZE}"
         );
         ensure!(heads % key_heads == 0, "{heads} heads: expected a multiple of {key_heads}");
-        let (blocks, context) =
-            (keys.size("num_hidden_layers", None)?, keys.size("max_position_embeddings", None)?);
+        let (blocks, context) = (
+            keys.size(family.key("num_hidden_layers"), None)?,
+            keys.size("max_position_embeddings", None)?,
+        );
         let rope =
             Rope::from_config(if is_decoder { json } else { &Value::Null }, head_size, context)?;
         let (activation, epsilon) = match is_decoder {
             true => (Activation::Silu, keys.get("rms_norm_eps")?.unwrap_or(1e-6)),
+            false if family == Family::DistilBert => (Activation::Gelu, 1e-12),
             false => (Activation::Gelu, keys.get("layer_norm_eps")?.unwrap_or(1e-12)),
         };
         ensure!(epsilon >= 0.0, "expected a norm's eps of 0 or more");
+        let padding = match family {
+            Family::Roberta => Some(keys.get("pad_token_id")?.unwrap_or(1)),
+            Family::MpNet => Some(1u32),
+            _ => None,
+        };
+        let unused = padding.map_or(0, |padding| padding as usize + 1);
+        ensure!(
+            context > unused,
+            "max_position_embeddings is {context}: expected more than {unused}"
+        );
+        let context = context - unused;
+        let named_labels = json["id2label"].as_object().map(|labels| labels.len());
         let attention_bias = keys.flag("attention_bias")?;
         let end_tokens = keys.tokens("eos_token_id")?.unwrap_or_default();
         let start_token =
             keys.tokens("bos_token_id")?.into_iter().flatten().chain(end_tokens.clone()).next();
         Ok(Self {
             vocab_size: keys.size("vocab_size", None)?,
-            intermediate_size: keys.size("intermediate_size", None)?,
+            intermediate_size: keys.size(family.key("intermediate_size"), None)?,
             context: rope.reach.map_or(context, |reach| reach.clamp(context, MAX_SIZE)),
-            activation: keys.get("hidden_act")?.unwrap_or(activation),
+            activation: keys.get(family.key("hidden_act"))?.unwrap_or(activation),
             windows: keys.windows(family, blocks)?,
             tie_word_embeddings: keys.flag("tie_word_embeddings")?,
             biases: match family {
@@ -241,9 +293,12 @@ impl Fields {
                 Family::Mistral => [false; 3],
                 Family::Qwen2 => [true, false, false],
                 Family::Qwen3 => [attention_bias, attention_bias, false],
-                Family::Bert => [true; 3],
+                _ => [true; 3],
             },
             type_vocab_size: keys.get("type_vocab_size")?.unwrap_or(2),
+            buckets: keys.size("relative_attention_num_buckets", Some(32))?,
+            labels: keys.get("num_labels")?.or(named_labels).unwrap_or(2),
+            padding,
             family,
             hidden_size,
             blocks,

@@ -1,16 +1,22 @@
 //! The decoder of Llama, Mistral, Qwen2 and Qwen3.
 
-use super::attention::{Attention, LayerCache, Positions};
+use super::attention::{Attention, LayerCache, Positions, Room};
 use super::cache::Cache;
 use super::config::{Config, Family, Fields};
-use super::norms::rms_norm;
 use super::sampler::Sampler;
-use super::sublayer::{self, Layer, Mixer, Norm, Sublayer};
+use super::sublayer::{self, Layer, Mixer, Norm, Projections, Stream, Sublayer};
 use super::vocabulary::{Head, Table};
 use crate::error::ensure;
-use candle_core::{D, DType, Device, IndexOp, Result, Tensor};
-use candle_nn::{RmsNorm, VarBuilder};
+use crate::ops::fused::{self, Rotary};
+use candle_core::{D, DType, Device, Result, Tensor};
+use candle_nn::VarBuilder;
 use std::sync::Arc;
+
+/// How many tokens go through the layers together. Longer prompts take several passes, which bounds
+/// the memory of their activations.
+fn piece_tokens(device: &Device) -> usize {
+    if device.is_cpu() { 512 } else { 4096 }
+}
 
 /// A Llama, Mistral, Qwen2 or Qwen3 decoder. On the CPU, load it as f32.
 #[derive(Debug, Clone)]
@@ -18,7 +24,9 @@ pub struct Llama {
     config: Fields,
     embedding: Table,
     sublayers: Arc<[Sublayer]>,
-    norm: RmsNorm,
+    norm: fused::Norm,
+    rotary: Rotary,
+    cache_dtype: DType,
     head: Head,
     device: Device,
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
@@ -33,18 +41,24 @@ impl Llama {
     pub fn load(vb: VarBuilder, config: &Config) -> Result<Self> {
         ensure!(
             config.is_decoder(),
-            "a BERT model: expected a decoder (llama, mistral, qwen2 or qwen3)"
+            "an encoder, such as BERT: expected a decoder (llama, mistral, qwen2 or qwen3)"
         );
         let config = config.0.clone();
-        let embedding = load_embedding(&vb, &config)?;
+        let mut embedding = load_embedding(&vb, &config)?;
         let sublayers = (0..2 * config.blocks).map(|index| {
             let sublayer = load_sublayer(&vb, &config, index)?;
-            if vb.device().is_cuda() { sublayer.with_fused_projections() } else { Ok(sublayer) }
+            if vb.device().is_cuda() { sublayer.with_joined_projections() } else { Ok(sublayer) }
         });
+        let sublayers: Arc<[_]> = sublayers.collect::<Result<_>>()?;
+        let is_narrow =
+            sublayers.iter().flat_map(Sublayer::layers).any(|layer| layer.linear.is_narrow());
+        let halves_cache = is_narrow && vb.device().is_cpu() && vb.dtype() == DType::F32;
         Ok(Self {
-            sublayers: sublayers.collect::<Result<_>>()?,
+            sublayers,
             norm: load_final_norm(&vb, &config)?,
-            head: Head::load(&embedding, config.tie_word_embeddings, vb.pp("lm_head"))?,
+            rotary: rotary(&config, vb.device())?,
+            cache_dtype: if halves_cache { DType::F16 } else { vb.dtype() },
+            head: Head::load(&mut embedding, config.tie_word_embeddings, vb.pp("lm_head"))?,
             device: vb.device().clone(),
             uses_graphs: false,
             embedding,
@@ -53,7 +67,8 @@ impl Llama {
     }
 
     /// On CUDA, records a decode step as a graph and replays it, so that the host no longer launches
-    /// each kernel. Other devices run as before.
+    /// each kernel. That takes f16 or bf16, and heads that [`flash_attn`](crate::nn::flash_attn) has a kernel
+    /// for. Other models and devices run as before.
     ///
     /// While a step is recorded, CUDA forbids every thread to wait for the whole GPU, and its driver
     /// may crash if one does. Creating or dropping a CUDA `Device` waits so: do neither on another
@@ -77,47 +92,90 @@ impl Llama {
 
     /// As [`forward`](Self::forward), for the last token only: `[batch, vocabulary]`.
     pub fn next_logits(&self, tokens: &Tensor, cache: &mut Cache) -> Result<Tensor> {
-        let hidden = self.hidden(tokens, cache)?;
-        self.head.logits(&hidden.i((.., hidden.dim(1)? - 1))?.contiguous()?)
+        let mut last = None;
+        self.in_pieces(tokens, cache, |hidden| last = Some(hidden))?;
+        let hidden = last.expect("there is at least one token");
+        self.head.logits(&hidden.narrow(1, hidden.dim(1)? - 1, 1)?.squeeze(1)?.contiguous()?)
     }
 
     /// As [`forward`](Self::forward), before the head: `[batch, tokens, hidden]`.
     pub fn hidden(&self, tokens: &Tensor, cache: &mut Cache) -> Result<Tensor> {
-        let stream = self.embedding.look_up(tokens)?;
-        let range = cache.positions..cache.positions + tokens.dim(1)?;
+        let mut pieces = Vec::new();
+        self.in_pieces(tokens, cache, |hidden| pieces.push(hidden))?;
+        Tensor::cat(&pieces, 1)?.contiguous()
+    }
+
+    /// Gives `each` the final states of one piece of the tokens after another.
+    fn in_pieces(
+        &self,
+        tokens: &Tensor,
+        cache: &mut Cache,
+        mut each: impl FnMut(Tensor),
+    ) -> Result<()> {
+        let ((batch, count), start) = (tokens.dims2()?, cache.positions);
+        ensure!(batch * count > 0, "tokens of shape {:?}: expected at least one", tokens.dims());
+        check_context(&self.config, start + count)?;
         cache.layers.resize_with(self.sublayers.len(), Default::default);
-        let stream = match &self.device {
-            #[cfg(feature = "cuda")]
+        // It grows by an eighth or more, and on CUDA seldom, since a step is then recorded again.
+        let step = ((start + count).next_power_of_two() / 8).max(if self.device.is_cpu() {
+            64
+        } else {
+            512
+        });
+        let room =
+            Room { capacity: (start + count).next_multiple_of(step), dtype: self.cache_dtype };
+        #[cfg(feature = "cuda")]
+        match &self.device {
             Device::Cuda(device)
                 if self.uses_graphs
-                    && range.len() == 1
-                    && range.start > 0
+                    && count == 1
+                    && start > 0
+                    && fused::has_cuda_kernel(self.cache_dtype, self.config.head_size)
                     && crate::cuda::Graph::is_possible(device) =>
             {
-                self.replay_blocks(device, &stream, cache)?
+                each(self.replay_blocks(device, self.embedding.look_up(tokens)?, cache, room)?);
+                cache.positions += 1;
+                return Ok(());
             }
-            device => {
-                // This pass may move the cache, whose memory a recording names.
-                #[cfg(feature = "cuda")]
-                drop(cache.recorded.take());
-                let positions =
-                    positions(&self.config, range.clone(), None, stream.dtype(), device)?;
-                self.blocks(&stream, &positions, &mut cache.layers)?
+            // This pass may move the cache, whose memory a recording names.
+            _ => drop(cache.recorded.take()),
+        }
+        let (mut done, mut length) =
+            (0, count.div_ceil((batch * count).div_ceil(piece_tokens(&self.device))));
+        while done < count {
+            let piece = tokens.narrow(1, done, length.min(count - done))?;
+            let rotation = Some(self.rotary.at(start + done..start + done + piece.dim(1)?));
+            let hidden = self.blocks(
+                self.embedding.look_up(&piece)?,
+                &Positions { rotation, ..Positions::default() },
+                &mut cache.layers,
+                room,
+            )?;
+            if hidden.track_op() && length < count {
+                // Gradients do not pass through the cache, so all tokens must go together.
+                length = count;
+                continue;
             }
-        };
-        cache.positions = range.end;
-        rms_norm(&self.norm, &stream)
+            each(hidden);
+            done += length;
+        }
+        cache.positions += count;
+        Ok(())
     }
 
     fn blocks(
         &self,
-        stream: &Tensor,
+        embedded: Tensor,
         positions: &Positions,
         caches: &mut [LayerCache],
+        room: Room,
     ) -> Result<Tensor> {
-        self.sublayers.iter().zip(caches).try_fold(stream.clone(), |stream, (sublayer, cache)| {
-            sublayer.forward(&stream, positions, Some(cache))
-        })
+        let pass = |stream, (sublayer, cache): (&Sublayer, _)| {
+            sublayer.forward(stream, positions, Some((cache, room)))
+        };
+        let Stream(stream, pending) =
+            self.sublayers.iter().zip(caches).try_fold(Stream(embedded, None), pass)?;
+        self.norm.of(&stream, pending.as_ref())
     }
 
     /// One token for each text. It is recorded anew whenever the cache has grown.
@@ -125,28 +183,35 @@ impl Llama {
     fn replay_blocks(
         &self,
         device: &candle_core::CudaDevice,
-        stream: &Tensor,
+        embedded: Tensor,
         cache: &mut Cache,
+        room: Room,
     ) -> Result<Tensor> {
-        let (config, at) = (&self.config, cache.positions);
-        let keys = [stream.dim(0)?, config.key_heads, 1, config.head_size];
-        let positions = positions(config, at..at + 1, Some(&keys), stream.dtype(), &self.device)?;
+        let at = cache.positions;
+        let inputs = [embedded, Tensor::new(&[at as u32], &self.device)?];
         let replay = match cache.recorded.take() {
             Some((replay, layers))
-                if Arc::ptr_eq(&layers, &self.sublayers) && replay.fits(stream, &positions) =>
+                if Arc::ptr_eq(&layers, &self.sublayers)
+                    && replay.fits(&inputs[0], room.capacity) =>
             {
                 replay
             }
-            _ => super::replay::Replay::record(device, stream, &positions, |stream, positions| {
-                let result = self.blocks(stream, positions, &mut cache.layers)?;
-                ensure!(
-                    !result.track_op(),
-                    "gradients do not pass through a cache: expected an empty one"
-                );
-                Ok(result)
-            })?,
+            _ => {
+                let (rotation, replayed) =
+                    (Some(self.rotary.at(at..at + 1)), Some(inputs[1].clone()));
+                let positions = Positions { rotation, replayed, ..Positions::default() };
+                super::replay::Replay::record(device, &inputs, room.capacity, || {
+                    let result =
+                        self.blocks(inputs[0].clone(), &positions, &mut cache.layers, room)?;
+                    ensure!(
+                        !result.track_op(),
+                        "gradients do not pass through a cache: expected an empty one"
+                    );
+                    Ok(result)
+                })?
+            }
         };
-        cache.recorded.insert((replay, self.sublayers.clone())).0.run(stream, &positions)
+        cache.recorded.insert((replay, self.sublayers.clone())).0.run(&inputs)
     }
 
     /// The tokens that follow a prompt, until the model ends its text or its context is full.
@@ -159,6 +224,7 @@ impl Llama {
         mut sampler: Sampler,
     ) -> impl Iterator<Item = Result<u32>> + use<'_> {
         let (mut cache, mut pending) = (Cache::default(), Some(prompt.to_vec()));
+        sampler.note(prompt);
         std::iter::from_fn(move || {
             let tokens =
                 Tensor::new(pending.take()?, &self.device).and_then(|tokens| tokens.unsqueeze(0));
@@ -220,20 +286,51 @@ impl Llama {
     /// # Errors
     /// For fewer than two tokens, and as for [`forward`](Self::forward).
     pub fn loss(&self, tokens: &[u32]) -> Result<f64> {
-        const PIECE: usize = 256;
         ensure!(tokens.len() >= 2, "a text of {} tokens: expected at least 2", tokens.len());
-        let hidden =
-            self.hidden(&Tensor::new(tokens, &self.device)?.unsqueeze(0)?, &mut Cache::default())?;
-        let mut total = 0.0;
-        for (index, targets) in tokens[1..].chunks(PIECE).enumerate() {
-            let logits =
-                self.head.logits(&hidden.get(0)?.narrow(0, index * PIECE, targets.len())?)?;
-            let targets = Tensor::new(targets, &self.device)?.unsqueeze(1)?;
-            let losses =
-                (logits.log_sum_exp(D::Minus1)? - logits.gather(&targets, 1)?.squeeze(1)?)?;
-            total += losses.to_vec1::<f32>()?.into_iter().map(f64::from).sum::<f64>();
-        }
+        let (mut total, mut targets) = (0.0, &tokens[1..]);
+        self.each_logits(tokens, |logits| {
+            let count = logits.dim(0)?.min(targets.len());
+            let Some(own) = targets.split_off(..count).filter(|own| !own.is_empty()) else {
+                return Ok(());
+            };
+            let (logits, own) =
+                (logits.narrow(0, 0, count)?, Tensor::new(own, &self.device)?.unsqueeze(1)?);
+            // The best token's likelihood gives the softmax's denominator, and never underflows.
+            let best = logits.argmax_keepdim(D::Minus1)?;
+            let denominator =
+                (logits.gather(&best, 1)? - fused::softmax(&logits)?.gather(&best, 1)?.log()?)?;
+            let losses = (denominator - logits.gather(&own, 1)?)?.squeeze(1)?.to_vec1::<f32>()?;
+            total += losses.into_iter().map(f64::from).sum::<f64>();
+            Ok(())
+        })?;
         Ok(total / (tokens.len() - 1) as f64)
+    }
+
+    /// The likeliest token to follow each of a text's.
+    ///
+    /// # Errors
+    /// As for [`forward`](Self::forward).
+    pub fn top_tokens(&self, tokens: &[u32]) -> Result<Vec<u32>> {
+        let mut best = Vec::new();
+        self.each_logits(tokens, |logits| {
+            logits.argmax(D::Minus1)?.to_vec1::<u32>().map(|more| best.extend(more))
+        })?;
+        Ok(best)
+    }
+
+    /// Gives `each` the logits of a text, a few tokens at a time.
+    fn each_logits(
+        &self,
+        tokens: &[u32],
+        mut each: impl FnMut(Tensor) -> Result<()>,
+    ) -> Result<()> {
+        const PIECE: usize = 128;
+        let hidden = self
+            .hidden(&Tensor::new(tokens, &self.device)?.unsqueeze(0)?, &mut Cache::default())?
+            .get(0)?;
+        (0..tokens.len()).step_by(PIECE).try_for_each(|first| {
+            each(self.head.logits(&hidden.narrow(0, first, PIECE.min(tokens.len() - first))?)?)
+        })
     }
 
     /// The bytes of its linear layers, its embedding and its head.
@@ -264,42 +361,53 @@ pub(super) fn embedding_name(vb: &VarBuilder, config: &Fields) -> &'static str {
     if config.tie_word_embeddings && !has(own) && has("lm_head") { "lm_head" } else { own }
 }
 
-pub(super) fn load_final_norm(vb: &VarBuilder, config: &Fields) -> Result<RmsNorm> {
-    candle_nn::rms_norm(config.hidden_size, config.epsilon, body(vb).pp("norm"))
+fn load_norm(size: usize, config: &Fields, vb: VarBuilder) -> Result<fused::Norm> {
+    Ok(crate::nn::rms_norm(size, config.epsilon, vb)?.into_inner().0)
 }
 
-pub(super) fn positions(
-    config: &Fields,
-    range: std::ops::Range<usize>,
-    replayed_keys: Option<&[usize]>,
-    dtype: DType,
-    device: &Device,
-) -> Result<Positions> {
-    let (end, most) = (range.end, config.context);
-    ensure!(end <= most, "{end} positions: expected at most {most}, the model's context");
-    let windows = (0..config.blocks).map(|block| config.window(block));
-    Positions::causal(range, replayed_keys, &config.rope, windows, dtype, device)
+pub(super) fn load_final_norm(vb: &VarBuilder, config: &Fields) -> Result<fused::Norm> {
+    load_norm(config.hidden_size, config, body(vb).pp("norm"))
+}
+
+pub(super) fn rotary(config: &Fields, device: &Device) -> Result<Rotary> {
+    ensure!(
+        config.head_size.is_multiple_of(2),
+        "heads of size {}: expected an even one to rotate",
+        config.head_size
+    );
+    Rotary::new(&config.rope.frequencies, config.rope.gain, device)
+}
+
+pub(super) fn check_context(config: &Fields, end: usize) -> Result<()> {
+    ensure!(
+        end <= config.context,
+        "{end} positions: expected at most {}, the model's context",
+        config.context
+    );
+    Ok(())
 }
 
 /// Even indices are a block's attention, and odd ones its MLP.
 pub(super) fn load_sublayer(vb: &VarBuilder, config: &Fields, index: usize) -> Result<Sublayer> {
     let (block, hidden) = (body(vb).pp(format!("layers.{}", index / 2)), config.hidden_size);
-    let norm = |size, vb| candle_nn::rms_norm(size, config.epsilon, vb);
+    let norm = |size, vb| load_norm(size, config, vb);
     if index % 2 == 1 {
         let (mlp, wide, bias) = (block.pp("mlp"), config.intermediate_size, config.biases[2]);
-        let projection = |name| Layer::load(hidden, wide, bias, mlp.pp(name));
         return Ok(Sublayer {
             norm: Norm::Before(norm(hidden, block.pp("post_attention_layernorm"))?),
-            in_projections: vec![projection("gate_proj")?, projection("up_proj")?],
-            joined_widths: Vec::new(),
+            in_projections: Projections::load(
+                hidden,
+                &["gate_proj", "up_proj"].map(|name| (wide, mlp.pp(name))),
+                bias,
+            )?,
             mixer: Mixer::Activation(config.activation),
             out_projection: Layer::load(wide, hidden, bias, mlp.pp("down_proj"))?,
         });
     }
     let (attention, head_size) = (block.pp("self_attn"), config.head_size);
     let (queries, keys) = (config.heads * head_size, config.key_heads * head_size);
-    let bias = config.biases[0];
-    let projection = |name, outputs| Layer::load(hidden, outputs, bias, attention.pp(name));
+    let projections = [(queries, "q_proj"), (keys, "k_proj"), (keys, "v_proj")]
+        .map(|(outputs, name)| (outputs, attention.pp(name)));
     let norms = match config.family {
         Family::Qwen3 => Some([
             norm(head_size, attention.pp("q_norm"))?,
@@ -309,12 +417,7 @@ pub(super) fn load_sublayer(vb: &VarBuilder, config: &Fields, index: usize) -> R
     };
     Ok(Sublayer {
         norm: Norm::Before(norm(hidden, block.pp("input_layernorm"))?),
-        in_projections: vec![
-            projection("q_proj", queries)?,
-            projection("k_proj", keys)?,
-            projection("v_proj", keys)?,
-        ],
-        joined_widths: Vec::new(),
+        in_projections: Projections::load(hidden, &projections, config.biases[0])?,
         mixer: Mixer::Attention(Attention { head_size, window: config.window(index / 2), norms }),
         out_projection: Layer::load(queries, hidden, config.biases[1], attention.pp("o_proj"))?,
     })

@@ -4,9 +4,10 @@ mod attention;
 mod bert;
 mod cache;
 mod config;
+#[cfg(feature = "embed")]
+pub(crate) mod embed;
 mod job;
 mod llama;
-mod norms;
 mod pruning;
 #[cfg(feature = "cuda")]
 mod replay;
@@ -21,6 +22,8 @@ mod vocabulary;
 pub use bert::Bert;
 pub use cache::Cache;
 pub use config::Config;
+#[cfg(feature = "embed")]
+pub use embed::{Embedder, Ranker};
 pub use llama::Llama;
 pub use pruning::Pruner;
 pub use sampler::Sampler;

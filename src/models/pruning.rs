@@ -10,6 +10,7 @@ use crate::error::{ensure, fail};
 use crate::format::checkpoint::CONFIG_FILE;
 use crate::io::Checkpoint;
 use crate::io::StoredLayer;
+use crate::precision::Bits;
 use crate::{Pattern, Precision, SparseMatrix};
 use candle_core::{DType, Device, Result, Tensor};
 
@@ -95,11 +96,31 @@ impl Pruner {
 
     /// Has the kept weights rounded, as by [`Calibration::compress`](crate::calibrate::Calibration::compress).
     ///
+    /// That also chooses `lm_head`, which is rounded to int8 and not pruned. Where it is tied, the embedding
+    /// is rounded in its place, and comes under its own name.
+    ///
     /// # Errors
     /// For [`Precision::Fp8`].
     pub fn with_precision(self, precision: Precision) -> Result<Self> {
-        precision.bits()?;
-        Ok(Self { precision, ..self })
+        let is_narrow = precision.bits()?.is_some();
+        Ok(Self { precision, ..self }
+            .choosing(|name, is_chosen| is_chosen || is_narrow && name == HEAD))
+    }
+
+    fn is_rounded_head(&self, name: &str) -> bool {
+        name == HEAD && self.precision != Precision::Exact
+    }
+
+    /// The pattern that the weight which [`run`](Self::run) gives under this name follows.
+    pub fn pattern_of(&self, name: &str) -> Pattern {
+        let is_whole = |layer: &Candidate| {
+            layer.is_chosen && self.is_rounded_head(&layer.name) && layer.stored.name() == name
+        };
+        if self.layers.iter().any(is_whole) {
+            Pattern::unstructured(0.0).unwrap_or(self.pattern)
+        } else {
+            self.pattern
+        }
     }
 
     /// The names of the chosen layers.
@@ -117,7 +138,12 @@ impl Pruner {
     /// # Errors
     /// If a tensor is damaged.
     pub fn left_out(&self) -> Result<Vec<(String, &'static str)>> {
-        let unchosen = self.layers.iter().filter(|layer| !layer.is_chosen);
+        let is_rounded = |layer: &Candidate| {
+            self.layers.iter().any(|head| {
+                head.is_chosen && self.is_rounded_head(&head.name) && head.stored == layer.stored
+            })
+        };
+        let unchosen = self.layers.iter().filter(|layer| !layer.is_chosen && !is_rounded(layer));
         let mut all: Vec<_> = unchosen
             .map(|layer| (layer.name.clone(), layer.role.unwrap_or("not chosen")))
             .collect();
@@ -154,21 +180,33 @@ impl Pruner {
         device: &Device,
         mut each: impl FnMut(&str, SparseMatrix, f64) -> Result<()>,
     ) -> Result<()> {
-        self.run_skipping_inputs(0.0, calibration, device, |name, weight, error, _| {
+        let is_valid =
+            calibration.is_none_or(|windows| windows.rank() == 2 && windows.elem_count() > 0);
+        ensure!(
+            is_valid || self.method == Method::Magnitude,
+            "calibration tokens of shape {:?}: expected [windows, tokens]",
+            calibration.map_or(&[][..], Tensor::dims)
+        );
+        let texts = calibration
+            .filter(|_| is_valid)
+            .map(|windows| windows.to_dtype(DType::U32)?.to_vec2())
+            .transpose()?;
+        self.run_on_texts(&texts.unwrap_or_default(), 0.0, device, |name, weight, error, _| {
             each(name, weight, error)
         })
     }
 
-    /// As [`run`](Self::run), for layers that will skip a share of their inputs. `each` also gets the
-    /// threshold for [`CheckpointWriter::put_input_threshold`](crate::io::CheckpointWriter::put_input_threshold).
+    /// As [`run`](Self::run), on the tokens of texts of any lengths, for layers that will skip a `share` of
+    /// their inputs. `each` also gets the threshold for
+    /// [`CheckpointWriter::put_input_threshold`](crate::io::CheckpointWriter::put_input_threshold), or 0.
     /// The error is that on the inputs that stay.
     ///
     /// # Errors
-    /// As for [`run`](Self::run). A share above 0 must be below 1, and needs the pattern `0` and calibration.
-    pub fn run_skipping_inputs(
+    /// As for [`run`](Self::run). A share above 0 must be below 1, and needs the pattern `0` and texts.
+    pub fn run_on_texts(
         &self,
+        texts: &[Vec<u32>],
         share: f64,
-        calibration: Option<&Tensor>,
         device: &Device,
         mut each: impl FnMut(&str, SparseMatrix, f64, f32) -> Result<()>,
     ) -> Result<()> {
@@ -180,12 +218,21 @@ impl Pruner {
             share == 0.0 || self.pattern.sparsity() == 0.0,
             "both sparse weights and sparse inputs: expected one"
         );
-        let chosen = || self.layers.iter().filter(|layer| layer.is_chosen);
+        // A tied embedding that is rounded as the head is not pruned as well.
+        let chosen = || {
+            self.layers.iter().filter(|layer| {
+                layer.is_chosen
+                    && (layer.name == HEAD || self.pattern_of(&layer.name) == self.pattern)
+            })
+        };
         ensure!(
             chosen().next().is_some(),
             "no layer to prune: expected a matrix NAME.weight of f32, f16 or bf16"
         );
-        let pending = chosen().map(|layer| (layer.name.clone(), layer.stored.dtype())).collect();
+        let pending = chosen()
+            .filter(|layer| !self.is_rounded_head(&layer.name))
+            .map(|layer| (layer.name.clone(), layer.stored.dtype()))
+            .collect();
         let mut job = Job {
             recipe: Recipe { pattern: self.pattern, bits: self.precision.bits()? },
             skipped: share,
@@ -193,10 +240,10 @@ impl Pruner {
             pending,
             sink: &mut each,
         };
-        match calibration {
-            _ if self.method == Method::Magnitude && share == 0.0 => {}
-            Some(windows) => self.calibrated(windows, device, &mut job)?,
-            None => fail!("no calibration tokens: expected some for {}", self.method),
+        if self.method != Method::Magnitude || share > 0.0 {
+            let texts: Vec<_> = texts.iter().filter(|text| !text.is_empty()).cloned().collect();
+            ensure!(!texts.is_empty(), "no calibration tokens: expected some for {}", self.method);
+            self.calibrated(&texts, device, &mut job)?;
         }
         let config = self.checkpoint.json(CONFIG_FILE)?.into();
         for Candidate { name, stored, .. } in
@@ -214,20 +261,25 @@ impl Pruner {
                 output_error(&weight.to_dtype(DType::F32)?.reshape(stored.dims())?, &pruned, None)?;
             (job.sink)(name, pruned, error, 0.0)?;
         }
+        for Candidate { name, stored, .. } in
+            chosen().filter(|layer| self.is_rounded_head(&layer.name))
+        {
+            let weight = self.checkpoint.tensor(&stored.tensor, stored.dtype(), device)?;
+            let levels = crate::ops::round(&weight, None, Bits::Eight).map_err(in_layer(name))?;
+            let rounded =
+                SparseMatrix::from_rounded(&levels.with_all_entries()?, stored.dtype(), device)?;
+            let error = output_error(&weight.to_dtype(DType::F32)?, &rounded, None)?;
+            (job.sink)(stored.name(), rounded, error, 0.0)?;
+        }
         Ok(())
     }
 
-    fn calibrated(&self, windows: &Tensor, device: &Device, job: &mut Job) -> Result<()> {
+    fn calibrated(&self, texts: &[Vec<u32>], device: &Device, job: &mut Job) -> Result<()> {
         let (config, vb) = (
             Config::from_json(&self.checkpoint.config()?)?,
             self.checkpoint.dense_var_builder(DType::F32, device),
         );
-        let mut streams = Streams::embed(
-            &vb,
-            &config,
-            &windows.to_device(device)?,
-            self.method == Method::Refit,
-        )?;
+        let mut streams = Streams::embed(&vb, &config, texts, self.method == Method::Refit)?;
         let load = if config.is_decoder() { llama::load_sublayer } else { bert::load_sublayer };
         for index in 0..2 * config.0.blocks {
             if job.pending.is_empty() {
@@ -240,11 +292,9 @@ impl Pruner {
         if let Some(name) = job.pending.keys().find(is_in_a_block) {
             fail!("the layer {name:?} is no part of the model that config.json describes");
         }
-        match self
-            .layers
-            .iter()
-            .find(|layer| layer.name == HEAD && layer.is_chosen && config.is_decoder())
-        {
+        match self.layers.iter().find(|layer| {
+            layer.name == HEAD && job.pending.contains_key(HEAD) && config.is_decoder()
+        }) {
             Some(Candidate { stored, .. }) => streams.prune_head(
                 HEAD,
                 &llama::load_final_norm(&vb, &config.0)?,

@@ -1,16 +1,16 @@
 //! A decode step as a CUDA graph. Its several hundred launches take the host longer than the GPU
 //! takes to run them.
 
-use super::attention::Positions;
 use crate::cuda::Graph;
 use candle_core::{CudaDevice, Result, Tensor};
 
 /// A recorded step, with the tensors that it reads and writes.
 pub(super) struct Replay {
     graph: Graph,
-    stream: Tensor,
-    positions: Positions,
+    /// The embedded tokens, and their position.
+    inputs: [Tensor; 2],
     hidden: Tensor,
+    capacity: usize,
 }
 
 impl Replay {
@@ -18,29 +18,27 @@ impl Replay {
     /// that `step` reads and writes stays where it is.
     pub fn record(
         device: &CudaDevice,
-        stream: &Tensor,
-        positions: &Positions,
-        mut step: impl FnMut(&Tensor, &Positions) -> Result<Tensor>,
+        inputs: &[Tensor; 2],
+        capacity: usize,
+        mut step: impl FnMut() -> Result<Tensor>,
     ) -> Result<Self> {
         // The first run loads the kernels, and has Candle keep the strides that it would upload.
         let _keeps_strides = device.enable_cuda_graph_htod_cache();
-        let hidden = step(stream, positions)?;
-        let graph = Graph::capture(device, || hidden.slice_set(&step(stream, positions)?, 0, 0))?;
-        Ok(Self { graph, stream: stream.clone(), positions: positions.clone(), hidden })
+        let hidden = step()?;
+        let graph = Graph::capture(device, || hidden.slice_set(&step()?, 0, 0))?;
+        Ok(Self { graph, inputs: inputs.clone(), hidden, capacity })
     }
 
-    /// Whether it was recorded for inputs of these shapes.
-    pub fn fits(&self, stream: &Tensor, positions: &Positions) -> bool {
-        let held = self.positions.tensors().chain([&self.stream]);
-        held.map(Tensor::shape).eq(positions.tensors().chain([stream]).map(Tensor::shape))
+    /// Whether it was recorded for this batch, and a cache of this capacity.
+    pub fn fits(&self, stream: &Tensor, capacity: usize) -> bool {
+        self.inputs[0].shape() == stream.shape() && self.capacity == capacity
     }
 
-    pub fn run(&self, stream: &Tensor, positions: &Positions) -> Result<Tensor> {
-        let held = self.positions.tensors().chain([&self.stream]);
-        for (held, new) in held.zip(positions.tensors().chain([stream])) {
-            if held.id() != new.id() {
-                held.slice_set(new, 0, 0)?;
-            }
+    pub fn run(&self, inputs: &[Tensor; 2]) -> Result<Tensor> {
+        for (held, new) in
+            self.inputs.iter().zip(inputs).filter(|(held, new)| held.id() != new.id())
+        {
+            held.slice_set(new, 0, 0)?;
         }
         self.graph.replay()?;
         self.hidden.copy()
@@ -49,6 +47,6 @@ impl Replay {
 
 impl std::fmt::Debug for Replay {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Replay[{:?}]", self.stream.dims())
+        write!(f, "Replay[{:?}]", self.hidden.dims())
     }
 }

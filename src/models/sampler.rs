@@ -4,12 +4,18 @@ use crate::error::ensure;
 use candle_core::{Result, Tensor};
 use rand::distr::{Distribution, weighted::WeightedIndex};
 use rand::{SeedableRng, rngs::StdRng};
+use std::collections::BTreeSet;
 
 /// Draws tokens from logits, the same ones for the same seed.
 #[derive(Debug, Clone)]
 pub struct Sampler {
     temperature: f32,
     cutoff: f32,
+    top_p: f64,
+    top_k: usize,
+    penalty: f32,
+    /// The tokens of the text so far.
+    seen: BTreeSet<u32>,
     generator: StdRng,
 }
 
@@ -28,8 +34,48 @@ impl Sampler {
         Ok(Self {
             temperature: temperature as f32,
             cutoff: cutoff as f32,
+            top_p: 1.0,
+            top_k: usize::MAX,
+            penalty: 1.0,
+            seen: BTreeSet::new(),
             generator: StdRng::seed_from_u64(seed),
         })
+    }
+
+    /// Draws only among the fewest likeliest tokens whose likelihoods add up to this share.
+    ///
+    /// # Errors
+    /// Unless it is above 0, and at most 1.
+    pub fn with_top_p(self, top_p: f64) -> Result<Self> {
+        ensure!(
+            top_p > 0.0 && top_p <= 1.0,
+            "a top-p of {top_p}: expected a share above 0, and at most 1"
+        );
+        Ok(Self { top_p, ..self })
+    }
+
+    /// Draws only among so many of the likeliest tokens. 0 stands for all.
+    pub fn with_top_k(self, top_k: usize) -> Self {
+        Self { top_k: if top_k == 0 { usize::MAX } else { top_k }, ..self }
+    }
+
+    /// Divides the positive logits of the tokens that the text already has by `penalty`, and multiplies
+    /// their negative ones, as transformers does. [`Llama::generate`](super::Llama::generate) counts the prompt's.
+    ///
+    /// # Errors
+    /// Unless it is positive and finite.
+    pub fn with_repetition_penalty(self, penalty: f64) -> Result<Self> {
+        ensure!(
+            (1e-30..1e30).contains(&penalty),
+            "a repetition penalty of {penalty}: expected one above 0"
+        );
+        Ok(Self { penalty: penalty as f32, ..self })
+    }
+
+    pub(super) fn note(&mut self, tokens: &[u32]) {
+        if self.penalty != 1.0 {
+            self.seen.extend(tokens);
+        }
     }
 
     /// Draws one token.
@@ -40,18 +86,47 @@ impl Sampler {
     /// # Errors
     /// If it has another rank or dtype, or its best value is not finite.
     pub fn sample(&mut self, logits: &Tensor) -> Result<u32> {
-        let logits = logits.to_vec1::<f32>()?;
+        let mut logits = logits.to_vec1::<f32>()?;
+        for &token in &self.seen {
+            if let Some(logit) = logits.get_mut(token as usize) {
+                *logit = if *logit > 0.0 { *logit / self.penalty } else { *logit * self.penalty };
+            }
+        }
+        let token = self.draw(&logits)?;
+        self.note(&[token]);
+        Ok(token)
+    }
+
+    fn draw(&mut self, logits: &[f32]) -> Result<u32> {
         let best = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         ensure!(best.is_finite(), "the model's best logit is {best}: expected a finite number");
         if self.temperature == 0.0 {
             return Ok(logits.iter().position(|&logit| logit == best).unwrap_or(0) as u32);
         }
         let lowest = best + self.temperature * self.cutoff.ln();
-        let weight = |&logit: &f32| {
-            if logit >= lowest { f64::from(((logit - best) / self.temperature).exp()) } else { 0.0 }
-        };
+        let mut open: Vec<_> =
+            (0u32..).zip(logits.iter().copied()).filter(|token| token.1 >= lowest).collect();
+        let likeliest_first =
+            |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+        if self.top_k < open.len() {
+            open.select_nth_unstable_by(self.top_k, likeliest_first);
+            open.truncate(self.top_k);
+        }
+        let weight = |token: &(u32, f32)| f64::from(((token.1 - best) / self.temperature).exp());
+        if self.top_p < 1.0 {
+            let total: f64 = open.iter().map(weight).sum();
+            // Tokens this unlikely cannot add up to the share that is left out, so they need no sorting.
+            let negligible = (1.0 - self.top_p) * total / open.len() as f64;
+            open.retain(|token| weight(token) >= negligible);
+            open.sort_unstable_by(likeliest_first);
+            let mut before = 0.0;
+            open.retain(|token| {
+                before += weight(token);
+                before - weight(token) < self.top_p * total
+            });
+        }
         let weights =
-            WeightedIndex::new(logits.iter().map(weight)).map_err(candle_core::Error::msg)?;
-        Ok(weights.sample(&mut self.generator) as u32)
+            WeightedIndex::new(open.iter().map(weight)).map_err(candle_core::Error::msg)?;
+        Ok(open[weights.sample(&mut self.generator)].0)
     }
 }

@@ -1,6 +1,7 @@
 //! The calibration tokens on their way through a model that is pruned as they go.
 
 use super::attention::Positions;
+use super::bert::Text;
 use super::config::Config;
 use super::job::Job;
 use super::sublayer::{Layer, Sublayer};
@@ -8,15 +9,15 @@ use super::{bert, llama};
 use crate::calibrate::algebra::{Sum, gram, product};
 use crate::calibrate::{Problem, output_error};
 use crate::cpu::Rule;
-use crate::error::ensure;
 use crate::error::in_layer;
 use crate::nn::Linear;
+use crate::ops::fused::Norm;
 use crate::ops::mask::check_matrix;
 use crate::ops::selection::masked;
 use crate::ops::storage::with_floats;
 use crate::{Precision, SparseInputLinear, SparseLinear};
 use candle_core::{D, DType, Module, Result, Tensor};
-use candle_nn::{RmsNorm, VarBuilder};
+use candle_nn::VarBuilder;
 
 /// How many tokens go through a layer together, unless one window has more.
 const PIECE_TOKENS: usize = 1024;
@@ -26,7 +27,7 @@ pub struct Streams {
     pruned: Vec<Tensor>,
     /// That of the dense model, if layers are fitted to it.
     dense: Option<Vec<Tensor>>,
-    positions: Positions,
+    positions: Vec<Positions>,
 }
 
 fn rows(x: &Tensor) -> Result<Tensor> {
@@ -54,38 +55,39 @@ fn above(x: Tensor, threshold: f32) -> Result<Tensor> {
 }
 
 impl Streams {
+    /// No text is empty.
     pub fn embed(
         vb: &VarBuilder,
         config: &Config,
-        windows: &Tensor,
+        texts: &[Vec<u32>],
         follows_dense: bool,
     ) -> Result<Self> {
-        let is_valid = windows.rank() == 2 && windows.elem_count() > 0;
-        ensure!(
-            is_valid,
-            "calibration tokens of shape {:?}: expected [windows, tokens]",
-            windows.dims()
-        );
-        let (count, tokens) = windows.dims2()?;
-        let step = (PIECE_TOKENS / tokens).max(1);
-        let pieces =
-            (0..count).step_by(step).map(|first| windows.narrow(0, first, step.min(count - first)));
-        let (pruned, positions): (Result<Vec<_>>, _) = if config.is_decoder() {
-            let positions = llama::positions(&config.0, 0..tokens, None, DType::F32, vb.device())?;
-            let table = llama::load_embedding(vb, &config.0)?;
-            (pieces.map(|piece| table.look_up(&piece?)).collect(), positions)
+        let mut pieces = Vec::new();
+        if config.is_decoder() {
+            let (table, rotary) =
+                (llama::load_embedding(vb, &config.0)?, llama::rotary(&config.0, vb.device())?);
+            for alike in texts.chunk_by(|a, b| a.len() == b.len()) {
+                let tokens = alike[0].len();
+                llama::check_context(&config.0, tokens)?;
+                for piece in alike.chunks((PIECE_TOKENS / tokens).max(1)) {
+                    let ids = Tensor::from_vec(piece.concat(), (piece.len(), tokens), vb.device())?;
+                    pieces.push((
+                        table.look_up(&ids)?,
+                        Positions { rotation: Some(rotary.at(0..tokens)), ..Positions::default() },
+                    ));
+                }
+            }
         } else {
             let tables = bert::Embeddings::load(vb, &config.0)?;
-            (
-                pieces
-                    .map(|piece| {
-                        piece.and_then(|piece| tables.look_up(&piece, &piece.zeros_like()?))
-                    })
-                    .collect(),
-                Positions::default(),
-            )
-        };
-        let pruned = pruned?;
+            let texts: Vec<_> = texts
+                .iter()
+                .map(|tokens| Text { tokens: tokens.clone(), types: Vec::new() })
+                .collect();
+            for piece in bert::in_batches(&texts, 2 * PIECE_TOKENS) {
+                pieces.push((tables.look_up(piece)?, tables.positions(piece)?));
+            }
+        }
+        let (pruned, positions): (Vec<_>, _) = pieces.into_iter().unzip();
         Ok(Self { dense: follows_dense.then(|| pruned.clone()), pruned, positions })
     }
 
@@ -93,15 +95,19 @@ impl Streams {
     pub fn prune_sublayer(&mut self, original: Sublayer, job: &mut Job) -> Result<()> {
         let mut sublayer = original.clone();
         self.prune_in_projections(
-            &mut sublayer.in_projections,
+            &mut sublayer.in_projections.layers,
             |stream| original.input(stream),
             job,
         )?;
-        let mix = |sublayer: &Sublayer, stream: &Tensor| {
-            sublayer.mix(&sublayer.read(&sublayer.input(stream)?)?, &self.positions, None)
+        let mix = |sublayer: &Sublayer, stream: &Tensor, piece: usize| {
+            sublayer.mix(&sublayer.input(stream)?, &self.positions[piece], None)
         };
-        let mixed =
-            self.pruned.iter().map(|stream| mix(&sublayer, stream)).collect::<Result<Vec<_>>>()?;
+        let mixed = self
+            .pruned
+            .iter()
+            .enumerate()
+            .map(|(piece, stream)| mix(&sublayer, stream, piece))
+            .collect::<Result<Vec<_>>>()?;
         let is_chosen = job.pending.contains_key(&sublayer.out_projection.name);
         let (mut squares, mut cross) = (Sum::default(), Sum::default());
         let threshold =
@@ -109,9 +115,11 @@ impl Streams {
         for (piece, mixed) in mixed.iter().enumerate() {
             let mut x = above(rows(mixed)?, threshold)?;
             if let Some(dense) = &mut self.dense {
-                let sum =
-                    (original.out_projection.linear.forward(&mix(&original, &dense[piece])?)?
-                        + &dense[piece])?;
+                let sum = (original.out_projection.linear.forward(&mix(
+                    &original,
+                    &dense[piece],
+                    piece,
+                )?)? + &dense[piece])?;
                 // The output projection aims at the dense stream, so that it also mends what earlier layers lost.
                 let mut wanted = rows(&(&sum - &self.pruned[piece])?)?;
                 if let Some(bias) = original.out_projection.linear.bias() {
@@ -142,15 +150,9 @@ impl Streams {
         Ok(())
     }
 
-    pub fn prune_head(
-        &self,
-        name: &str,
-        norm: &RmsNorm,
-        weight: Tensor,
-        job: &mut Job,
-    ) -> Result<()> {
+    pub fn prune_head(&self, name: &str, norm: &Norm, weight: Tensor, job: &mut Job) -> Result<()> {
         let head = Layer { name: name.into(), linear: Linear::new(weight, None) };
-        self.prune_in_projections(&mut [head], |stream| norm.forward(stream), job)
+        self.prune_in_projections(&mut [head], |stream| norm.of(stream, None), job)
     }
 
     /// For layers that all take `input` of the stream.

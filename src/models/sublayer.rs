@@ -1,11 +1,11 @@
 //! Half of a transformer block: layers read the residual stream, a mixer joins what they give, and
 //! one more layer writes it back. Decoders, encoders and calibration all go by this one shape.
 
-use super::attention::{Attention, LayerCache, Positions};
-use super::norms::{layer_norm, rms_norm};
+use super::attention::{Attention, LayerCache, Positions, Room};
 use crate::nn::{Linear, linear_b};
-use candle_core::{Module, Result, Tensor};
-use candle_nn::{Activation, LayerNorm, RmsNorm, VarBuilder};
+use crate::ops::fused::{self, activate};
+use candle_core::{D, Module, Result, Tensor};
+use candle_nn::{Activation, VarBuilder};
 
 #[derive(Debug, Clone)]
 pub(super) struct Layer {
@@ -19,10 +19,51 @@ impl Layer {
     }
 }
 
+/// The layers that read the stream. One may stand for all.
+#[derive(Debug, Clone)]
+pub(super) struct Projections {
+    pub layers: Vec<Layer>,
+    widths: Vec<usize>,
+}
+
+impl Projections {
+    /// Each of `layers` has its outputs and its builder.
+    pub fn load(inputs: usize, layers: &[(usize, VarBuilder)], bias: bool) -> Result<Self> {
+        let loaded = crate::nn::load::joined(inputs, layers, bias)?.into_iter().zip(layers);
+        Ok(Self {
+            layers: loaded.map(|(linear, (_, vb))| Layer { name: vb.prefix(), linear }).collect(),
+            widths: layers.iter().map(|layer| layer.0).collect(),
+        })
+    }
+
+    /// Has exact layers run as one product too, where they are of one kind.
+    fn join(&mut self) -> Result<()> {
+        let layers: Vec<_> = self.layers.iter().map(|layer| &layer.linear).collect();
+        if layers.len() > 1
+            && let Some(linear) = Linear::stacked(&layers)?
+        {
+            self.layers = vec![Layer { name: self.layers[0].name.clone(), linear }];
+        }
+        Ok(())
+    }
+
+    pub fn read(&self, input: &Tensor) -> Result<Vec<Tensor>> {
+        if self.layers.len() == self.widths.len() {
+            return self.layers.iter().map(|layer| layer.linear.forward(input)).collect();
+        }
+        let (all, mut end) = (self.layers[0].linear.forward(input)?, 0);
+        let part = |&width: &usize| {
+            end += width;
+            all.narrow(D::Minus1, end - width, width)
+        };
+        self.widths.iter().map(part).collect()
+    }
+}
+
 #[derive(Debug, Clone)]
 pub(super) enum Norm {
-    Before(RmsNorm),
-    After(LayerNorm),
+    Before(fused::Norm),
+    After(fused::Norm),
 }
 
 #[derive(Debug, Clone)]
@@ -32,85 +73,78 @@ pub(super) enum Mixer {
     Activation(Activation),
 }
 
+/// The residual stream, and the last sublayer's output if the next norm is still to add that.
+#[derive(Debug, Clone)]
+pub(super) struct Stream(pub Tensor, pub Option<Tensor>);
+
 #[derive(Debug, Clone)]
 pub(super) struct Sublayer {
     pub norm: Norm,
-    pub in_projections: Vec<Layer>,
-    /// If one layer stands for all projections, how many outputs each has.
-    pub joined_widths: Vec<usize>,
+    pub in_projections: Projections,
     pub mixer: Mixer,
     pub out_projection: Layer,
 }
 
 impl Sublayer {
-    /// Has the projections run as one launch, where they are of one kind.
-    pub fn with_fused_projections(mut self) -> Result<Self> {
-        let projections: Vec<_> =
-            self.in_projections.iter().map(|projection| &projection.linear).collect();
-        if let Some((linear, widths)) = Linear::stacked(&projections)? {
-            self.in_projections = vec![Layer { name: self.in_projections[0].name.clone(), linear }];
-            self.joined_widths = widths;
+    pub fn with_joined_projections(mut self) -> Result<Self> {
+        self.in_projections.join().map(|()| self)
+    }
+
+    /// With its dense layers in our own CPU kernels.
+    #[cfg(feature = "embed")]
+    pub fn packed(mut self) -> Result<Self> {
+        for layer in self.in_projections.layers.iter_mut().chain([&mut self.out_projection]) {
+            layer.linear = layer.linear.clone().packed()?;
         }
         Ok(self)
     }
 
     pub fn forward(
         &self,
-        stream: &Tensor,
+        Stream(stream, pending): Stream,
         positions: &Positions,
-        cache: Option<&mut LayerCache>,
-    ) -> Result<Tensor> {
-        let mixed = self.mix(&self.read(&self.input(stream)?)?, positions, cache)?;
-        self.finish((self.out_projection.linear.forward(&mixed)? + stream)?)
+        cache: Option<(&mut LayerCache, Room)>,
+    ) -> Result<Stream> {
+        let output = |input: &Tensor| {
+            self.out_projection.linear.forward(&self.mix(input, positions, cache)?)
+        };
+        match &self.norm {
+            Norm::Before(norm) => {
+                let (input, stream) = norm.with_sum(&stream, pending.as_ref())?;
+                Ok(Stream(stream, Some(output(&input)?)))
+            }
+            Norm::After(norm) => Ok(Stream(norm.of(&output(&stream)?, Some(&stream))?, None)),
+        }
     }
 
     /// What the projections take.
     pub fn input(&self, stream: &Tensor) -> Result<Tensor> {
-        if let Norm::Before(norm) = &self.norm {
-            rms_norm(norm, stream)
-        } else {
-            Ok(stream.clone())
-        }
+        if let Norm::Before(norm) = &self.norm { norm.of(stream, None) } else { Ok(stream.clone()) }
     }
 
-    pub fn read(&self, input: &Tensor) -> Result<Vec<Tensor>> {
-        if self.joined_widths.is_empty() {
-            return self
-                .in_projections
-                .iter()
-                .map(|projection| projection.linear.forward(input))
-                .collect();
-        }
-        let (all, mut end) = (self.in_projections[0].linear.forward(input)?, 0);
-        let part = |&width: &usize| {
-            end += width;
-            all.narrow(candle_core::D::Minus1, end - width, width)
-        };
-        self.joined_widths.iter().map(part).collect()
-    }
-
-    /// What the output projection takes.
+    /// From what the projections take to what the output projection takes.
     pub fn mix(
         &self,
-        read: &[Tensor],
+        input: &Tensor,
         positions: &Positions,
-        cache: Option<&mut LayerCache>,
+        cache: Option<(&mut LayerCache, Room)>,
     ) -> Result<Tensor> {
-        match (&self.mixer, read) {
+        match (&self.mixer, &self.in_projections.read(input)?[..]) {
             (Mixer::Attention(attention), [q, k, v]) => attention.mix([q, k, v], positions, cache),
-            (Mixer::Activation(activation), [gate, up]) => activation.forward(gate)? * up,
-            (Mixer::Activation(activation), [only]) => activation.forward(only),
+            (Mixer::Activation(activation), [first, rest @ ..]) => {
+                activate(*activation, first, rest.first())
+            }
             _ => unreachable!("each mixer is built with its projections"),
         }
     }
 
     /// The next stream, from the sum of this one and the output projection's output.
     pub fn finish(&self, sum: Tensor) -> Result<Tensor> {
-        if let Norm::After(norm) = &self.norm { layer_norm(norm, &sum) } else { Ok(sum) }
+        if let Norm::After(norm) = &self.norm { norm.of(&sum, None) } else { Ok(sum) }
     }
 
     pub fn layers(&self) -> impl Iterator<Item = &Layer> {
-        self.in_projections.iter().chain([&self.out_projection])
+        self.in_projections.layers.iter().chain([&self.out_projection])
     }
 }
 

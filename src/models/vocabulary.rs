@@ -3,32 +3,76 @@
 use crate::error::ensure;
 use crate::format::checkpoint::Form;
 use crate::io::tensors::BuilderTensors;
-use crate::nn::load::{Stored, as_requested, start_of};
+use crate::nn::load::{load, start_of};
+use crate::nn::loaded::Loaded;
 use crate::nn::request::Request;
 use crate::nn::{Linear, linear_no_bias};
 use crate::ops::storage::bytes_of;
 use crate::ops::widening;
-use candle_core::{DType, Module, Result, Tensor};
+use crate::precision::Bits;
+use crate::{Precision, SparseMatrix};
+use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-/// A `[vocabulary, hidden]` matrix. For f32 on the CPU it stays in the 16 bits of its file, which
-/// loses nothing: in a small model it is a large part of what each decode step reads.
+/// A `[vocabulary, hidden]` matrix, which in a small model is a large part of what each decode step reads.
 #[derive(Debug, Clone)]
 pub(super) struct Table {
-    values: Tensor,
+    values: Values,
+    dims: (usize, usize),
     dtype: DType,
+}
+
+#[derive(Debug, Clone)]
+enum Values {
+    /// For f32 on the CPU it stays in the 16 bits of its file, which loses nothing.
+    Exact(Tensor),
+    /// Dense int8, whose one packed copy gives both rows and products.
+    Narrow(SparseMatrix),
+}
+
+/// How the builder's own weight is stored, if it is.
+fn form_of(request: &Request, vb: &VarBuilder) -> Result<Option<Form>> {
+    match &request.origin {
+        Some(origin) => origin.checkpoint.form(&format!("{}weight", start_of(&origin.layer))),
+        None => {
+            Ok(Form::of(&BuilderTensors::new(vb), &format!("{}weight", start_of(&vb.prefix())))?)
+        }
+    }
+}
+
+/// Whether the weight is compressed, and to be loaded so.
+fn is_packed(form: Option<&Form>, request: &Request) -> bool {
+    form.is_some_and(|form| !form.is_plain())
+        && request.origin.as_ref().is_none_or(|origin| origin.packs)
 }
 
 impl Table {
     pub fn load(dims: (usize, usize), vb: &VarBuilder) -> Result<Self> {
-        let can_widen = vb.device().is_cpu() && vb.dtype() == DType::F32;
-        let stored = Request::of(vb).origin.filter(|_| can_widen);
-        let stored = stored.map(|origin| {
+        let (request, dtype) =
+            (Request { origin: Request::of(vb).origin, ..Request::default() }, vb.dtype());
+        let can_widen = vb.device().is_cpu() && dtype == DType::F32;
+        let stored = request.origin.as_ref().filter(|_| can_widen).map(|origin| {
             origin.checkpoint.stored_dtype(&format!("{}weight", start_of(&origin.layer)))
         });
-        let held = stored.and_then(Result::ok).unwrap_or(vb.dtype());
-        let init = candle_nn::Init::Randn { mean: 0.0, stdev: 1.0 };
-        Ok(Self { values: vb.get_with_hints_dtype(dims, "weight", init, held)?, dtype: vb.dtype() })
+        let held = stored.and_then(Result::ok).unwrap_or(dtype);
+        let values = match is_packed(form_of(&request, vb)?.as_ref(), &request)
+            .then(|| load([dims.0, dims.1], false, &request, vb))
+            .transpose()?
+        {
+            Some(Loaded::Levels(levels, ..)) if levels.bits() == Bits::Eight => Values::Narrow(
+                SparseMatrix::from_rounded(&levels.with_all_entries()?, dtype, vb.device())?,
+            ),
+            Some(other) => {
+                Values::Exact(other.packed(vb)?.to_dense()?.weight().to_dtype(held)?.contiguous()?)
+            }
+            None => Values::Exact(vb.get_with_hints_dtype(
+                dims,
+                "weight",
+                candle_nn::Init::Randn { mean: 0.0, stdev: 1.0 },
+                held,
+            )?),
+        };
+        Ok(Self { values, dims, dtype })
     }
 
     /// `[batch, tokens]` gives `[batch, tokens, hidden]`.
@@ -36,19 +80,60 @@ impl Table {
         let (batch, count) = tokens.dims2()?;
         ensure!(batch * count > 0, "tokens of shape {:?}: expected at least one", tokens.dims());
         // On CUDA an index out of range would end the context, and not give an error.
-        let (ids, size) = (tokens.flatten_all()?.to_dtype(DType::U32)?, self.values.dim(0)?);
-        let highest = ids.to_vec1::<u32>()?.into_iter().max().unwrap_or(0);
+        let (ids, size) = (tokens.flatten_all()?.to_dtype(DType::U32)?.contiguous()?, self.dims.0);
+        let listed = ids.to_vec1::<u32>()?;
+        let highest = listed.iter().copied().max().unwrap_or(0);
         ensure!((highest as usize) < size, "token {highest}: expected one below {size}");
-        self.values.index_select(&ids, 0)?.to_dtype(self.dtype)?.reshape((batch, count, ()))
+        let rows = match &self.values {
+            Values::Exact(values) => values.index_select(&ids, 0)?,
+            Values::Narrow(matrix) => match matrix.held().look_up(&listed, self.dims.1)? {
+                Some(rows) => rows,
+                // A matrix of a few columns fits a sparser structure too.
+                None => matrix.to_dense()?.index_select(&ids, 0)?,
+            },
+        };
+        rows.to_dtype(self.dtype)?.reshape((batch, count, ()))
+    }
+
+    pub fn device(&self) -> &Device {
+        match &self.values {
+            Values::Exact(values) => values.device(),
+            Values::Narrow(matrix) => matrix.device(),
+        }
     }
 
     fn equals(&self, other: &Self) -> Result<bool> {
-        let (own, other) = (&self.values, &other.values);
+        let (Values::Exact(own), Values::Exact(other)) = (&self.values, &other.values) else {
+            return Ok(false);
+        };
         Ok(own.dtype() == other.dtype() && own.eq(other)?.min_all()?.to_scalar::<u8>()? == 1)
     }
 
+    fn to_dense(&self) -> Result<Tensor> {
+        match &self.values {
+            Values::Exact(values) => Ok(values.clone()),
+            Values::Narrow(matrix) => matrix.to_dense(),
+        }
+    }
+
+    fn round(&mut self) -> Result<()> {
+        if let Values::Exact(values) = &self.values {
+            ensure!(
+                !values.track_op(),
+                "a tied embedding that is a variable: expected a constant one to round"
+            );
+            let levels = crate::ops::round(values, None, Bits::Eight)?.with_all_entries()?;
+            self.values =
+                Values::Narrow(SparseMatrix::from_rounded(&levels, self.dtype, self.device())?);
+        }
+        Ok(())
+    }
+
     pub fn size_in_bytes(&self) -> usize {
-        bytes_of(&self.values)
+        match &self.values {
+            Values::Exact(values) => bytes_of(values),
+            Values::Narrow(matrix) => matrix.size_in_bytes(),
+        }
     }
 }
 
@@ -60,33 +145,28 @@ pub(super) enum Head {
 }
 
 impl Head {
-    /// A tied head that is to be pruned gets a copy of its own, so that the embedding stays whole. As
-    /// in transformers, a head that the file holds is used whatever the config says.
-    pub fn load(embedding: &Table, is_tied: bool, vb: VarBuilder) -> Result<Self> {
-        let ((vocabulary, hidden), request) = (embedding.values.dims2()?, Request::of(&vb));
-        let form = match &request.origin {
-            Some(origin) => {
-                origin.checkpoint.form(&format!("{}weight", start_of(&origin.layer)))?
-            }
-            None => {
-                Form::of(&BuilderTensors::new(&vb), &format!("{}weight", start_of(&vb.prefix())))?
-            }
-        };
+    /// A tied head that is only to be rounded takes the embedding with it, to int8. One that is to be
+    /// pruned gets a copy of its own, so that the embedding stays whole. As in transformers, a head that
+    /// the file holds is used whatever the config says.
+    pub fn load(embedding: &mut Table, is_tied: bool, vb: VarBuilder) -> Result<Self> {
+        let ((vocabulary, hidden), request) = (embedding.dims, Request::of(&vb));
+        let form = form_of(&request, &vb)?;
         if is_tied && form.is_none() {
-            if request.changes_nothing() {
-                return Ok(Self::Tied(embedding.clone()));
+            if request.pattern.is_some_and(|pattern| pattern.sparsity() > 0.0)
+                || request.input_ratio.is_some()
+            {
+                let copy = Loaded::Ready(Linear::new(embedding.to_dense()?, None));
+                return copy
+                    .requested(None, &request, (vb.dtype(), vb.device()))?
+                    .packed(&vb)
+                    .map(Self::Layer);
             }
-            return as_requested(
-                Stored::Ready(Linear::new(embedding.values.clone(), None)),
-                None,
-                &request,
-                (vb.dtype(), vb.device()),
-            )
-            .map(Self::Layer);
+            if request.precision.map(Precision::bits).transpose()?.flatten().is_some() {
+                embedding.round()?;
+            }
+            return Ok(Self::Tied(embedding.clone()));
         }
-        let is_packed = form.is_some_and(|form| !form.is_plain())
-            && request.origin.as_ref().is_none_or(|origin| origin.packs);
-        if is_packed || !request.changes_nothing() {
+        if is_packed(form.as_ref(), &request) || !request.changes_nothing() {
             return linear_no_bias(hidden, vocabulary, vb).map(Self::Layer);
         }
         let own = Table::load((vocabulary, hidden), &vb)?;
@@ -101,10 +181,13 @@ impl Head {
     pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
         let logits = match self {
             Self::Layer(layer) => layer.forward(x),
-            Self::Tied(table) | Self::Own(table) if table.values.dtype() != x.dtype() => {
-                widening::multiply(x, &table.values)
-            }
-            Self::Tied(table) | Self::Own(table) => x.matmul(&table.values.t()?),
+            Self::Tied(table) | Self::Own(table) => match &table.values {
+                Values::Narrow(matrix) => matrix.linear(x, None),
+                Values::Exact(values) if values.dtype() != x.dtype() => {
+                    widening::multiply(x, values)
+                }
+                Values::Exact(values) => x.matmul(&values.t()?),
+            },
         };
         logits?.to_dtype(DType::F32)
     }

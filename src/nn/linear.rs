@@ -110,9 +110,29 @@ impl Linear {
         weight + self.bias().map_or(0, bytes_of)
     }
 
-    /// One layer with the outputs of several, and how many each gives. There is none unless all are
+    /// Whether its weight is int8 or int4.
+    pub(crate) fn is_narrow(&self) -> bool {
+        let precision = self
+            .as_sparse()
+            .map(|layer| layer.weight().precision())
+            .or(self.as_sparse_input().map(SparseInputLinear::precision));
+        precision.unwrap_or_default() != crate::Precision::Exact
+    }
+
+    /// On the CPU, a constant dense layer in our own kernels, which are faster than Candle's.
+    #[cfg(feature = "embed")]
+    pub(crate) fn packed(self) -> Result<Self> {
+        match self.as_dense() {
+            Some(dense) if dense.weight().device().is_cpu() && !dense.weight().track_op() => {
+                Ok(SparseLinear::from_linear(dense)?.into())
+            }
+            _ => Ok(self),
+        }
+    }
+
+    /// One layer with the outputs of several. There is none unless all are
     /// constant, and all dense or all of one layout and about one density.
-    pub(crate) fn stacked(layers: &[&Self]) -> Result<Option<(Self, Vec<usize>)>> {
+    pub(crate) fn stacked(layers: &[&Self]) -> Result<Option<Self>> {
         let biases: Vec<_> = layers.iter().filter_map(|layer| layer.bias()).collect();
         if biases.iter().any(|bias| bias.track_op()) || ![0, layers.len()].contains(&biases.len()) {
             return Ok(None);
@@ -122,15 +142,7 @@ impl Linear {
             layer.as_dense().map(|dense| dense.weight().clone()).filter(|weight| !weight.track_op())
         };
         if let Some(weights) = layers.iter().map(constant).collect::<Option<Vec<_>>>() {
-            let widths = weights.iter().map(|weight| weight.dims()[0]).collect();
-            return Ok(Some((Self::new(Tensor::cat(&weights, 0)?, bias), widths)));
-        }
-        if let Some(parts) =
-            layers.iter().map(|layer| layer.as_sparse_input()).collect::<Option<Vec<_>>>()
-        {
-            let widths = parts.iter().map(|part| part.dims().0).collect();
-            return Ok(SparseInputLinear::stacked(&parts, bias.as_ref())?
-                .map(|whole| (whole.into(), widths)));
+            return Ok(Some(Self::new(Tensor::cat(&weights, 0)?, bias)));
         }
         let packed = |layer: &&Self| {
             if let Kind::Sparse(layer) = &layer.0 { Some(layer.weight().clone()) } else { None }
@@ -138,9 +150,8 @@ impl Linear {
         let Some(weights) = layers.iter().map(packed).collect::<Option<Vec<_>>>() else {
             return Ok(None);
         };
-        let widths = weights.iter().map(|weight| weight.dims().0).collect();
         let whole = SparseMatrix::stacked(&weights)?.map(|whole| SparseLinear::new(whole, bias));
-        Ok(whole.transpose()?.map(|whole| (whole.into(), widths)))
+        Ok(whole.transpose()?.map(Self::from))
     }
 }
 

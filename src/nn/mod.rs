@@ -4,18 +4,29 @@
 //! -use candle_nn::{linear, linear_b, linear_no_bias, Linear};
 //! +use candle_sparse::nn::{linear, linear_b, linear_no_bias, Linear};
 //! ```
+//!
+//! The norms, the activations, attention and [`ops`] replace their namesakes in the same way, with kernels
+//! of our own.
 
+mod activation;
+mod attention;
 mod builder;
 mod linear;
 pub(crate) mod load;
+pub(crate) mod loaded;
+mod norms;
+pub mod ops;
 pub(crate) mod request;
 mod shard;
 pub(crate) mod sparse_input;
 pub(crate) mod sparse_linear;
 pub(crate) mod trainable;
 
+pub use activation::Activation;
+pub use attention::{flash_attn, flash_attn_varlen, flash_attn_windowed};
 pub use linear::Linear;
 pub use load::{linear, linear_b, linear_no_bias};
+pub use norms::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use request::with_sparse_inputs;
 pub(crate) use sparse_input::SparseInputLinear;
 pub(crate) use sparse_linear::SparseLinear;

@@ -1,6 +1,6 @@
 //! One rank's part of a layer, for tensor-parallel models.
 
-use super::load::{Stored, as_requested};
+use super::loaded::Loaded;
 use super::{Linear, SparseLinear};
 use crate::error::{ensure, fail, in_layer};
 use crate::format::checkpoint::levels::Threshold;
@@ -45,16 +45,17 @@ impl Checkpoint {
         let bias = has_bias.then(load_bias).transpose()?;
         let part = form.read_window(files, rows, cols)?;
         let layer = match part.values {
-            Values::Rounded(levels, _) => Stored::Levels(levels, bias),
-            Values::Dense(_) => Stored::Ready(Linear::new(part.into_tensor(dtype, device)?, bias)),
-            _ => Stored::Ready(SparseLinear::new(part.into_matrix(dtype, device)?, bias)?.into()),
+            Values::Rounded(levels, _) => Loaded::Levels(levels, bias, None),
+            Values::Dense(_) => Loaded::Ready(Linear::new(part.into_tensor(dtype, device)?, bias)),
+            _ => Loaded::Ready(SparseLinear::new(part.into_matrix(dtype, device)?, bias)?.into()),
         };
-        as_requested(
-            layer,
-            Threshold::read(files, &format!("{name}."))?,
-            &Default::default(),
-            (dtype, device),
-        )
+        layer
+            .requested(
+                Threshold::read(files, &format!("{name}."))?,
+                &Default::default(),
+                (dtype, device),
+            )?
+            .packed_for(dtype, device)
     }
 }
 

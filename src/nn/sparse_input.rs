@@ -41,7 +41,7 @@ enum Weight {
 }
 
 /// Which inputs a layer keeps, and the share of them that is expected to stay.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Selection(Rule, f64);
 
 impl Selection {
@@ -164,29 +164,6 @@ impl SparseInputLinear {
         }
     }
 
-    /// One layer with the outputs of several narrow ones that keep the same inputs, if they do.
-    pub(super) fn stacked(layers: &[&Self], bias: Option<&Tensor>) -> Result<Option<Self>> {
-        let (first, mut levels) = (layers[0], Vec::new());
-        let Weight::Narrow(like) = &first.weight else { return Ok(None) };
-        for layer in layers {
-            match &layer.weight {
-                Weight::Narrow(matrix) if layer.rule == first.rule => {
-                    levels.extend(matrix.to_rounded()?)
-                }
-                _ => return Ok(None),
-            }
-        }
-        let pack = |whole| {
-            Self::narrow(
-                whole,
-                bias,
-                Selection(first.rule, first.share),
-                (like.dtype(), like.device()),
-            )
-        };
-        Rounded::stacked(&levels)?.map(pack).transpose()
-    }
-
     /// The threshold, if it has one: keep it to make the layer again without samples.
     pub fn threshold(&self) -> Option<f32> {
         if let Rule::Above(threshold) = self.rule { Some(threshold) } else { None }
@@ -216,6 +193,15 @@ impl SparseInputLinear {
             Weight::Exact(weight) => crate::ops::storage::bytes_of(weight),
             Weight::Narrow(matrix) => matrix.size_in_bytes(),
         }
+    }
+
+    /// The same layer in memory of its own.
+    pub(crate) fn copied(&self) -> Result<Self> {
+        let weight = match &self.weight {
+            Weight::Exact(weight) => Weight::Exact(weight.copy()?),
+            Weight::Narrow(matrix) => Weight::Narrow(matrix.copied()?),
+        };
+        Ok(Self { weight, ..self.clone() })
     }
 
     /// Outputs and inputs.

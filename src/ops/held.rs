@@ -101,6 +101,34 @@ impl Held {
         }
     }
 
+    /// A narrow matrix in memory of its own.
+    pub fn copied(&self) -> Result<Option<Self>> {
+        Ok(match self {
+            Self::Cpu(matrix) => matrix.copied().map(Self::Cpu),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(matrix) => matrix.copied()?.map(|matrix| Self::Cuda(matrix.into())),
+            Self::Plain(..) => None,
+        })
+    }
+
+    /// The rows of `cols` values at some ids, if it is dense int8.
+    pub fn look_up(&self, ids: &[u32], cols: usize) -> Result<Option<Tensor>> {
+        let shape = (ids.len(), cols);
+        match self {
+            Self::Cpu(matrix) => matrix
+                .look_up(ids)
+                .map(|rows| Tensor::from_vec(rows, shape, &Device::Cpu))
+                .transpose(),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(matrix) => Ok(matrix
+                .look_up(ids)?
+                .map(|rows| super::storage::tensor_of(candle_core::Storage::Cuda(rows), shape))),
+            Self::Plain(dense, _) => {
+                dense.index_select(&Tensor::new(ids, dense.device())?, 0).map(Some)
+            }
+        }
+    }
+
     pub fn size_in_bytes(&self) -> usize {
         match self {
             Self::Cpu(matrix) => matrix.size_in_bytes(),

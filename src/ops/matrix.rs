@@ -276,7 +276,22 @@ impl SparseMatrix {
         self.repacked(dtype, self.device())
     }
 
-    pub(crate) fn repacked(&self, dtype: DType, device: &Device) -> Result<Self> {
+    /// The same matrix in memory of its own.
+    pub(crate) fn copied(&self) -> Result<Self> {
+        match self.0.held.copied()? {
+            Some(held) => Ok(Self::new(
+                held,
+                self.dims(),
+                self.nnz(),
+                (self.0.float, self.precision()),
+                self.device(),
+            )),
+            None if self.device().is_cuda() => Self::from_dense(&self.to_dense()?),
+            None => self.repacked(self.dtype(), self.device()),
+        }
+    }
+
+    fn repacked(&self, dtype: DType, device: &Device) -> Result<Self> {
         match self.to_rounded()? {
             Some(matrix) => Self::from_rounded(&matrix, dtype, device),
             None => Self::from_host(self.0.held.to_host()?, dtype, device),
@@ -314,23 +329,16 @@ impl SparseMatrix {
         }
     }
 
-    /// The rows of several matrices, unless some would lose their kernel or grow by it.
+    /// The rows of several exact matrices, unless some would lose their kernel or grow by it.
     pub(crate) fn stacked(parts: &[Self]) -> Result<Option<Self>> {
         let share =
             |part: &Self| part.size_in_bytes() as f64 / (part.dims().0 * part.dims().1) as f64;
         let is_alike = |part: &Self| {
-            (part.held().format(), part.precision())
-                == (parts[0].held().format(), parts[0].precision())
+            (part.held().format(), part.precision()) == (parts[0].held().format(), Precision::Exact)
                 && (0.9..1.1).contains(&(share(part) / share(&parts[0])))
         };
         if !parts.iter().all(is_alike) {
             return Ok(None);
-        }
-        if let Some(levels) =
-            parts.iter().map(Self::to_rounded).collect::<Result<Option<Vec<_>>>>()?
-        {
-            let pack = |whole| Self::from_rounded(&whole, parts[0].dtype(), parts[0].device());
-            return Rounded::stacked(&levels)?.map(pack).transpose();
         }
         let whole = Tensor::cat(&parts.iter().map(Self::to_dense).collect::<Result<Vec<_>>>()?, 0)?;
         Self::from_dense(&whole).map(Some)

@@ -2,6 +2,7 @@
 
 mod activations;
 mod arrays;
+pub(crate) mod fused;
 pub(crate) mod held;
 pub(crate) mod mask;
 mod matrix;

@@ -4,7 +4,8 @@ use crate::element::Float;
 use crate::error::{ensure, fail};
 use candle_core::{CpuStorage, DType, Device, Layout, Result, Shape, Storage, Tensor, WithDType};
 use half::slice::HalfFloatSliceExt;
-use half::vec::HalfFloatVecExt;
+use half::{bf16, f16};
+use rayon::prelude::*;
 use std::borrow::Cow;
 
 /// A contiguous tensor's values. Only 16-bit ones are copied.
@@ -12,10 +13,27 @@ pub fn floats<'a>(storage: &'a CpuStorage, layout: &Layout) -> Result<Cow<'a, [f
     let span = span(layout)?;
     Ok(match storage {
         CpuStorage::F32(values) => Cow::Borrowed(&values[span]),
-        CpuStorage::F16(values) => values[span].to_f32_vec().into(),
-        CpuStorage::BF16(values) => values[span].to_f32_vec().into(),
+        CpuStorage::F16(values) => converted(&values[span], <[_]>::convert_to_f32_slice).into(),
+        CpuStorage::BF16(values) => converted(&values[span], <[_]>::convert_to_f32_slice).into(),
         _ => fail!("a tensor of a type that no kernel takes: expected f32, f16 or bf16"),
     })
+}
+
+/// Weights are converted on all cores, and activations where they are.
+fn converted<A: Sync, B: bytemuck::Zeroable + Send>(
+    from: &[A],
+    convert: impl Fn(&[A], &mut [B]) + Sync,
+) -> Vec<B> {
+    const PIECE: usize = 1 << 20;
+    let mut to = bytemuck::zeroed_vec(from.len());
+    match from.len() <= PIECE {
+        true => convert(from, &mut to),
+        false => to
+            .par_chunks_mut(PIECE)
+            .zip(from.par_chunks(PIECE))
+            .for_each(|(to, from)| convert(from, to)),
+    }
+    to
 }
 
 pub fn span(layout: &Layout) -> Result<std::ops::Range<usize>> {
@@ -30,8 +48,12 @@ pub fn span(layout: &Layout) -> Result<std::ops::Range<usize>> {
 pub fn stored_as(values: Vec<f32>, float: Float) -> CpuStorage {
     match float {
         Float::F32 => CpuStorage::F32(values),
-        Float::F16 => CpuStorage::F16(Vec::from_f32_slice(&values)),
-        Float::BF16 => CpuStorage::BF16(Vec::from_f32_slice(&values)),
+        Float::F16 => CpuStorage::F16(converted(&values, |from, to: &mut [f16]| {
+            to.convert_from_f32_slice(from)
+        })),
+        Float::BF16 => CpuStorage::BF16(converted(&values, |from, to: &mut [bf16]| {
+            to.convert_from_f32_slice(from)
+        })),
     }
 }
 

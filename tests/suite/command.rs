@@ -352,7 +352,8 @@ fn narrow_models_are_written_inspected_run_and_expanded() {
         place.json(&format!("prune dense {recipe} --calibration text.txt --windows 4 --window 64 --output out --force"));
         for layer in place.json("inspect out")["layers"].as_array().unwrap() {
             let is_chosen = layer["name"].as_str().unwrap().contains("layers");
-            assert_eq!(layer["precision"], if is_chosen { precision } else { "exact" }, "{recipe}");
+            let of_head = if precision == "exact" { "exact" } else { "int8" };
+            assert_eq!(layer["precision"], if is_chosen { precision } else { of_head }, "{recipe}");
             assert_eq!(layer["input_threshold"].is_f64(), is_chosen && skips, "{recipe}");
         }
         place.json("convert out plain --dense --force");
@@ -373,4 +374,41 @@ fn narrow_models_are_written_inspected_run_and_expanded() {
     );
     assert_error(place.run("prune dense --skip-inputs 1 --output new"), &["below 1"]);
     assert!(!place.path("new").exists());
+}
+
+#[test]
+fn chat_applies_the_template_and_the_models_sampling() {
+    let place = Workplace::new("llama");
+    place.refuses("generate dense --prompt w5 --chat", &["no chat template"]);
+    let template = "{{ bos_token }} {% for turn in messages %}\n{{ 'w2' if turn.role.startswith('sys') else 'w3' }} {{ turn['content'] | trim }} {% endfor %}\n{% if add_generation_prompt %}w4{% endif %}";
+    place.write(
+        "dense/tokenizer_config.json",
+        json!({"chat_template": template, "bos_token": {"content": "w1"}}).to_string(),
+    );
+    place.write(
+        "dense/generation_config.json",
+        json!({"repetition_penalty": 1.5, "max_new_tokens": 9}).to_string(),
+    );
+    let answer = place.json("generate dense --prompt w5 --chat --system w6");
+    let by_hand = place.json("generate dense --prompt w1\nw2\nw6\nw3\nw5\nw4 --temperature 0 --repetition-penalty 1.5 --tokens 9");
+    assert_eq!(
+        (&answer["text"], &answer["prompt_tokens"], &answer["tokens"]),
+        (&by_hand["text"], &json!(6), &json!(9))
+    );
+    assert!(place.stderr("generate dense --prompt w5 --tokens 1", &[]).contains("--chat"));
+    place.write("dense/chat_template.jinja", "{{ raise_exception('no system here') }}");
+    place.refuses("generate dense --prompt w5 --chat", &["template", "no system here"]);
+}
+
+#[test]
+fn bench_gives_a_row_for_each_prompt() {
+    let place = Workplace::new("llama");
+    place.refuses("bench dense --prompt-tokens 129", &["129", "128"]);
+    let report = place.json("bench dense --as-stored --prompt-tokens 8 --prompt-tokens 128");
+    let rows = report["models"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|row| (row["prompt_tokens"].as_u64(), row["decode_tokens_per_second"].is_f64()));
+    assert_eq!(Vec::from_iter(rows), [(Some(8), true), (Some(128), false)]);
 }

@@ -8,9 +8,12 @@ mod calibration;
 mod checkpoints;
 #[cfg(feature = "cli")]
 mod command;
+#[cfg(feature = "cli")]
+mod embedding;
 mod errors;
 mod files;
 mod folders;
+mod fused;
 mod gradients;
 #[cfg(feature = "cli")]
 mod hub;

@@ -5,7 +5,7 @@ use crate::tiny::*;
 use candle_core::{DType, Device, IndexOp, Result, Tensor};
 use candle_sparse::io::Checkpoint;
 use candle_sparse::models::{Bert, Cache, Config, Llama, Sampler};
-use candle_sparse::{Pattern, pruned};
+use candle_sparse::{Pattern, Precision, pruned, quantized};
 
 on_every_device!(
     decoders_give_the_oracles_logits_at_every_position,
@@ -13,6 +13,8 @@ on_every_device!(
     a_sliding_window_forgets,
     bert_gives_the_oracles_states_and_ignores_padding,
     generating_follows_the_logits,
+    long_prompts_cross_tiles_and_pieces,
+    narrow_models_hold_a_tied_embedding_once,
 );
 
 fn sparse_decoder(tiny: &Tiny, pattern: Pattern, device: &Device) -> Result<Llama> {
@@ -37,7 +39,7 @@ fn decoders_give_the_oracles_logits_at_every_position(device: &Device) -> Result
 }
 
 fn a_cache_changes_nothing(device: &Device) -> Result<()> {
-    check_steps(device, |model| model)
+    check_steps(device, DType::F32, |model| model)
 }
 
 #[cfg(feature = "cuda")]
@@ -46,22 +48,96 @@ fn a_cache_changes_nothing(device: &Device) -> Result<()> {
 fn replayed_steps_change_nothing() -> Result<()> {
     let _turn = GPU.write();
     let device = Device::new_cuda(0)?;
-    check_steps(&device, Llama::with_cuda_graphs)
+    DTYPES.into_iter().try_for_each(|dtype| check_steps(&device, dtype, Llama::with_cuda_graphs))
 }
 
-fn check_steps(device: &Device, prepare: fn(Llama) -> Llama) -> Result<()> {
+fn bound(dtype: DType) -> f64 {
+    if dtype == DType::F32 { 1e-4 } else { 5.0 * tolerance(dtype) }
+}
+
+/// The steps cross the sizes at which the cache grows, and are held against the oracle where it is alike.
+fn check_steps(device: &Device, dtype: DType, prepare: fn(Llama) -> Llama) -> Result<()> {
     for family in DECODERS {
-        let mut tiny = Tiny::new(family)?;
-        tiny.config["sliding_window"] = 20.into();
-        let model = prepare(sparse_decoder(&tiny, "2:4".parse()?, device)?);
-        let tokens = tokens(2, 72, device)?;
+        let (mut tiny, pattern) = (Tiny::new(family)?, "2:4".parse()?);
+        (tiny.config["sliding_window"], tiny.config["max_position_embeddings"]) =
+            (if family == "mistral" { 20 } else { 600 }.into(), 600.into());
+        let vb = pruned(tiny.builder(device).set_dtype(dtype), |name| {
+            is_in_block(name).then_some(pattern)
+        });
+        let (model, tokens) = (prepare(Llama::load(vb, &tiny.config()?)?), tokens(2, 515, device)?);
         let (whole, mut cache) = (model.forward(&tokens, &mut Cache::default())?, Cache::default());
-        for count in [3, 1, 1, 58, 1, 1, 6, 1] {
+        for count in [3, 1, 1, 58, 1, 1, 6, 1, 439, 1, 1, 1, 1] {
             let start = cache.positions();
             let piece = model.forward(&tokens.narrow(1, start, count)?, &mut cache)?;
-            assert_within(&piece, &whole.narrow(1, start, count)?, 1e-4, (family, start));
+            assert_within(&piece, &whole.narrow(1, start, count)?, bound(dtype), (family, start));
+            if start == 514 && family != "mistral" {
+                assert_within(
+                    &piece.i((..1, 0))?,
+                    &tiny.masked(&pattern)?.oracle(&tokens.narrow(0, 0, 1)?)?,
+                    bound(dtype),
+                    family,
+                );
+            }
         }
     }
+    Ok(())
+}
+
+fn long_prompts_cross_tiles_and_pieces(device: &Device) -> Result<()> {
+    let mut tiny = Tiny::new("llama")?;
+    tiny.config["max_position_embeddings"] = 5000.into();
+    let (dtype, last) = if device.is_cpu() { (DType::F32, 1025) } else { (DType::F16, 4097) };
+    let model = Llama::load(tiny.builder(device).set_dtype(dtype), &tiny.config()?)?;
+    for count in [4, 16, 17, 48, 49, 64, 65, 129, 512, 513, last] {
+        let tokens = tokens(1, count, device)?;
+        assert_within(
+            &model.next_logits(&tokens, &mut Cache::default())?,
+            &tiny.oracle(&tokens)?,
+            bound(dtype),
+            count,
+        );
+    }
+    Ok(())
+}
+
+fn narrow_models_hold_a_tied_embedding_once(device: &Device) -> Result<()> {
+    for family in DECODERS {
+        let (tiny, tokens) = (Tiny::new(family)?, tokens(1, 40, device)?);
+        let load = |rounds_head: bool| {
+            let vb = quantized(tiny.builder(device), |name| {
+                (rounds_head || name != "lm_head").then_some(Precision::Int8)
+            });
+            Llama::load(vb, &tiny.config()?)
+        };
+        let (model, mut cache) = (load(true)?, Cache::default());
+        assert!(model.size_in_bytes() < load(false)?.size_in_bytes(), "{family}");
+        model.forward(&tokens.narrow(1, 0, 39)?, &mut cache)?;
+        assert_within(
+            &model.next_logits(&tokens.narrow(1, 39, 1)?, &mut cache)?,
+            &tiny.oracle(&tokens)?,
+            5e-2,
+            family,
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn sampling_keeps_to_its_limits() -> Result<()> {
+    let logits = Tensor::new(&[0.1f32, 0.5, 0.15, 0.25], &Device::Cpu)?.log()?;
+    let drawn = |mut sampler: Sampler| {
+        (0..200).map(|_| sampler.sample(&logits)).collect::<Result<std::collections::BTreeSet<_>>>()
+    };
+    let warm = || Sampler::new(1.0, 0.0, 0);
+    assert_eq!(drawn(warm()?.with_top_p(0.7)?)?, [1, 3].into());
+    assert_eq!(drawn(warm()?.with_top_p(0.8)?)?, [1, 2, 3].into());
+    assert_eq!(drawn(warm()?.with_top_k(2).with_top_p(0.6)?)?, [1].into());
+    let mut greedy = Sampler::new(0.0, 0.0, 0)?.with_repetition_penalty(2.5)?;
+    assert_eq!(
+        [greedy.sample(&logits)?, greedy.sample(&logits)?, greedy.sample(&logits)?],
+        [1, 3, 1]
+    );
+    assert_error(warm()?.with_top_p(0.0), &["top-p"]);
     Ok(())
 }
 

@@ -324,7 +324,6 @@ fn builders_compose(device: &Device) -> Result<()> {
         with_sparse_inputs(quantized(plain(), int4), |_| Some(0.5)).pp("fc"),
     )?;
     assert_eq!(skipping.as_sparse_input().unwrap().precision(), Precision::Int4);
-    assert!(candle_sparse::tuning::can_stack(&[&skipping, &skipping])?);
     assert!(
         linear_no_bias(256, 48, quantized(plain(), |_| Some(Precision::Exact)).pp("fc"))?
             .as_dense()

@@ -2,14 +2,15 @@
 
 use crate::output::{Progress, Report, bytes, table};
 use crate::{DeviceOption, source};
-use anyhow::Result;
-use candle_core::{DType, Device, Module, Tensor};
+use anyhow::{Result, ensure};
+use candle_core::{Device, Module, Tensor};
 use candle_nn::{Linear, VarBuilder};
 use candle_sparse::io::Checkpoint;
 use candle_sparse::models::{Bert, Cache, Config, Llama};
 use candle_sparse::tuning::{Timer, copies_for, copy_of};
 use candle_sparse::{Pattern, Precision, SparseLinear};
 use serde_json::json;
+use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 const SIDE: usize = 4096;
@@ -26,6 +27,13 @@ pub struct Options {
     /// no weight removed, as the control.
     #[arg(long, value_name = "V")]
     values: Vec<Precision>,
+    /// Time a model's prompt of this many tokens, and decoding after it. Repeatable [default: a prompt of
+    /// 256, and decoding from nothing].
+    #[arg(long, value_name = "N", requires = "model")]
+    prompt_tokens: Vec<NonZeroUsize>,
+    /// Time a compressed model only as it is stored, without the dense controls.
+    #[arg(long, requires = "model", conflicts_with_all = ["pattern", "values"])]
+    as_stored: bool,
     #[command(flatten)]
     device: DeviceOption,
 }
@@ -56,7 +64,7 @@ pub fn run(options: &Options) -> Result<Report> {
         recipes.extend(control.iter().chain(patterns).map(|&pattern| Recipe { pattern, values }));
     }
     match checkpoint {
-        Some(checkpoint) => model(&checkpoint, is_pruned == Some(true), &recipes, &device),
+        Some(checkpoint) => model(options, &checkpoint, is_pruned == Some(true), &recipes, &device),
         None => layer(&recipes, &device),
     }
 }
@@ -120,12 +128,27 @@ fn layer(recipes: &[Recipe], device: &Device) -> Result<Report> {
 }
 
 fn model(
+    options: &Options,
     checkpoint: &Checkpoint,
     is_pruned: bool,
     recipes: &[Recipe],
     device: &Device,
 ) -> Result<Report> {
     let (config, dtype) = (Config::from_checkpoint(checkpoint)?, source::fastest_dtype(device));
+    let (most, given) =
+        (config.context(), || options.prompt_tokens.iter().map(|count| count.get()));
+    if let Some(longest) = given().max() {
+        ensure!(
+            longest <= most,
+            "a prompt of {longest} tokens: expected at most {most}, the model's context"
+        );
+    }
+    // Each has its tokens, and how many of them decoding follows.
+    let prompts: Vec<_> = if given().len() == 0 {
+        vec![(most.min(256), 0)]
+    } else {
+        given().map(|count| (count, count)).collect()
+    };
     let mut builders = vec![("dense".to_string(), checkpoint.dense_var_builder(dtype, device))];
     // Our CPU layers keep a 16-bit file's values in 16 bits, which is a gain that owes nothing to pruning.
     if device.is_cpu() {
@@ -142,57 +165,101 @@ fn model(
         });
         builders.push((
             recipe.name(),
-            candle_sparse::quantized(vb, move |name| is_chosen(name).then_some(recipe.values)),
+            candle_sparse::quantized(vb, move |name| match name {
+                "lm_head" if recipe.values != Precision::Exact => Some(Precision::Int8),
+                _ => is_chosen(name).then_some(recipe.values),
+            }),
         ));
+    }
+    if options.as_stored {
+        builders = vec![("as stored".into(), checkpoint.var_builder(dtype, device))];
     }
     let (mut progress, mut results, mut rows) =
         (Progress::new("timing models", builders.len()), Vec::new(), Vec::new());
     for (name, vb) in builders {
-        let Figures { size, loading, prefill, decoding } = measure(vb, &config, device)?;
-        let decoding_text = decoding.map_or("-".into(), |speed| format!("{speed:.1}"));
-        rows.push([
-            name.clone(),
-            bytes(size),
-            format!("{loading:.2}"),
-            format!("{prefill:.0}"),
-            decoding_text,
-        ]);
-        results.push(json!({"name": name, "bytes": size, "load_seconds": loading, "prefill_tokens_per_second": prefill, "decode_tokens_per_second": decoding}));
+        for Figures { prompt, size, loading, prefill, decoding } in
+            measure(vb, &config, &prompts, device)?
+        {
+            let decoding_text = decoding.map_or("-".into(), |speed| format!("{speed:.1}"));
+            rows.push([
+                name.clone(),
+                bytes(size),
+                format!("{loading:.2}"),
+                prompt.to_string(),
+                format!("{prefill:.0}"),
+                decoding_text,
+            ]);
+            results.push(json!({
+                "name": name, "bytes": size, "load_seconds": loading, "prompt_tokens": prompt,
+                "prefill_tokens_per_second": prefill, "decode_tokens_per_second": decoding,
+            }));
+        }
         progress.advance(1);
     }
-    let text = table(["model", "bytes", "load, s", "prefill, tokens/s", "decode, tokens/s"], rows);
+    let text = table(
+        ["model", "bytes", "load, s", "prompt", "prefill, tokens/s", "decode, tokens/s"],
+        rows,
+    );
     Ok(Report { text: text.trim_end().into(), json: json!({"models": results}) })
 }
 
 struct Figures {
+    prompt: usize,
     size: usize,
     loading: f64,
     prefill: f64,
     decoding: Option<f64>,
 }
 
-fn measure(vb: VarBuilder, config: &Config, device: &Device) -> Result<Figures> {
-    let (count, timer) =
-        (config.context().min(256), Timer { device, copies: 1, effort: Duration::from_secs(1) });
-    let (tokens, start) = (Tensor::zeros((1, count), DType::U32, device)?, Instant::now());
+fn measure(
+    vb: VarBuilder,
+    config: &Config,
+    prompts: &[(usize, usize)],
+    device: &Device,
+) -> Result<Vec<Figures>> {
+    const STEPS: usize = 32;
+    let (timer, start) =
+        (Timer { device, copies: 1, effort: Duration::from_secs(1) }, Instant::now());
+    // Varied tokens, since the inputs that a layer skips depend on them.
+    let text = |count: usize| {
+        Tensor::from_iter(
+            (0..count).map(|at| ((at * 7919 + 300) % config.vocabulary()) as u32),
+            device,
+        )?
+        .unsqueeze(0)
+    };
     if !config.is_decoder() {
         let (model, loading) = (Bert::load(vb, config)?, start.elapsed().as_secs_f64());
-        let prefill = count as f64 / timer.eager(|_| model.forward(&tokens, &tokens, None))?;
-        return Ok(Figures { size: model.size_in_bytes(), loading, prefill, decoding: None });
+        let of_prompt = |&(prompt, _): &(usize, usize)| {
+            let (tokens, types) = (text(prompt)?, text(prompt)?.zeros_like()?);
+            let prefill = prompt as f64 / timer.eager(|_| model.forward(&tokens, &types, None))?;
+            Ok(Figures { prompt, size: model.size_in_bytes(), loading, prefill, decoding: None })
+        };
+        return prompts.iter().map(of_prompt).collect();
     }
     let (model, loading) =
         (Llama::load(vb, config)?.with_cuda_graphs(), start.elapsed().as_secs_f64());
-    let prefill =
-        count as f64 / timer.eager(|_| model.next_logits(&tokens, &mut Cache::default()))?;
-    let (steps, token) = (count.min(32), tokens.narrow(1, 0, 1)?);
-    let decode = |_| {
-        let mut cache = Cache::default();
-        (0..steps).try_fold(token.clone(), |_, _| model.next_logits(&token, &mut cache))
+    let of_prompt = |&(prompt, before): &(usize, usize)| {
+        let tokens = text(prompt)?;
+        let prefill =
+            prompt as f64 / timer.eager(|_| model.next_logits(&tokens, &mut Cache::default()))?;
+        let (mut cache, mut seconds, later) = (Cache::default(), Vec::new(), text(STEPS)?);
+        if before > 0 {
+            model.next_logits(&tokens, &mut cache)?;
+        }
+        for step in 0..STEPS.min(config.context() - before) {
+            let (token, start) = (later.narrow(1, step, 1)?, Instant::now());
+            model.next_logits(&token, &mut cache)?.to_device(&Device::Cpu)?;
+            seconds.push(start.elapsed().as_secs_f64());
+        }
+        seconds.sort_by(f64::total_cmp);
+        Ok(Figures {
+            prompt,
+            size: model.size_in_bytes(),
+            loading,
+            prefill,
+            decoding: seconds.get(seconds.len() / 2).map(|median| 1.0 / median),
+        })
     };
-    Ok(Figures {
-        size: model.size_in_bytes(),
-        loading,
-        prefill,
-        decoding: Some(steps as f64 / timer.eager(decode)?),
-    })
+    prompts.iter().map(of_prompt).collect()
 }

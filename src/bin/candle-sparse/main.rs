@@ -2,14 +2,21 @@
 
 mod bench;
 mod calibration;
+mod chat;
 mod convert;
+mod decoder;
+mod embed;
+mod eval;
+mod generate;
 mod inspect;
+mod lines;
 mod output;
 mod plot;
 mod prune;
-mod run;
+mod retrieval;
 mod source;
 mod text;
+mod vectors;
 
 use clap::{Parser, Subcommand};
 use std::io::ErrorKind;
@@ -30,10 +37,14 @@ struct Options {
 enum Command {
     /// Prune a model and save it compressed.
     Prune(prune::Options),
-    /// Measure a decoder's perplexity on a text.
-    Eval(run::EvalOptions),
-    /// Continue a prompt.
-    Generate(run::GenerateOptions),
+    /// Measure a decoder's perplexity, an encoder's retrieval, or either's agreement with another model.
+    Eval(eval::Options),
+    /// Continue a prompt, or answer it.
+    Generate(generate::Options),
+    /// Write a vector for each line of a text.
+    Embed(embed::EmbedOptions),
+    /// Order the lines of a text by how well they fit a query, with a cross-encoder.
+    Rank(embed::RankOptions),
     /// Show the sparsity, pattern and bytes of a model's layers, or of a matrix file.
     Inspect(inspect::Options),
     /// Convert a matrix file, pack a model that holds zeros, or unpack one.
@@ -59,8 +70,10 @@ fn main() -> ExitCode {
     let Options { command, json } = Options::parse();
     let report = match command {
         Command::Prune(options) => prune::run(&options),
-        Command::Eval(options) => run::eval(&options),
-        Command::Generate(options) => run::generate(&options, !json),
+        Command::Eval(options) => eval::run(&options),
+        Command::Generate(options) => generate::run(&options, !json),
+        Command::Embed(options) => embed::embed(&options),
+        Command::Rank(options) => embed::rank(&options),
         Command::Inspect(options) => inspect::run(&options),
         Command::Convert(options) => convert::run(&options),
         Command::Bench(options) => bench::run(&options),

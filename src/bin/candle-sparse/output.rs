@@ -86,16 +86,24 @@ impl Progress {
         Self { bar, last_line: Instant::now() }
     }
 
+    /// For work whose size is not known yet.
+    pub fn open_ended(what: &'static str) -> Self {
+        let progress = Self::new(what, 0);
+        progress.bar.unset_length();
+        progress
+    }
+
+    pub fn expect(&mut self, total: usize) {
+        self.bar.set_length(total as u64);
+    }
+
     pub fn advance(&mut self, steps: usize) {
         self.bar.inc(steps as u64);
         if self.bar.is_hidden() && self.last_line.elapsed() > Duration::from_secs(15) {
-            let (bar, total) = (&self.bar, self.bar.length().unwrap_or(0));
-            eprintln!(
-                "{} {}/{total}, {} left",
-                bar.message(),
-                bar.position(),
-                HumanDuration(bar.eta())
-            );
+            let bar = &self.bar;
+            let rest =
+                bar.length().map(|total| format!("/{total}, {} left", HumanDuration(bar.eta())));
+            eprintln!("{} {}{}", bar.message(), bar.position(), rest.unwrap_or_default());
             self.last_line = Instant::now();
         }
     }

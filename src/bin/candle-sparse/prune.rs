@@ -1,7 +1,7 @@
 //! `candle-sparse prune`.
 
 use crate::output::{Progress, Report, bytes, percent, printable, shape, sparsity, table};
-use crate::{DeviceOption, calibration, run, source};
+use crate::{DeviceOption, calibration, decoder::Decoder, generate, source};
 use anyhow::{Context, Result, bail, ensure};
 
 use candle_sparse::calibrate::Method;
@@ -79,7 +79,7 @@ pub fn run(options: &Options) -> Result<Report> {
         options,
     )?;
     if let Some(prompt) = &options.prompt {
-        run::check_prompt(&folder, prompt)?;
+        Decoder::open(&folder)?.prompt(prompt)?;
     }
     let mut writer = CheckpointWriter::new(&checkpoint, &options.output, options.force)?;
     let windows = (options.method != Method::Magnitude || skipped > 0.0)
@@ -91,9 +91,9 @@ pub fn run(options: &Options) -> Result<Report> {
     let (mut progress, mut layers, mut rows) =
         (Progress::new("pruning layers", pruner.chosen().len()), Vec::new(), Vec::new());
     let (stored, mut before, mut after) = (checkpoint.layers()?, 0, 0);
-    pruner.run_skipping_inputs(skipped, windows.as_ref(), &device, |name, weight, error, threshold| {
+    pruner.run_on_texts(&windows.unwrap_or_default(), skipped, &device, |name, weight, error, threshold| {
         let was = stored.iter().find(|layer| layer.name() == name).map_or(0, |layer| layer.size_in_bytes());
-        let (is, share) = (writer.put(name, &weight, &pattern)?, sparsity(&weight));
+        let (is, share) = (writer.put(name, &weight, &pruner.pattern_of(name))?, sparsity(&weight));
         if threshold > 0.0 {
             writer.put_input_threshold(name, threshold, skipped)?;
         }
@@ -123,7 +123,7 @@ pub fn run(options: &Options) -> Result<Report> {
         "left_out": Vec::from_iter(left_out.iter().map(|(name, reason)| json!({"name": name, "reason": reason}))),
     });
     if let Some(prompt) = &options.prompt {
-        let sample = run::sample(&options.output, prompt, options.seed, &device)?;
+        let sample = generate::sample(&options.output, prompt, options.seed, &device)?;
         text += &format!("\n\n{}", printable(&format!("{prompt}{sample}")));
         json["text"] = sample.into();
     }

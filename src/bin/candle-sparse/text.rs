@@ -7,23 +7,29 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use tokenizers::Tokenizer;
 
+/// The tokenizer holds up to a kilobyte for each.
+pub const MOST_TOKENS: usize = 1 << 22;
+
 #[derive(clap::Args)]
 pub struct Windows {
-    /// How many windows of text to take, from its start.
-    #[arg(long, value_name = "N", default_value = "32")]
-    windows: NonZeroUsize,
+    /// How many windows of text to take, from its start [default: 32, or lines of 65,536 tokens in all for an encoder].
+    #[arg(long, value_name = "N")]
+    windows: Option<NonZeroUsize>,
     /// The tokens in a window [default: 512, or the model's context if that is shorter].
     #[arg(long, value_name = "TOKENS")]
     window: Option<NonZeroUsize>,
 }
 
 impl Windows {
+    /// As `dims`, where the user said so.
+    pub fn given(&self) -> (Option<usize>, Option<usize>) {
+        (self.windows.map(NonZeroUsize::get), self.window.map(NonZeroUsize::get))
+    }
+
     /// How many, and the tokens in each.
     pub fn dims(&self, context: usize) -> Result<(usize, usize)> {
-        /// The tokenizer holds up to a kilobyte for each.
-        const MOST_TOKENS: usize = 1 << 22;
         let (count, length) =
-            (self.windows.get(), self.window.map_or(context.min(512), NonZeroUsize::get));
+            (self.given().0.unwrap_or(32), self.window.map_or(context.min(512), NonZeroUsize::get));
         ensure!(
             length <= context,
             "a window of {length} tokens: expected at most {context}, the model's context"

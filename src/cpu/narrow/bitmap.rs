@@ -16,6 +16,7 @@ use rayon::prelude::*;
 
 const STEPS: usize = BLOCK / 4;
 
+#[derive(Clone)]
 pub struct Bitmap {
     used: Vec<u8>,
     masks: Vec<u64>,

@@ -15,6 +15,7 @@ use crate::format::{Band, Rounded};
 use crate::precision::Bits;
 use rayon::prelude::*;
 
+#[derive(Clone)]
 pub struct ByInput {
     /// The outputs, padded to whole lines.
     pub stride: usize,

@@ -9,6 +9,7 @@ mod product;
 mod regular;
 mod values;
 
+use super::simd::{LANES, bytes::VECTOR};
 use crate::error::Result;
 use crate::format::Rounded;
 use bitmap::Bitmap;
@@ -16,12 +17,14 @@ use by_input::ByInput;
 use regular::Regular;
 use values::{Levels, SlabScales};
 
+#[derive(Clone)]
 enum Structure {
     Regular(Regular),
     Bitmap(Bitmap),
     ByInput(ByInput),
 }
 
+#[derive(Clone)]
 pub struct Narrow {
     structure: Structure,
     levels: Levels,
@@ -59,6 +62,26 @@ impl Narrow {
             Structure::Bitmap(structure) => structure.unpack(levels, slab, band),
             Structure::ByInput(structure) => structure.unpack(levels, dims.1, slab, band),
         })
+    }
+
+    /// The rows at some ids, if it is dense.
+    pub fn look_up(&self, ids: &[u32], cols: usize) -> Option<Vec<f32>> {
+        let Structure::Regular(Regular { position_bits: 0, .. }) = self.structure else {
+            return None;
+        };
+        let mut rows = Vec::with_capacity(ids.len() * cols);
+        for row in ids.iter().map(|&id| id as usize) {
+            let first =
+                row / LANES * LANES * cols.next_multiple_of(kernel::BLOCK) + row % LANES * 4;
+            for (group, left) in (0..cols).step_by(self.scales.group).enumerate() {
+                let (scale, columns) =
+                    (self.scales.at(row, group), left..cols.min(left + self.scales.group));
+                rows.extend(columns.map(|column| {
+                    f32::from(self.levels.at(first + column / 4 * VECTOR + column % 4)) * scale
+                }));
+            }
+        }
+        Some(rows)
     }
 
     pub fn size_in_bytes(&self) -> usize {

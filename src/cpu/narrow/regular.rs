@@ -20,6 +20,7 @@ use rayon::prelude::*;
 const KINDS: [Slots; 4] =
     [Slots { n: 4, m: 16 }, Slots::TWO_FOUR, Slots { n: 8, m: 16 }, Slots::ALL];
 
+#[derive(Clone)]
 pub struct Regular {
     /// Of one block.
     pub steps: usize,

@@ -19,6 +19,7 @@ pub fn lines(count: usize) -> Vec<Line> {
     vec![Line([0.0; LANES]); count]
 }
 
+#[derive(Clone)]
 pub struct Levels {
     pub bits: Bits,
     lines: Vec<Line>,
@@ -75,6 +76,7 @@ pub unsafe fn nibbles<B: Bytes>(line: B, half: usize) -> B {
     }
 }
 
+#[derive(Clone)]
 pub struct SlabScales {
     pub group: usize,
     pub groups: usize,
@@ -124,12 +126,14 @@ impl SlabScales {
         self.words.as_ptr().cast::<u8>().wrapping_add(at)
     }
 
+    pub fn at(&self, row: usize, group: usize) -> f32 {
+        let index = self.first(row / LANES, group) + row % LANES;
+        with_element!(self.float, T => bytemuck::cast_slice::<_, T>(&self.words)[index].widen())
+    }
+
     pub fn unpacked(&self, rows: usize) -> Scales {
-        let values = with_element!(self.float, T => {
-            let all: &[T] = bytemuck::cast_slice(&self.words);
-            let of = |row: usize, group| all[self.first(row / LANES, group) + row % LANES];
-            (0..rows * self.groups).map(|at| of(at / self.groups, at % self.groups).widen()).collect()
-        });
+        let values =
+            (0..rows * self.groups).map(|at| self.at(at / self.groups, at % self.groups)).collect();
         Scales { group: self.group, values }
     }
 

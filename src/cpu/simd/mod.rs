@@ -116,6 +116,8 @@ pub(super) fn identity<R, F: FnOnce() -> R>(closure: F) -> F {
 pub trait Lanes: Copy {
     /// How many of these the register file holds.
     const REGISTERS: usize;
+    /// Whether `f32::mul_add` is one instruction.
+    const HAS_FMA: bool = true;
 
     unsafe fn splat(value: f32) -> Self;
     unsafe fn load<T: Element>(from: *const T) -> Self;

@@ -9,6 +9,7 @@ pub struct Portable(pub(super) [f32; LANES]);
 
 impl Lanes for Portable {
     const REGISTERS: usize = 4;
+    const HAS_FMA: bool = false;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> Self {

@@ -22,8 +22,9 @@ impl NarrowStream {
     pub(super) fn can_run(&self, tiles: &Tiles, tokens: usize, chip: Chip) -> bool {
         tiles.format.is_narrow()
             && tiles.format.is_regular()
-            && tokens <= 16
-            && (self.strips..=if self.strips == 4 { 8 } else { 16 }).contains(&self.warps)
+            && tokens <= 32
+            && (self.strips..=if self.strips == 4 || tokens > 16 { 8 } else { 16 })
+                .contains(&self.warps)
             && self.shared_bytes(tiles, tokens) <= chip.shared_bytes
     }
 
@@ -40,8 +41,11 @@ impl NarrowStream {
         let grid = Grid::new([blocks, 1], [32, self.warps, 1]);
         let grid =
             Grid { shared_bytes: self.shared_bytes(tiles, tokens), starts_early: true, ..grid };
-        let name =
-            format!("{}_{}", kernel_name("stream", tiles, tokens.next_multiple_of(8)), self.strips);
+        let name = format!(
+            "{}_{}",
+            kernel_name("stream", tiles, tokens.next_power_of_two().max(8)),
+            self.strips
+        );
         // SAFETY: the caller's.
         unsafe { gpu.launch(&KERNELS, name, grid, &[&tiles.view, io]) }
     }

@@ -1,0 +1,149 @@
+"""Times our decoders beside llama.cpp's, in turns, and prints the speed and perplexity of each.
+
+    python benches/peers/decoders_cpu.py PROGRAM LLAMA DENSE COMPRESSED ... --text test.txt --plot decoders.png
+
+PROGRAM is a built `candle-sparse`, and LLAMA a folder with `llama-bench` and `llama-quantize`, built for this
+processor. The models are folders of Llama's architecture. It needs gguf, PyTorch and transformers.
+llama.cpp's perplexity is that of transformers on its weights, so it leaves out its rounding of activations.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from command import ours
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+WINDOWS, WINDOW = 32, 512
+
+
+class LlamaCpp:
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self.options, self.folder = options, folder
+        self.model = AutoModelForCausalLM.from_pretrained(
+            options.dense, dtype=torch.float32 if options.text else "auto"
+        )
+        config = self.model.config
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+        self.tensors: dict[Any, Any] = {
+            names.get_name(name, try_suffixes=(".weight",)): value for name, value in self.model.named_parameters()
+        }
+        writer = gguf.GGUFWriter(folder / "whole", "llama")
+        writer.add_block_count(config.num_hidden_layers)
+        writer.add_context_length(config.max_position_embeddings)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_feed_forward_length(config.intermediate_size)
+        writer.add_head_count(config.num_attention_heads)
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        writer.add_vocab_size(config.vocab_size)
+        writer.add_tokenizer_model("none")
+        for name, value in self.tensors.items():
+            writer.add_tensor(name, (value.half() if value.dim() == 2 else value.float()).numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        for kind in options.types:
+            self.run("llama-quantize", folder / "whole", folder / kind, kind)
+
+    def run(self, program: str, *arguments: object) -> bytes:
+        return subprocess.run(
+            [self.options.llama / program, *map(str, arguments)], check=True, capture_output=True
+        ).stdout
+
+    def speeds(self, kind: str) -> list[float]:
+        """Decoding, and then each prompt: the better of its two attentions."""
+        prompts, threads = self.options.prompts, os.cpu_count()
+        line = [
+            "-p",
+            ",".join(map(str, prompts)),
+            "-n",
+            32,
+            "-r",
+            1,
+            "-fa",
+            self.options.attentions,
+            "-t",
+            threads,
+            "-o",
+            "json",
+        ]
+        rows = json.loads(self.run("llama-bench", "-m", self.folder / kind, *line))
+        return [max(row["avg_ts"] for row in rows if row["n_prompt"] == prompt) for prompt in (0, *prompts)]
+
+    def perplexity(self, kind: str) -> float:
+        for tensor in gguf.GGUFReader(self.folder / kind).tensors:
+            self.tensors[tensor.name].copy_(torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)))
+        tokenizer, text = AutoTokenizer.from_pretrained(self.options.dense), self.options.text.read_text()
+        tokens = tokenizer(text[: 12 * WINDOWS * WINDOW], add_special_tokens=False, verbose=False).input_ids
+        windows = torch.tensor(tokens[: WINDOWS * WINDOW]).view(-1, 1, WINDOW)
+        return float(torch.stack([self.model(window, labels=window).loss for window in windows]).mean().exp())
+
+
+def plot(rows: dict[str, list[float]], prompt: int, path: Path) -> None:
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
+    for column, (axis, title) in enumerate(zip(axes, ["Decoding", f"A prompt of {prompt}"], strict=True)):
+        for name, figures in rows.items():
+            point = figures[column], figures[-1]
+            axis.scatter(*point, color="tab:blue" if name.startswith("Ours") else "tab:gray")
+            axis.annotate(name, point, xytext=(0, 5), textcoords="offset points", ha="center", fontsize=8)
+        axis.margins(0.2, 0.12)
+        axis.set(title=title, xlabel="tokens a second", xlim=(0, None))
+    axes[0].set_ylabel("perplexity (lower is better)")
+    figure.savefig(path, dpi=100)
+
+
+def main(folder: Path) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for name in ("program", "llama", "dense"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("--types", nargs="+", default=["Q8_0", "Q4_0"])
+    parser.add_argument("--prompts", nargs="+", type=int, default=[256, 2048])
+    parser.add_argument("--attentions", default="off,on", help="llama-bench's settings of flash attention to try")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--text", type=Path, help="also measure the perplexity on this")
+    parser.add_argument("--plot", type=Path, help="draw speed against perplexity")
+    options = parser.parse_args()
+    torch.set_grad_enabled(False)
+
+    def our_speeds(model: Path) -> list[float]:
+        # llama-bench decodes from an empty cache.
+        prompts = [part for prompt in (1, *options.prompts) for part in ("--prompt-tokens", prompt)]
+        first, *rest = ours(options.program, "bench", model, "--as-stored", *prompts)["models"]
+        return [first["decode_tokens_per_second"], *(row["prefill_tokens_per_second"] for row in rest)]
+
+    def our_perplexity(model: Path) -> float:
+        return float(ours(options.program, "eval", model, "--text", options.text)["perplexity"])
+
+    peer = LlamaCpp(options, folder)
+    cases: dict[str, tuple[Callable[[], list[float]], Callable[[], float]]] = {}
+    for kind in options.types:
+        cases[f"llama.cpp {kind}"] = partial(peer.speeds, kind), partial(peer.perplexity, kind)
+    for model in options.models:
+        cases[f"Ours, {model.name}"] = partial(our_speeds, model), partial(our_perplexity, model)
+    rounds = [{name: case[0]() for name, case in cases.items()} for _ in range(options.rounds)]
+    rows = {name: [*map(statistics.median, zip(*(speeds[name] for speeds in rounds), strict=True))] for name in cases}
+    print(f"| | Decoding | {' | '.join(f'Prompt of {prompt}' for prompt in options.prompts)} | Perplexity |")
+    for name, figures in rows.items():
+        figures.extend([cases[name][1]()] if options.text else [])
+        print(f"| {name} | {' | '.join(f'{figure:.2f}' for figure in figures)} |", flush=True)
+    if options.plot and options.text:
+        plot(rows, options.prompts[0], options.plot)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

@@ -1,0 +1,217 @@
+//! What lies between a transformer's products, a row at a time: norms, activations and softmax.
+
+use super::math::{exp2, gelu, larger, silu, tanh_gelu};
+use super::simd::{InstructionSet, LANES, Lanes, vectorized};
+use super::threads::{self, Shared};
+use crate::error::{Result, reserved};
+use std::mem::MaybeUninit;
+
+/// Rows that may be part of wider ones. No size is zero.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pub values: &'a [f32],
+    pub count: usize,
+    pub width: usize,
+    pub stride: usize,
+}
+
+impl<'a> Rows<'a> {
+    #[inline(always)]
+    pub fn row(&self, index: usize) -> &'a [f32] {
+        &self.values[index * self.stride..][..self.width]
+    }
+}
+
+/// `N` new matrices like `rows`, on all cores. A row takes about `cycles` for each sixteen values.
+///
+/// # Safety
+/// `fill` writes all of the rows that it gets.
+unsafe fn build<const N: usize>(
+    Rows { count, width, .. }: Rows,
+    cycles: usize,
+    fill: impl Fn(usize, [&mut [MaybeUninit<f32>]; N]) + Sync,
+) -> Result<[Vec<f32>; N]> {
+    let mut results = [const { Vec::new() }; N];
+    for result in &mut results {
+        *result = reserved::<f32>(count * width)?;
+    }
+    let starts =
+        results.each_mut().map(|result| Shared::new(result.spare_capacity_mut().as_mut_ptr()));
+    let group = threads::items_per_task(count, cycles * width / LANES);
+    threads::run(count.div_ceil(group), |task| {
+        for row in task * group..count.min((task + 1) * group) {
+            // SAFETY: each row belongs to one task.
+            fill(
+                row,
+                starts.map(|start| unsafe {
+                    std::slice::from_raw_parts_mut(start.at(row * width), width)
+                }),
+            );
+        }
+    });
+    // SAFETY: the caller's.
+    results.iter_mut().for_each(|result| unsafe { result.set_len(count * width) });
+    Ok(results)
+}
+
+/// Folds each of 32 lanes by itself, and then the lanes.
+#[inline(always)]
+pub(super) fn reduce(
+    values: &[f32],
+    start: f32,
+    term: impl Fn(f32) -> f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let (mut lanes, (whole, rest)) = ([start; 2 * LANES], values.as_chunks::<{ 2 * LANES }>());
+    for values in whole {
+        for (lane, &value) in lanes.iter_mut().zip(values) {
+            *lane = join(*lane, term(value));
+        }
+    }
+    for half in [16, 8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = join(lanes[lane], lanes[lane + half]);
+        }
+    }
+    rest.iter().fold(lanes[0], |all, &value| join(all, term(value)))
+}
+
+/// Writes `to`, and gives it back as numbers.
+#[inline(always)]
+fn written(to: &mut [MaybeUninit<f32>], values: impl ExactSizeIterator<Item = f32>) -> &mut [f32] {
+    assert_eq!(to.len(), values.len());
+    for (to, value) in to.iter_mut().zip(values) {
+        to.write(value);
+    }
+    // SAFETY: all were just written.
+    unsafe { to.assume_init_mut() }
+}
+
+#[derive(Clone, Copy)]
+pub struct Norm<'a> {
+    pub weight: &'a [f32],
+    pub bias: Option<&'a [f32]>,
+    pub epsilon: f32,
+    pub removes_mean: bool,
+}
+
+impl Norm<'_> {
+    #[inline(always)]
+    fn in_place(&self, row: &mut [f32]) {
+        let (add, count) = (|a, b| a + b, row.len() as f32);
+        let mean = if self.removes_mean { reduce(row, 0.0, |x| x, add) / count } else { 0.0 };
+        let scale = 1.0
+            / (reduce(row, 0.0, |x| (x - mean) * (x - mean), add) / count + self.epsilon).sqrt();
+        for (x, weight) in row.iter_mut().zip(self.weight) {
+            *x = (*x - mean) * scale * weight;
+        }
+        for (x, bias) in row.iter_mut().zip(self.bias.unwrap_or_default()) {
+            *x += bias;
+        }
+    }
+
+    /// The norm of `x + residual` and, if `N` is 2, that sum.
+    pub fn apply<const N: usize>(&self, x: Rows, residual: Option<Rows>) -> Result<[Vec<f32>; N]> {
+        let set = InstructionSet::current();
+        let fill = |row: usize, mut to: [&mut [MaybeUninit<f32>]; N]| {
+            vectorized!(set, _V => {
+                let (normed, others) = to.split_at_mut(1);
+                let sum = match residual {
+                    Some(residual) => written(normed[0], x.row(row).iter().zip(residual.row(row)).map(|(a, b)| a + b)),
+                    None => written(normed[0], x.row(row).iter().copied()),
+                };
+                for other in others {
+                    other.write_copy_of_slice(sum);
+                }
+                self.in_place(sum);
+            })
+        };
+        // SAFETY: it writes the first, and copies that to the other.
+        unsafe { build(x, 5, fill) }
+    }
+}
+
+/// The activations that have kernels. Their numbers are those of `kernels/rowwise.cu`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Curve {
+    Gelu,
+    TanhGelu,
+    Silu,
+    Relu,
+}
+
+/// The curve of `x`, times `factors` if there are any.
+pub fn activate(curve: Curve, x: Rows, factors: Option<Rows>) -> Result<Vec<f32>> {
+    let set = InstructionSet::current();
+    let fill = |row: usize, [to]: [&mut [MaybeUninit<f32>]; 1]| {
+        vectorized!(set, V => {
+            let x = x.row(row);
+            macro_rules! each {
+                ($function:expr) => {
+                    for (to, &x) in to.iter_mut().zip(x) {
+                        to.write($function(x));
+                    }
+                };
+            }
+            match curve {
+                Curve::Gelu => each!(gelu::<V>),
+                Curve::TanhGelu => each!(tanh_gelu::<V>),
+                Curve::Silu => each!(silu::<V>),
+                Curve::Relu => each!(|x| larger(0.0, x)),
+            }
+            if let Some(factors) = factors {
+                // SAFETY: the row of x is as long as this one.
+                for (to, factor) in unsafe { to.assume_init_mut() }.iter_mut().zip(factors.row(row)) {
+                    *to *= factor;
+                }
+            }
+        })
+    };
+    // SAFETY: as above.
+    unsafe { build(x, 10, fill) }.map(|[result]| result)
+}
+
+/// Turns scores into `2^((score - highest) × unit)`, and returns their sum.
+#[inline(always)]
+pub(super) fn exponentiate<V: Lanes>(scores: &mut [f32], highest: f32, unit: f32) -> f32 {
+    for score in scores.iter_mut() {
+        *score = exp2::<V>((*score - highest) * unit);
+    }
+    reduce(scores, 0.0, |x| x, |a, b| a + b)
+}
+
+pub fn softmax(x: Rows) -> Result<Vec<f32>> {
+    let set = InstructionSet::current();
+    let fill = |row: usize, [to]: [&mut [MaybeUninit<f32>]; 1]| {
+        vectorized!(set, V => {
+            let row = to.write_copy_of_slice(x.row(row));
+            let highest = reduce(row, f32::NEG_INFINITY, |x| x, larger);
+            let scale = 1.0 / exponentiate::<V>(row, highest, std::f32::consts::LOG2_E);
+            for value in row {
+                *value *= scale;
+            }
+        })
+    };
+    // SAFETY: it starts with a copy of the whole row.
+    unsafe { build(x, 8, fill) }.map(|[result]| result)
+}
+
+/// Rotates each head of each token of `x`, whose halves are the pairs. The waves are `[tokens][size / 2]`,
+/// and start again for each text.
+pub fn rotate(x: Rows, [cosines, sines]: [&[f32]; 2], size: usize) -> Result<Vec<f32>> {
+    assert!(size.is_multiple_of(2) && x.width.is_multiple_of(size));
+    let (set, half) = (InstructionSet::current(), size / 2);
+    let fill = |row: usize, [to]: [&mut [MaybeUninit<f32>]; 1]| {
+        vectorized!(set, _V => {
+            let first = row * half % cosines.len();
+            let waves = || cosines[first..][..half].iter().zip(&sines[first..][..half]);
+            for (to, head) in to.chunks_exact_mut(size).zip(x.row(row).chunks_exact(size)) {
+                let ((to_low, to_high), (low, high)) = (to.split_at_mut(half), head.split_at(half));
+                written(to_low, low.iter().zip(high).zip(waves()).map(|((a, b), (cos, sin))| a * cos - b * sin));
+                written(to_high, low.iter().zip(high).zip(waves()).map(|((a, b), (cos, sin))| b * cos + a * sin));
+            }
+        })
+    };
+    // SAFETY: the heads make up the row, and the halves each head.
+    unsafe { build(x, 4, fill) }.map(|[result]| result)
+}

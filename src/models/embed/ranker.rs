@@ -1,0 +1,94 @@
+//! From pairs of texts to scores.
+
+use super::encoder::Encoder;
+use super::folder::json;
+use super::modules::{Activation, activation};
+use super::reader::Reader;
+use crate::error::ensure;
+use crate::models::bert::encoder_root;
+use crate::models::config::Family;
+use crate::nn::{Linear, linear};
+use candle_core::{DType, Device, Module, Result, Tensor};
+use std::path::Path;
+
+/// A cross-encoder: an encoder with a classification head, which reads a query and a text together.
+/// It needs the feature `embed`.
+pub struct Ranker {
+    encoder: Encoder,
+    head: (Linear, Activation, Linear),
+    squash: Activation,
+}
+
+impl Ranker {
+    /// Loads a folder, dense or compressed.
+    ///
+    /// # Errors
+    /// If it holds no encoder of [`Bert`](crate::models::Bert)'s kinds with a tokenizer and such a head.
+    pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<Self> {
+        let reader = Reader::open(folder.as_ref())?;
+        if let Some((class, _)) = reader.folder.modules.first() {
+            crate::error::fail!(
+                "the module {class} after the encoder: expected a cross-encoder, which has none"
+            );
+        }
+        let (vb, config) =
+            (reader.checkpoint.var_builder(DType::F32, &Device::Cpu), &reader.config.0);
+        let (first, between, last): (_, Activation, _) = match config.family {
+            Family::Bert => {
+                (encoder_root(&vb, config).pp("pooler.dense"), Tensor::tanh, "classifier")
+            }
+            Family::DistilBert => (vb.pp("pre_classifier"), Tensor::relu, "classifier"),
+            _ => (vb.pp("classifier.dense"), Tensor::tanh, "classifier.out_proj"),
+        };
+        ensure!(
+            vb.pp(last).contains_tensor("bias"),
+            "a model without the layer {last:?}: expected a cross-encoder, with its classification head"
+        );
+        let (hidden, own) = (config.hidden_size, json(&reader.folder.encoder.join("config.json"))?);
+        let head =
+            (linear(hidden, hidden, first)?, between, linear(hidden, config.labels, vb.pp(last))?);
+        let named = [
+            &reader.folder.general["activation_fn"],
+            &own["sentence_transformers"]["activation_fn"],
+            &own["sbert_ce_default_activation_function"],
+        ];
+        let usual = if config.labels == 1 { "torch.nn.Sigmoid" } else { "torch.nn.Identity" };
+        let squash = activation(named.into_iter().find_map(|name| name.as_str()).unwrap_or(usual))?;
+        Ok(Self { encoder: Encoder::load(reader, device)?, head, squash })
+    }
+
+    /// Cuts each pair to so many tokens, its marks included, in place of the folder's limit.
+    ///
+    /// # Errors
+    /// If that leaves no token, or is above the model's context.
+    pub fn with_max_tokens(mut self, tokens: usize) -> Result<Self> {
+        self.encoder.reader = self.encoder.reader.with_max_tokens(tokens)?;
+        Ok(self)
+    }
+
+    /// The scores of each text beside the query, as sentence-transformers' `CrossEncoder` gives them, and the
+    /// number of pairs that were longer than the limit.
+    ///
+    /// # Shapes
+    /// `[texts, labels]` in f32, on the CPU. A reranker has one label.
+    pub fn score(&self, query: &str, texts: &[&str]) -> Result<(Tensor, usize)> {
+        let (reader, (first, between, last)) = (&self.encoder.reader, &self.head);
+        let hidden = reader.config.0.hidden_size;
+        if texts.is_empty() {
+            return Ok((Tensor::zeros((0, reader.config.0.labels), DType::F32, &Device::Cpu)?, 0));
+        }
+        let first_state = |states: &[f32], all: &mut Vec<f32>| {
+            all.extend((0..hidden).map(|at| states.get(at).unwrap_or(&0.0)))
+        };
+        let (states, cut) =
+            self.encoder.run(texts, |text| reader.read(query, Some(text)), first_state)?;
+        let states = Tensor::from_vec(states, (texts.len(), hidden), &Device::Cpu)?;
+        Ok(((self.squash)(&last.forward(&between(&first.forward(&states)?)?)?)?, cut))
+    }
+}
+
+impl std::fmt::Debug for Ranker {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Ranker({:?})", self.encoder.reader.folder.encoder)
+    }
+}

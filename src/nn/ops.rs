@@ -1,0 +1,70 @@
+//! Functions of `candle_nn::ops` as single kernels, on the CPU and on CUDA. All pass gradients on, by
+//! way of Candle's plain operators.
+
+use super::{LayerNorm, RmsNorm};
+use crate::error::ensure;
+use crate::format::Window;
+use crate::ops::fused::{self, ScoreBias, Scores};
+use candle_core::{D, Module, Result, Tensor};
+use candle_nn::Activation;
+
+/// The softmax along the last dimension.
+pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
+    fused::softmax(xs)
+}
+
+/// `x × sigmoid(x)`.
+pub fn silu(xs: &Tensor) -> Result<Tensor> {
+    fused::activate(Activation::Silu, xs, None)
+}
+
+/// The SiLU of the first half of the last dimension, times its second half.
+pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
+    let width = xs.dim(D::Minus1)?;
+    ensure!(
+        width.is_multiple_of(2),
+        "an input of shape {:?}: expected an even last size",
+        xs.dims()
+    );
+    let half = |first| xs.narrow(D::Minus1, first, width / 2);
+    fused::activate(Activation::Silu, &half(0)?, Some(&half(width / 2)?))
+}
+
+/// As [`RmsNorm`].
+pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
+    RmsNorm::new(alpha.clone(), eps.into()).forward(xs)
+}
+
+/// As [`LayerNorm`].
+pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
+    LayerNorm::new(alpha.clone(), beta.clone(), eps.into()).forward(xs)
+}
+
+/// `softmax(q kᵀ × scale + mask) v`, as [`flash_attn`](super::flash_attn) computes it.
+///
+/// # Shapes
+/// `q` is `[batch, heads, queries, size]`, as is the result. `k` and `v` are `[batch, key heads, keys, size]`,
+/// and the mask broadcasts to `[batch, heads, queries, keys]`.
+///
+/// # Errors
+/// If the shapes disagree, the mask is not of floats, or `softcapping` is not 1, which stands for none.
+pub fn sdpa(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    mask: Option<&Tensor>,
+    do_causal: bool,
+    scale: f32,
+    softcapping: f32,
+) -> Result<Tensor> {
+    ensure!(softcapping == 1.0, "a softcapping of {softcapping}: expected 1, for none");
+    ensure!(
+        mask.is_none_or(|mask| mask.dtype().is_float()),
+        "a mask of whole numbers: expected floats, which are added to the scores"
+    );
+    let (bias, window) =
+        (mask.cloned().map(ScoreBias::Full), Window::new(None, do_causal.then_some(0)));
+    let [q, k, v] = [q.transpose(1, 2)?, k.transpose(1, 2)?, v.transpose(1, 2)?];
+    fused::attend([&q, &k, &v], Scores { bias: bias.as_ref(), ..Scores::new(scale, window) })?
+        .transpose(1, 2)
+}

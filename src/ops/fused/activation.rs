@@ -1,0 +1,47 @@
+//! Activations, with the gate that may follow them, and softmax.
+
+use super::lent::{Lent, have_kernels, in_rows, lend, shaped_like};
+use crate::cpu::rowwise::{self, Curve};
+use candle_core::{D, Module, Result, Tensor};
+use candle_nn::Activation;
+
+/// The activation of `x`, times `factors` if there are any.
+pub fn activate(activation: Activation, x: &Tensor, factors: Option<&Tensor>) -> Result<Tensor> {
+    let curve = match activation {
+        Activation::Gelu => Some(Curve::Gelu),
+        Activation::NewGelu | Activation::GeluPytorchTanh => Some(Curve::TanhGelu),
+        Activation::Silu | Activation::Swish => Some(Curve::Silu),
+        Activation::Relu => Some(Curve::Relu),
+        _ => None,
+    };
+    let is_fused =
+        have_kernels(x, factors) && factors.is_none_or(|factors| factors.shape() == x.shape());
+    let Some(curve) = curve.filter(|_| is_fused) else {
+        let y = activation.forward(x)?;
+        return factors.map_or(Ok(y.clone()), |factors| y * factors);
+    };
+    let (rows, factors) = (in_rows(x)?, factors.map(in_rows).transpose()?);
+    #[cfg(feature = "cuda")]
+    if x.device().is_cuda() {
+        super::lent::inputs!(rows; factors?);
+        let y = crate::cuda::rowwise::activate(curve, rows, factors)?;
+        return Ok(crate::ops::storage::tensor_of(candle_core::Storage::Cuda(y), x.shape()));
+    }
+    let (rows, factors) = (lend(&rows), factors.as_ref().map(lend));
+    shaped_like(
+        rowwise::activate(curve, rows.rows()?, factors.as_ref().map(Lent::rows).transpose()?)?,
+        x,
+    )
+}
+
+/// Along the last dimension.
+pub fn softmax(x: &Tensor) -> Result<Tensor> {
+    match have_kernels(x, []) {
+        true if x.device().is_cpu() => {
+            shaped_like(rowwise::softmax(lend(&in_rows(x)?).rows()?)?, x)
+        }
+        _ if x.elem_count() == 0 => Ok(x.clone()),
+        _ if x.track_op() => candle_nn::ops::softmax(x, D::Minus1),
+        _ => candle_nn::ops::softmax_last_dim(&x.contiguous()?),
+    }
+}
