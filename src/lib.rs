@@ -6,7 +6,8 @@
 //! - [`SparseActivations`] holds each token's largest entries, and [`SparseInputLinear`] skips the rest.
 //! - [`TrainableSparseLinear`] fine-tunes a pruned layer.
 //! - [`calibrate`] prunes with sample inputs, which loses far less than magnitude does.
-//! - [`io`] reads checkpoints and matrix files, and [`models`] has transformers to run.
+//! - [`io`] reads checkpoints and matrix files, and [`models`] has transformers to run. With the
+//!   feature `embed`, those include an embedder and a reranker.
 //! - With the feature `burn`, the module `burn` has the same layers for Burn.
 //!
 //! The hidden module `tuning` serves this crate's own benchmarks. It is no part of the API.

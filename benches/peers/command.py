@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 
-def ours(program: Path, *arguments: object, device: str = "cpu") -> Any:
-    """What `candle-sparse ARGUMENTS --json` prints."""
-    line = [str(program), *map(str, arguments), "--device", device, "--json"]
-    return json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout)
+def ours(program: Path, *arguments: object) -> dict[str, Any]:
+    """What `candle-sparse ARGUMENTS --json` prints, on the CPU."""
+    line = [str(program), *map(str, arguments), "--device", "cpu", "--json"]
+    return dict(json.loads(subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout))

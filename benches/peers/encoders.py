@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -21,7 +20,7 @@ from command import ours
 from huggingface_hub import hf_hub_download
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 MOST_TOKENS = 256
 
@@ -29,15 +28,16 @@ MOST_TOKENS = 256
 class Runtime:
     """One graph, with mean pooling, over texts that are sorted by their length."""
 
-    def __init__(self, graph: Path, tokenizer: Any, sample: list[str]) -> None:
+    def __init__(self, graph: Path, tokenizer: PreTrainedTokenizerBase, sample: list[str]) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = os.cpu_count()
         self.session, self.tokenizer = onnxruntime.InferenceSession(graph, options), tokenizer
         self.batch = max((1, 4, 16), key=lambda batch: self.speed(sample, batch))
 
-    def embed(self, texts: list[str], batch: int) -> Any:
+    def embed(self, texts: list[str], batch: int) -> np.ndarray:
         tokens = self.tokenizer(texts, truncation=True, max_length=MOST_TOKENS).input_ids
-        order, vectors = sorted(range(len(texts)), key=lambda at: len(tokens[at])), {}
+        order = sorted(range(len(texts)), key=lambda at: len(tokens[at]))
+        vectors: dict[int, np.ndarray] = {}
         for first in range(0, len(texts), batch):
             rows = order[first : first + batch]
             ids, mask = np.zeros((2, len(rows), len(tokens[rows[-1]])), np.int64)

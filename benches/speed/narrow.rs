@@ -82,6 +82,8 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
         let (weight, all) =
             (normal((outputs, inputs), dtype, device)?, normal((4096, inputs), dtype, device)?);
         let (dense, first) = (dense_copies(&weight)?, all.narrow(0, 0, 1)?);
+        // Each thread has a stream of its own.
+        device.synchronize()?;
         let cases = recipes
             .par_iter()
             .map(|&(kind, values)| Case::new(&weight, kind, values, &first))

@@ -54,26 +54,41 @@ unsafe fn build<const N: usize>(
     Ok(results)
 }
 
-/// Folds each of 32 lanes by itself, and then the lanes.
+/// The sum of `value + shift`, or of its square.
+///
+/// # Safety
+/// `V`'s instruction set is there, as for all that follows here and takes a `V`.
 #[inline(always)]
-pub(super) fn reduce(
-    values: &[f32],
-    start: f32,
-    term: impl Fn(f32) -> f32,
-    join: impl Fn(f32, f32) -> f32,
-) -> f32 {
-    let (mut lanes, (whole, rest)) = ([start; 2 * LANES], values.as_chunks::<{ 2 * LANES }>());
-    for values in whole {
-        for (lane, &value) in lanes.iter_mut().zip(values) {
-            *lane = join(*lane, term(value));
+unsafe fn total<V: Lanes, const SQUARED: bool>(values: &[f32], shift: f32) -> f32 {
+    let (whole, rest) = values.as_chunks::<LANES>();
+    // SAFETY: the caller's.
+    let sum = unsafe {
+        let mut sums = [V::splat(0.0); 2];
+        for values in whole {
+            let shifted = V::load(values.as_ptr()).add(V::splat(shift));
+            sums = [
+                sums[1],
+                if SQUARED { sums[0].add_product(shifted, shifted) } else { sums[0].add(shifted) },
+            ];
         }
-    }
-    for half in [16, 8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] = join(lanes[lane], lanes[lane + half]);
+        sums[0].add(sums[1]).sum()
+    };
+    rest.iter().fold(sum, |sum, value| sum + (value + shift).powi(1 + i32::from(SQUARED)))
+}
+
+/// The largest of `start` and those values that are not NaN.
+#[inline(always)]
+pub(super) unsafe fn highest<V: Lanes>(values: &[f32], start: f32) -> f32 {
+    let (whole, rest) = values.as_chunks::<LANES>();
+    // SAFETY: the caller's.
+    let lanes = unsafe {
+        let mut most = V::splat(start);
+        for values in whole {
+            most = V::load(values.as_ptr()).max(most);
         }
-    }
-    rest.iter().fold(lanes[0], |all, &value| join(all, term(value)))
+        most.to_array()
+    };
+    lanes.iter().chain(rest).fold(start, |most, &value| larger(value, most))
 }
 
 /// Writes `to`, and gives it back as numbers.
@@ -97,11 +112,14 @@ pub struct Norm<'a> {
 
 impl Norm<'_> {
     #[inline(always)]
-    fn in_place(&self, row: &mut [f32]) {
-        let (add, count) = (|a, b| a + b, row.len() as f32);
-        let mean = if self.removes_mean { reduce(row, 0.0, |x| x, add) / count } else { 0.0 };
-        let scale = 1.0
-            / (reduce(row, 0.0, |x| (x - mean) * (x - mean), add) / count + self.epsilon).sqrt();
+    unsafe fn in_place<V: Lanes>(&self, row: &mut [f32]) {
+        let count = row.len() as f32;
+        // SAFETY: the caller's.
+        let (mean, variance) = unsafe {
+            let mean = if self.removes_mean { total::<V, false>(row, 0.0) / count } else { 0.0 };
+            (mean, total::<V, true>(row, -mean) / count)
+        };
+        let scale = 1.0 / (variance + self.epsilon).sqrt();
         for (x, weight) in row.iter_mut().zip(self.weight) {
             *x = (*x - mean) * scale * weight;
         }
@@ -114,7 +132,7 @@ impl Norm<'_> {
     pub fn apply<const N: usize>(&self, x: Rows, residual: Option<Rows>) -> Result<[Vec<f32>; N]> {
         let set = InstructionSet::current();
         let fill = |row: usize, mut to: [&mut [MaybeUninit<f32>]; N]| {
-            vectorized!(set, _V => {
+            vectorized!(set, V => {
                 let (normed, others) = to.split_at_mut(1);
                 let sum = match residual {
                     Some(residual) => written(normed[0], x.row(row).iter().zip(residual.row(row)).map(|(a, b)| a + b)),
@@ -123,7 +141,8 @@ impl Norm<'_> {
                 for other in others {
                     other.write_copy_of_slice(sum);
                 }
-                self.in_place(sum);
+                // SAFETY: the set is enabled.
+                unsafe { self.in_place::<V>(sum) };
             })
         };
         // SAFETY: it writes the first, and copies that to the other.
@@ -173,11 +192,12 @@ pub fn activate(curve: Curve, x: Rows, factors: Option<Rows>) -> Result<Vec<f32>
 
 /// Turns scores into `2^((score - highest) × unit)`, and returns their sum.
 #[inline(always)]
-pub(super) fn exponentiate<V: Lanes>(scores: &mut [f32], highest: f32, unit: f32) -> f32 {
+pub(super) unsafe fn exponentiate<V: Lanes>(scores: &mut [f32], highest: f32, unit: f32) -> f32 {
     for score in scores.iter_mut() {
         *score = exp2::<V>((*score - highest) * unit);
     }
-    reduce(scores, 0.0, |x| x, |a, b| a + b)
+    // SAFETY: the caller's.
+    unsafe { total::<V, false>(scores, 0.0) }
 }
 
 pub fn softmax(x: Rows) -> Result<Vec<f32>> {
@@ -185,8 +205,8 @@ pub fn softmax(x: Rows) -> Result<Vec<f32>> {
     let fill = |row: usize, [to]: [&mut [MaybeUninit<f32>]; 1]| {
         vectorized!(set, V => {
             let row = to.write_copy_of_slice(x.row(row));
-            let highest = reduce(row, f32::NEG_INFINITY, |x| x, larger);
-            let scale = 1.0 / exponentiate::<V>(row, highest, std::f32::consts::LOG2_E);
+            // SAFETY: the set is enabled.
+            let scale = 1.0 / unsafe { exponentiate::<V>(row, highest::<V>(row, f32::NEG_INFINITY), std::f32::consts::LOG2_E) };
             for value in row {
                 *value *= scale;
             }

@@ -6,6 +6,7 @@ use super::sublayer::{self, Layer, Mixer, Norm, Projections, Stream, Sublayer};
 use super::vocabulary::Table;
 use crate::error::ensure;
 use crate::ops::fused::{self, Lengths, ScoreBias};
+use crate::ops::storage::with_floats;
 use candle_core::{DType, Result, Tensor};
 use candle_nn::VarBuilder;
 
@@ -239,8 +240,10 @@ impl Embeddings {
             table.look_up(&Tensor::new(ids, table.device())?.unsqueeze(0)?)
         };
         let words = rows(&self.words, tokens)?;
-        let words =
-            self.types.as_ref().map_or(Ok(words.clone()), |table| words + rows(table, types)?)?;
+        let words = self
+            .types
+            .as_ref()
+            .map_or(Ok(words.clone()), |table| add(&words, &rows(table, types)?))?;
         self.norm.of(&words, Some(&rows(&self.places, places)?))
     }
 
@@ -254,6 +257,18 @@ impl Embeddings {
             ..Positions::default()
         })
     }
+}
+
+/// Candle's own sum would wake its threads, which then spin beside ours.
+fn add(left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    if !left.device().is_cpu() || left.track_op() || right.track_op() || left.dtype() != DType::F32
+    {
+        return left + right;
+    }
+    let sums = with_floats(left, |left| {
+        with_floats(right, |right| Ok(Vec::from_iter(left.iter().zip(right).map(|(a, b)| a + b))))
+    })?;
+    Tensor::from_vec(sums, left.shape(), left.device())
 }
 
 /// MPNet's bias for each distance. It has a bucket for each of the nearest eight on either side, and eight

@@ -61,6 +61,7 @@ fn check_steps(device: &Device, dtype: DType, prepare: fn(Llama) -> Llama) -> Re
         let (mut tiny, pattern) = (Tiny::new(family)?, "2:4".parse()?);
         (tiny.config["sliding_window"], tiny.config["max_position_embeddings"]) =
             (if family == "mistral" { 20 } else { 600 }.into(), 600.into());
+        let tiny = tiny.masked(&pattern)?;
         let vb = pruned(tiny.builder(device).set_dtype(dtype), |name| {
             is_in_block(name).then_some(pattern)
         });
@@ -73,7 +74,7 @@ fn check_steps(device: &Device, dtype: DType, prepare: fn(Llama) -> Llama) -> Re
             if start == 514 && family != "mistral" {
                 assert_within(
                     &piece.i((..1, 0))?,
-                    &tiny.masked(&pattern)?.oracle(&tokens.narrow(0, 0, 1)?)?,
+                    &tiny.oracle(&tokens.narrow(0, 0, 1)?)?,
                     bound(dtype),
                     family,
                 );

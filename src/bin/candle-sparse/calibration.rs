@@ -27,14 +27,14 @@ pub struct Options {
 /// Each text has the marks around it that the model's texts have when it runs.
 pub fn tokens(
     options: &Options,
-    seed: u64,
+    (seed, removes_weights): (u64, bool),
     checkpoint: &Checkpoint,
     folder: &Path,
     device: &Device,
 ) -> Result<Vec<Vec<u32>>> {
     let config = Config::from_checkpoint(checkpoint)?;
     let texts = if config.is_decoder() {
-        in_windows(options, seed, (checkpoint, &config), folder, device)
+        in_windows(options, (seed, removes_weights), (checkpoint, &config), folder, device)
     } else {
         by_lines(options, folder)
     }?;
@@ -44,7 +44,7 @@ pub fn tokens(
 
 /// An encoder reads the file as `embed` does.
 fn by_lines(options: &Options, folder: &Path) -> Result<Vec<Vec<u32>>> {
-    const USUAL_TOKENS: usize = 1 << 16;
+    const USUAL_TOKENS: usize = 1 << 17;
     let path = options.calibration.as_ref().context("an encoder cannot write its own calibration: expected --calibration FILE, or --method magnitude")?;
     let (count, length) = options.windows.given();
     let reader = length.into_iter().try_fold(Reader::open(folder)?, Reader::with_max_tokens)?;
@@ -64,7 +64,7 @@ fn by_lines(options: &Options, folder: &Path) -> Result<Vec<Vec<u32>>> {
         );
     }
     ensure!(total > 0, "{path:?} has no text: expected one a line");
-    if total < USUAL_TOKENS / 16 {
+    if total < USUAL_TOKENS / 32 {
         eprintln!(
             "warning: only {total} tokens in {} lines to calibrate on. Each line is one text, which is cut at the model's limit",
             texts.len()
@@ -75,12 +75,14 @@ fn by_lines(options: &Options, folder: &Path) -> Result<Vec<Vec<u32>>> {
 
 fn in_windows(
     options: &Options,
-    seed: u64,
+    (seed, removes_weights): (u64, bool),
     (checkpoint, config): (&Checkpoint, &Config),
     folder: &Path,
     device: &Device,
 ) -> Result<Vec<Vec<u32>>> {
-    let (count, length) = options.windows.dims(config.context())?;
+    // A model's own text is less even than prose, and choosing a mask on it takes twice as much.
+    let usual = if options.calibration.is_none() && removes_weights { 64 } else { 32 };
+    let (count, length) = options.windows.dims(usual, config.context())?;
     // A model can write its own text without a tokenizer.
     let has_tokenizer = options.calibration.is_some() || folder.join("tokenizer.json").exists();
     let tokenizer = has_tokenizer.then(|| source::tokenizer(folder)).transpose()?;

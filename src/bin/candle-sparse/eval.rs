@@ -67,9 +67,10 @@ fn of_decoder(options: &Options, folder: &Path, text: &Path, device: &Device) ->
     let decoder = Decoder::open(folder)?;
     let other =
         options.against.as_deref().map(|name| Decoder::open(&source::locate(name)?)).transpose()?;
-    let (count, length) = options
-        .windows
-        .dims(other.iter().chain([&decoder]).map(|one| one.config.context()).min().unwrap_or(0))?;
+    let (count, length) = options.windows.dims(
+        32,
+        other.iter().chain([&decoder]).map(|one| one.config.context()).min().unwrap_or(0),
+    )?;
     let tokens = text::windows(text, &decoder.tokenizer, (count, length))?;
     if let Some(other) = &other {
         ensure!(

@@ -84,7 +84,13 @@ pub fn run(options: &Options) -> Result<Report> {
     let mut writer = CheckpointWriter::new(&checkpoint, &options.output, options.force)?;
     let windows = (options.method != Method::Magnitude || skipped > 0.0)
         .then(|| {
-            calibration::tokens(&options.calibration, options.seed, &checkpoint, &folder, &device)
+            calibration::tokens(
+                &options.calibration,
+                (options.seed, pattern.sparsity() > 0.0),
+                &checkpoint,
+                &folder,
+                &device,
+            )
         })
         .transpose()?;
 

@@ -12,7 +12,8 @@ pub const MOST_TOKENS: usize = 1 << 22;
 
 #[derive(clap::Args)]
 pub struct Windows {
-    /// How many windows of text to take, from its start [default: 32, or lines of 65,536 tokens in all for an encoder].
+    /// How many windows of text to take, from its start [default: 32; 64 of a model's own text to
+    /// remove weights by; for an encoder, lines of 131,072 tokens in all].
     #[arg(long, value_name = "N")]
     windows: Option<NonZeroUsize>,
     /// The tokens in a window [default: 512, or the model's context if that is shorter].
@@ -27,9 +28,11 @@ impl Windows {
     }
 
     /// How many, and the tokens in each.
-    pub fn dims(&self, context: usize) -> Result<(usize, usize)> {
-        let (count, length) =
-            (self.given().0.unwrap_or(32), self.window.map_or(context.min(512), NonZeroUsize::get));
+    pub fn dims(&self, usual: usize, context: usize) -> Result<(usize, usize)> {
+        let (count, length) = (
+            self.given().0.unwrap_or(usual),
+            self.window.map_or(context.min(512), NonZeroUsize::get),
+        );
         ensure!(
             length <= context,
             "a window of {length} tokens: expected at most {context}, the model's context"

@@ -4,7 +4,7 @@
 use super::operands::Attention;
 use crate::cpu::dense::dot;
 use crate::cpu::math::{exp2, larger};
-use crate::cpu::rowwise::{exponentiate, reduce};
+use crate::cpu::rowwise::{exponentiate, highest};
 use crate::cpu::simd::portable::Portable;
 use crate::cpu::simd::{InstructionSet, LANES, Lanes, prefetch, vectorized};
 use crate::cpu::threads::{self, Shared};
@@ -13,7 +13,7 @@ use std::f32::consts::LOG2_E;
 
 const KEYS: usize = 64;
 /// The keys of one task, whatever the threads, so that their number does not change the result.
-const PART: usize = 4 * KEYS;
+const PART: usize = 2 * KEYS;
 
 /// # Safety
 /// `y` has room for the result.
@@ -97,11 +97,11 @@ unsafe fn attend<V: Lanes, T: Element>(
                         query_values,
                     );
                     *score = (product * geometry.scale + bias) * LOG2_E;
-                    for line in (0..size * size_of::<T>()).step_by(64).filter(|_| row == 0) {
+                    for line in (0..if row == 0 { size * size_of::<T>() } else { 0 }).step_by(64) {
                         prefetch(values.wrapping_add(key * value_stride).wrapping_byte_add(line));
                     }
                 }
-                let highest = reduce(scores, state[size], |score| score, |a, b| larger(b, a));
+                let highest = highest::<V>(scores, state[size]);
                 let fading = exp2::<V>(state[size] - highest);
                 (state[size], state[size + 1]) =
                     (highest, state[size + 1] * fading + exponentiate::<V>(scores, highest, 1.0));

@@ -7,7 +7,7 @@
 //! ```
 
 use super::operands::{Attention, Bias};
-use crate::cpu::math::{exp2, larger};
+use crate::cpu::math::exp2;
 use crate::cpu::panels::{Scratch, with_constant};
 use crate::cpu::simd::{InstructionSet, LANES, Lanes, vectorized};
 use crate::cpu::threads::{self, Shared};
@@ -65,6 +65,19 @@ unsafe fn multiply<V: Lanes, const ROWS: usize, const VECTORS: usize>(
                     *sum = sum.add_product(number, vector);
                 }
             }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn store<V: Lanes, const ROWS: usize, const VECTORS: usize>(
+    block: [[V; VECTORS]; ROWS],
+    to: *mut f32,
+) {
+    for (row, sums) in block.iter().enumerate() {
+        for (vector, sum) in sums.iter().enumerate() {
+            // SAFETY: the caller's.
+            unsafe { sum.store(to.add((row * VECTORS + vector) * LANES)) };
         }
     }
 }
@@ -171,9 +184,7 @@ unsafe fn attend<
                 let numbers =
                     std::array::from_fn(|row| rows.add((top + row).min(count - 1) * stride));
                 multiply(&mut block, (numbers, 1), (panel.as_ptr(), size));
-                for (at, vector) in block.as_flattened().iter().enumerate() {
-                    vector.store(scores.as_mut_ptr().add(top).cast::<f32>().add(at * LANES));
-                }
+                store(block, scores.as_mut_ptr().add(top).cast());
             }
             let before = highest;
             for (scores, key) in scores.iter_mut().zip(tile.clone()) {
@@ -189,10 +200,17 @@ unsafe fn attend<
                         *score = if is_seen { *score } else { f32::NEG_INFINITY };
                     }
                 }
-                for lane in 0..WIDTH {
-                    highest[lane] = larger(scores[lane], highest[lane]);
+            }
+            let mut most = [[V::splat(0.0); VECTORS]];
+            for (vector, most) in most[0].iter_mut().enumerate() {
+                *most = V::load(before.as_ptr().add(vector * LANES));
+            }
+            for scores in &scores[..count] {
+                for (vector, most) in most[0].iter_mut().enumerate() {
+                    *most = V::load(scores.as_ptr().add(vector * LANES)).max(*most);
                 }
             }
+            store(most, highest.as_mut_ptr());
             let mut fading = [0.0; WIDTH];
             for lane in 0..WIDTH {
                 fading[lane] = exp2::<V>(before[lane] - highest[lane]);
@@ -208,15 +226,15 @@ unsafe fn attend<
             for top in (0..size).step_by(ROWS) {
                 let (mut block, stored) =
                     ([[V::splat(0.0); VECTORS]; ROWS], sums.as_mut_ptr().add(top * WIDTH));
-                for (at, vector) in block.as_flattened_mut().iter_mut().enumerate() {
-                    *vector = V::load(stored.add(at * LANES))
-                        .mul(V::load(fading.as_ptr().add(at % VECTORS * LANES)));
+                for (row, sums) in block.iter_mut().enumerate() {
+                    for (vector, sum) in sums.iter_mut().enumerate() {
+                        *sum = V::load(stored.add(row * WIDTH + vector * LANES))
+                            .mul(V::load(fading.as_ptr().add(vector * LANES)));
+                    }
                 }
                 let numbers = std::array::from_fn(|row| rows.add((top + row).min(size - 1)));
                 multiply(&mut block, (numbers, stride), (scores.as_ptr().cast(), count));
-                for (at, vector) in block.as_flattened().iter().enumerate() {
-                    vector.store(stored.add(at * LANES));
-                }
+                store(block, stored);
             }
         }
         for total in &mut totals {

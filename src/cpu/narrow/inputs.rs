@@ -32,7 +32,7 @@ impl Grid {
     /// Spreads the levels that `B` allows beside these weights from the lowest value to the highest,
     /// with zero among them. Values that are not finite give such a scale.
     #[inline(always)]
-    pub fn around<B: Bytes>(values: &[[f32; LANES]], weights: Bits) -> Self {
+    fn around<B: Bytes>(values: &[[f32; LANES]], weights: Bits) -> Self {
         // Just short of the span, so that the two ends cannot both round outwards.
         let steps = if B::SATURATES && weights == Bits::Eight { 126.99 } else { 254.99 };
         // As whole numbers the bits are in the order of the magnitudes, with NaN last.
@@ -46,8 +46,8 @@ impl Grid {
     }
 
     #[inline(always)]
-    pub fn round(self, values: &[f32; LANES]) -> [u8; LANES] {
-        let (mut levels, inverse) = ([0; LANES], 1.0 / self.scale);
+    fn round(self, inverse: f32, values: &[f32; LANES]) -> [u8; LANES] {
+        let mut levels = [0; LANES];
         for (level, value) in levels.iter_mut().zip(values) {
             *level = whole(value * inverse).wrapping_add(self.zero as u32) as u8;
         }
@@ -111,9 +111,9 @@ unsafe fn fill<B: Bytes>(args: &GemmArgs, panel: &Panel, chunk: usize, bits: Bit
                 *grid = Grid::around::<B>(in_blocks(values(token), &mut padded), bits);
             }
             for (place, (&grid, token)) in grids.iter().zip(panel.tokens.clone()).enumerate() {
+                let (inverse, to, width) = (1.0 / grid.scale, panel.levels, panel.width);
                 for (at, values) in (first / LANES..).zip(in_blocks(values(token), &mut padded)) {
-                    *panel.levels.at((at * panel.width + place) * LANES).cast() =
-                        grid.round(values);
+                    *to.at((at * width + place) * LANES).cast() = grid.round(inverse, values);
                 }
             }
         }

@@ -64,6 +64,17 @@ impl<const STEPS: usize, const LEVEL_BITS: usize, const POSITION_BITS: usize>
         self.positions = self.positions.wrapping_add(blocks * (STEPS * POSITION_BITS / 8) * VECTOR);
     }
 
+    /// Asks for what `look_ahead` would have, had the stream begun earlier.
+    #[inline(always)]
+    pub fn start(&self) {
+        for at in (0..LOOKAHEAD).step_by(VECTOR) {
+            prefetch(self.levels.wrapping_add(at));
+            if POSITION_BITS != 0 {
+                prefetch(self.positions.wrapping_add(at));
+            }
+        }
+    }
+
     #[inline(always)]
     pub fn look_ahead(&self) {
         for line in 0..STEPS * LEVEL_BITS / 8 {
@@ -144,7 +155,15 @@ impl Pass<'_> {
         let (mut chunk, mut group, mut into_group) = (0, 0, 0);
         // SAFETY: the caller's. The slabs and the panel are padded to whole blocks.
         unsafe {
-            let mut memory = [[B::Floats::splat(0.0); SLABS]; WIDTH];
+            // A zero that the compiler can see would become a call of `memset`.
+            let mut memory = [[B::Floats::splat(std::hint::black_box(0.0)); SLABS]; WIDTH];
+            for token in panel.tokens.clone() {
+                for index in indices {
+                    let first = self.args.y.at(token * self.args.rows + index * LANES);
+                    prefetch(first);
+                    prefetch(first.wrapping_add(LANES - 1));
+                }
+            }
             // Many totals must stay in memory, or the compiler moves the sums there.
             let totals = if WIDTH > 2 { std::hint::black_box(&mut memory) } else { &mut memory };
             while left > 0 {

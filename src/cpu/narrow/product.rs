@@ -5,14 +5,15 @@ use super::kernel::{BLOCK, Coming, ONES, Pass, Slab};
 use super::regular::Regular;
 use super::{Narrow, Structure};
 use crate::cpu::panels::{GemmArgs, Scratch};
-use crate::cpu::simd::LANES;
 use crate::cpu::simd::bytes::{Bytes, VECTOR, on_bytes};
+use crate::cpu::simd::{LANES, prefetch};
 use crate::cpu::threads;
 use crate::precision::Bits;
 use std::ops::Range;
 
 /// Up to this many tokens read the packed weights.
 const MOST_STREAMED: usize = 2;
+const STREAM_BYTES: usize = 512 << 10;
 
 /// Evaluates an expression with constants bound to a regular structure's parameters.
 macro_rules! with_regular {
@@ -105,7 +106,15 @@ impl Narrow {
             _ => 2,
         };
         let cycles = args.cols / BLOCK * self.steps() * (args.tokens + 16) / 2;
-        let height = threads::items_per_task(slabs, cycles).next_multiple_of(together);
+        // Each task starts its streams from memory anew, so short ones are not worth their balance.
+        let long_enough = (STREAM_BYTES * slabs / self.levels.size_in_bytes())
+            .min(slabs.div_ceil(threads::count()));
+        let height = threads::items_per_task(slabs, cycles).max(if streamed.is_some() {
+            long_enough
+        } else {
+            0
+        });
+        let height = slabs.div_ceil(slabs.div_ceil(height)).next_multiple_of(together);
         threads::run(slabs.div_ceil(height), |task| {
             let own = task * height..slabs.min((task + 1) * height);
             // SAFETY: the inputs were cut for this kernel, and each task has slabs of its own.
@@ -140,6 +149,10 @@ impl Narrow {
             for first in own.start..own.start + apart {
                 let indices: [_; SLABS] = std::array::from_fn(|s| (first + s * apart).min(own.end - 1));
                 let slabs = (indices.map(|index| self.slab(regular, blocks, index)), indices);
+                for (slab, index) in slabs.0.iter().zip(indices).filter(|_| first == own.start) {
+                    (0..self.scales.groups.min(16)).for_each(|group| prefetch(self.scales.address(index, group)));
+                    slab.start();
+                }
                 match panel.width {
                     1 => pass.run::<B, S, L, P, SLABS, 1, false>(slabs, panel, &mut { Coming::NOTHING }),
                     _ => pass.run::<B, S, L, P, SLABS, 2, false>(slabs, panel, &mut { Coming::NOTHING }),

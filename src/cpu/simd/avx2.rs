@@ -122,6 +122,11 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn max(self, other: Self) -> Self {
+        Self([_mm256_max_ps(self.0[0], other.0[0]), _mm256_max_ps(self.0[1], other.0[1])])
+    }
+
+    #[inline(always)]
     unsafe fn add_product(self, Self(a): Self, Self(b): Self) -> Self {
         Self([_mm256_fmadd_ps(a[0], b[0], self.0[0]), _mm256_fmadd_ps(a[1], b[1], self.0[1])])
     }

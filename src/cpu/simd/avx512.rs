@@ -87,6 +87,11 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn max(self, other: Self) -> Self {
+        Self(_mm512_max_ps(self.0, other.0))
+    }
+
+    #[inline(always)]
     unsafe fn add_product(self, a: Self, b: Self) -> Self {
         Self(_mm512_fmadd_ps(a.0, b.0, self.0))
     }

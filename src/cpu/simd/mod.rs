@@ -124,6 +124,8 @@ pub trait Lanes: Copy {
     unsafe fn store(self, to: *mut f32);
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn mul(self, other: Self) -> Self;
+    /// Where `self` is NaN, `other`.
+    unsafe fn max(self, other: Self) -> Self;
     /// `self + a × b`.
     unsafe fn add_product(self, a: Self, b: Self) -> Self;
     unsafe fn sum(self) -> f32;

@@ -74,6 +74,11 @@ impl Lanes for Neon {
     }
 
     #[inline(always)]
+    unsafe fn max(self, other: Self) -> Self {
+        Self(from_fn(|i| vmaxnmq_f32(self.0[i], other.0[i])))
+    }
+
+    #[inline(always)]
     unsafe fn add_product(self, a: Self, b: Self) -> Self {
         Self(from_fn(|i| vfmaq_f32(self.0[i], a.0[i], b.0[i])))
     }

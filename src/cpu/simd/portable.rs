@@ -39,6 +39,13 @@ impl Lanes for Portable {
     }
 
     #[inline(always)]
+    unsafe fn max(self, other: Self) -> Self {
+        Self(from_fn(
+            |lane| if self.0[lane] > other.0[lane] { self.0[lane] } else { other.0[lane] },
+        ))
+    }
+
+    #[inline(always)]
     unsafe fn add_product(self, a: Self, b: Self) -> Self {
         Self(from_fn(|lane| self.0[lane] + a.0[lane] * b.0[lane]))
     }
