@@ -69,7 +69,8 @@ impl Weight {
     fn listed(&self) -> Listed {
         match &self.state {
             &State::Packed { ref matrix, dtype, values_id, trains, .. } => {
-                Listed::new(matrix.to_csr(), self.capacity, values_id, dtype, &Device::flex())
+                let rows = matrix.to_csr().expect("only a narrow matrix fails, and this is exact");
+                Listed::new(rows, self.capacity, values_id, dtype, &Device::flex())
                     .mapped(|values| values.set_require_grad(trains))
             }
             State::Listed(listed) => listed.clone(),
