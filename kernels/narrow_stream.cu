@@ -9,10 +9,19 @@
 #include "mma.cuh"
 #include "tiles/narrow.cuh"
 
-constexpr int DEPTH = 2, STAGES = 2;
+// The tiles of a strip in a stage, the stages of a ring, and how many of those are in flight. The plan in
+// src/cuda/plan/narrow_stream.rs has the same table.
+struct Pipeline {
+  int depth, stages, ahead;
+};
+template <class Format, int TOKENS>
+constexpr Pipeline PIPELINE = Format::FIXED_BYTES >= 1024                ? (TOKENS <= 8 ? Pipeline{1, 2, 2} : Pipeline{1, 3, 2})
+                              : Format::FIXED_BYTES < 512 && TOKENS <= 2 ? Pipeline{4, 3, 2}
+                                                                         : Pipeline{2, 2, 1};
 
 template <class Format, class T, int TOKENS, int STRIPS> INLINE void product(const Tiles& w, const Operands& io) {
-  constexpr u32 GROUPS = TOKENS / 8, RUN_BYTES = DEPTH * Format::FIXED_BYTES, RUN_PIECES = RUN_BYTES / 16;
+  constexpr int DEPTH = PIPELINE<Format, TOKENS>.depth, STAGES = PIPELINE<Format, TOKENS>.stages, AHEAD = PIPELINE<Format, TOKENS>.ahead;
+  constexpr u32 GROUPS = (TOKENS + 7) / 8, RUN_BYTES = DEPTH * Format::FIXED_BYTES, RUN_PIECES = RUN_BYTES / 16;
   extern __shared__ __align__(128) u8 memory[];
   const u32 lane = threadIdx.x, warp = threadIdx.y, warps = blockDim.y, first_strip = blockIdx.x * STRIPS;
   const u32 runs = div_ceil(w.per_strip, DEPTH), turns = (runs + warps - 1 - warp) / warps;
@@ -45,11 +54,11 @@ template <class Format, class T, int TOKENS, int STRIPS> INLINE void product(con
 
   admit_next_kernel();
 #pragma unroll
-  for (int stage = 0; stage < STAGES - 1; stage++)
+  for (int stage = 0; stage < AHEAD; stage++)
     if (stage < turns) fetch_tiles(ring + stage * stage_bytes);
   await_earlier_kernels();
 #pragma unroll
-  for (int stage = 0; stage < STAGES - 1; stage++) {
+  for (int stage = 0; stage < AHEAD; stage++) {
     if (stage < turns) fetch_x(ring + stage * stage_bytes);
     commit_copies();
   }
@@ -63,10 +72,13 @@ template <class Format, class T, int TOKENS, int STRIPS> INLINE void product(con
   }
   float sums[STRIPS][GROUPS][4] = {};
   for (u32 turn = 0, stage = ring, free = ring + (STAGES - 1) * stage_bytes; turn < turns; turn++) {
-    await_copies<STAGES - 2>();
+    auto refill = [&](u32 emptied) {
+      if (turn + AHEAD < turns) fetch_tiles(emptied), fetch_x(emptied);
+      commit_copies();
+    };
+    await_copies<AHEAD - 1>();
     __syncwarp();
-    if (turn + STAGES - 1 < turns) fetch_tiles(free), fetch_x(free);
-    commit_copies();
+    if constexpr (AHEAD < STAGES) refill(free);
 #pragma unroll
     for (int level = 0; level < DEPTH; level++) {
       u32 b[GROUPS][8];
@@ -89,6 +101,7 @@ template <class Format, class T, int TOKENS, int STRIPS> INLINE void product(con
         }
       }
     }
+    if constexpr (AHEAD == STAGES) __syncwarp(), refill(stage);
     free = stage, stage = stage == ring + (STAGES - 1) * stage_bytes ? ring : stage + stage_bytes;
   }
 
@@ -120,3 +133,4 @@ template <class Format, class T, int TOKENS, int STRIPS> INLINE void product(con
 #define DEFINE_SIZES(FORMAT, T) DEFINE_STRIPS(FORMAT, T, 8) DEFINE_STRIPS(FORMAT, T, 16) DEFINE_STRIPS(FORMAT, T, 32)
 #define DEFINE(FORMAT) DEFINE_SIZES(FORMAT, f16) DEFINE_SIZES(FORMAT, bf16)
 EACH_REGULAR_FORMAT(DEFINE)
+DEFINE_STRIPS(TwoFourInt4, f16, 2) DEFINE_STRIPS(TwoFourInt4, bf16, 2)

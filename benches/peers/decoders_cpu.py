@@ -23,7 +23,7 @@ import torch
 from command import ours
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-WINDOWS, WINDOW = 32, 512
+WINDOW = 512
 
 
 class LlamaCpp:
@@ -61,23 +61,10 @@ class LlamaCpp:
             [self.options.llama / program, *map(str, arguments)], check=True, capture_output=True
         ).stdout
 
-    def speeds(self, kind: str) -> list[float]:
+    def speeds(self, kind: str, prompts: list[int]) -> list[float]:
         """Decoding, and then each prompt: the better of its two attentions."""
-        prompts, threads = self.options.prompts, os.cpu_count()
-        line = [
-            "-p",
-            ",".join(map(str, prompts)),
-            "-n",
-            32,
-            "-r",
-            1,
-            "-fa",
-            self.options.attentions,
-            "-t",
-            threads,
-            "-o",
-            "json",
-        ]
+        sizes = ["-p", ",".join(map(str, prompts or [0])), "-n", 32, "-r", 1]
+        line = [*sizes, "-fa", self.options.attentions, "-t", os.cpu_count(), "-o", "json"]
         rows = json.loads(self.run("llama-bench", "-m", self.folder / kind, *line))
         return [max(row["avg_ts"] for row in rows if row["n_prompt"] == prompt) for prompt in (0, *prompts)]
 
@@ -85,8 +72,8 @@ class LlamaCpp:
         for tensor in gguf.GGUFReader(self.folder / kind).tensors:
             self.tensors[tensor.name].copy_(torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)))
         tokenizer, text = AutoTokenizer.from_pretrained(self.options.dense), self.options.text.read_text()
-        tokens = tokenizer(text[: 12 * WINDOWS * WINDOW], add_special_tokens=False, verbose=False).input_ids
-        windows = torch.tensor(tokens[: WINDOWS * WINDOW]).view(-1, 1, WINDOW)
+        tokens = tokenizer(text[: 12 * self.options.windows * WINDOW], add_special_tokens=False, verbose=False).input_ids
+        windows = torch.tensor(tokens[: self.options.windows * WINDOW]).view(-1, 1, WINDOW)
         return float(torch.stack([self.model(window, labels=window).loss for window in windows]).mean().exp())
 
 
@@ -114,28 +101,36 @@ def main(folder: Path) -> None:
     parser.add_argument("--prompts", nargs="+", type=int, default=[256, 2048])
     parser.add_argument("--attentions", default="off,on", help="llama-bench's settings of flash attention to try")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--prompt-rounds", type=int, default=3, help="how many of the rounds time the prompts too")
+    parser.add_argument("--windows", type=int, default=32, help="of the perplexity")
     parser.add_argument("--text", type=Path, help="also measure the perplexity on this")
     parser.add_argument("--plot", type=Path, help="draw speed against perplexity")
     options = parser.parse_args()
     torch.set_grad_enabled(False)
 
-    def our_speeds(model: Path) -> list[float]:
+    def our_speeds(model: Path, prompts: list[int]) -> list[float]:
         # llama-bench decodes from an empty cache.
-        prompts = [part for prompt in (1, *options.prompts) for part in ("--prompt-tokens", prompt)]
-        first, *rest = ours(options.program, "bench", model, "--as-stored", *prompts)["models"]
+        sizes = [part for prompt in (1, *prompts) for part in ("--prompt-tokens", prompt)]
+        first, *rest = ours(options.program, "bench", model, "--as-stored", *sizes)["models"]
         return [first["decode_tokens_per_second"], *(row["prefill_tokens_per_second"] for row in rest)]
 
     def our_perplexity(model: Path) -> float:
-        return float(ours(options.program, "eval", model, "--text", options.text)["perplexity"])
+        line = ["eval", model, "--text", options.text, "--windows", options.windows]
+        return float(ours(options.program, *line)["perplexity"])
 
     peer = LlamaCpp(options, folder)
-    cases: dict[str, tuple[Callable[[], list[float]], Callable[[], float]]] = {}
+    cases: dict[str, tuple[Callable[[list[int]], list[float]], Callable[[], float]]] = {}
     for kind in options.types:
         cases[f"llama.cpp {kind}"] = partial(peer.speeds, kind), partial(peer.perplexity, kind)
     for model in options.models:
         cases[f"Ours, {model.name}"] = partial(our_speeds, model), partial(our_perplexity, model)
-    rounds = [{name: case[0]() for name, case in cases.items()} for _ in range(options.rounds)]
-    rows = {name: [*map(statistics.median, zip(*(speeds[name] for speeds in rounds), strict=True))] for name in cases}
+    samples: dict[str, list[list[float]]] = {name: [[] for _ in (0, *options.prompts)] for name in cases}
+    for turn in range(options.rounds):
+        for name, (speeds, _) in cases.items():
+            prompts = options.prompts if turn < options.prompt_rounds else []
+            for column, speed in zip(samples[name], speeds(prompts), strict=False):
+                column.append(speed)
+    rows = {name: [*map(statistics.median, columns)] for name, columns in samples.items()}
     print(f"| | Decoding | {' | '.join(f'Prompt of {prompt}' for prompt in options.prompts)} | Perplexity |")
     for name, figures in rows.items():
         figures.extend([cases[name][1]()] if options.text else [])

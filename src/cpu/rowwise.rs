@@ -159,25 +159,46 @@ pub enum Curve {
     Relu,
 }
 
+/// Evaluates an expression with a name bound to a curve's function.
+macro_rules! with_curve {
+    ($curve:expr, $lanes:ty, $function:ident => $body:expr) => {
+        match $curve {
+            Curve::Gelu => with_curve!(@as gelu::<$lanes>, $function => $body),
+            Curve::TanhGelu => with_curve!(@as tanh_gelu::<$lanes>, $function => $body),
+            Curve::Silu => with_curve!(@as silu::<$lanes>, $function => $body),
+            Curve::Relu => with_curve!(@as |x| larger(0.0, x), $function => $body),
+        }
+    };
+    (@as $value:expr, $function:ident => $body:expr) => {{
+        let $function = $value;
+        $body
+    }};
+}
+
+/// A second matrix would push this one out of the cache.
+pub fn activate_in_place(curve: Curve, values: &mut [f32]) {
+    let (set, count) = (InstructionSet::current(), values.len());
+    let piece = LANES * threads::items_per_task(count.div_ceil(LANES), 10);
+    let start = Shared::new(values.as_mut_ptr());
+    threads::run(count.div_ceil(piece), |task| {
+        // SAFETY: each task has a piece of its own.
+        let own = unsafe {
+            std::slice::from_raw_parts_mut(start.at(task * piece), piece.min(count - task * piece))
+        };
+        vectorized!(set, V => with_curve!(curve, V, function => for x in own {
+            *x = function(*x);
+        }))
+    });
+}
+
 /// The curve of `x`, times `factors` if there are any.
 pub fn activate(curve: Curve, x: Rows, factors: Option<Rows>) -> Result<Vec<f32>> {
     let set = InstructionSet::current();
     let fill = |row: usize, [to]: [&mut [MaybeUninit<f32>]; 1]| {
         vectorized!(set, V => {
-            let x = x.row(row);
-            macro_rules! each {
-                ($function:expr) => {
-                    for (to, &x) in to.iter_mut().zip(x) {
-                        to.write($function(x));
-                    }
-                };
-            }
-            match curve {
-                Curve::Gelu => each!(gelu::<V>),
-                Curve::TanhGelu => each!(tanh_gelu::<V>),
-                Curve::Silu => each!(silu::<V>),
-                Curve::Relu => each!(|x| larger(0.0, x)),
-            }
+            with_curve!(curve, V, function => for (to, &x) in to.iter_mut().zip(x.row(row)) {
+                to.write(function(x));
+            });
             if let Some(factors) = factors {
                 // SAFETY: the row of x is as long as this one.
                 for (to, factor) in unsafe { to.assume_init_mut() }.iter_mut().zip(factors.row(row)) {

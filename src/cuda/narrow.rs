@@ -27,6 +27,11 @@ fn dense_place(lane: usize, register: usize, high: usize) -> (usize, usize) {
     (strip_row(lane, register % 2), register / 2 * 8 + lane % 4 * 2 + high)
 }
 
+/// Which four columns a register of a 2:4 fragment takes its two from.
+fn group_of_four(lane: usize, register: usize) -> usize {
+    register / 2 * 4 + lane % 4
+}
+
 /// The register, its half and the mask's bit, for each of a lane's values in a bitmap, in their order.
 fn bitmap_slots() -> impl Iterator<Item = (usize, usize, usize)> {
     (0..32).map(|at| (at / 4 * 2 + at % 2, at % 4 / 2, at / 4 % 4 + at % 4 * 4 + at / 16 * 16))
@@ -55,6 +60,12 @@ impl Coding {
     /// The words of a regular tile's levels.
     fn level_words(self) -> usize {
         WARP * self.registers() * self.bits / 16
+    }
+
+    /// The lane, the register and its half, for each level of a regular tile.
+    fn regular_slots(self) -> impl Iterator<Item = (usize, usize, usize)> {
+        let each = 2 * self.registers();
+        (0..WARP * each).map(move |at| (at / each, at % each / 2, at % 2))
     }
 
     /// The word of a regular tile that holds one half of a register, and the shift there.
@@ -107,18 +118,13 @@ impl Source<'_> {
             [four.trailing_zeros() as usize, four.ilog2() as usize]
         };
         words.resize(start + coding.level_words(), 0);
-        for (lane, register) in
-            (0..WARP).flat_map(|lane| (0..coding.registers()).map(move |register| (lane, register)))
-        {
-            for high in 0..2 {
-                let ((row, mut column), group) =
-                    (dense_place(lane, register, high), register / 2 * 4 + lane % 4);
-                if coding.is_two_four {
-                    column = 4 * group + kept(row, group)[high];
-                }
-                let (word, shift) = coding.regular_place(lane, register, high);
-                words[start + word] |= self.level(row, column) << shift;
-            }
+        for (lane, register, high) in coding.regular_slots() {
+            let (row, column) = dense_place(lane, register, high);
+            let group = group_of_four(lane, register);
+            let column =
+                if coding.is_two_four { 4 * group + kept(row, group)[high] } else { column };
+            let (word, shift) = coding.regular_place(lane, register, high);
+            words[start + word] |= self.level(row, column) << shift;
         }
         if coding.is_two_four {
             let nibble = |lane: usize, at: usize| {
@@ -189,8 +195,8 @@ impl Packed {
         let (capacity, mut table) =
             (16 * sizes.iter().flatten().copied().max().unwrap_or(0) as usize, Vec::new());
         if slots.is_some() {
-            // `kernels/narrow_stream.cu` may read one tile past the last.
-            strips.push(strips[0][..capacity / 4].to_vec());
+            // `kernels/narrow_stream.cu` may read three tiles past the last.
+            strips.push(strips[0][..capacity / 4].repeat(3));
         } else {
             table.push(0);
             sizes.iter().flatten().for_each(|size| table.push(table[table.len() - 1] + size));
@@ -226,20 +232,16 @@ impl Packed {
 }
 
 fn unpack_regular(words: &[u32], coding: Coding, left: usize, band: &mut Band) {
-    for (lane, register) in
-        (0..WARP).flat_map(|lane| (0..coding.registers()).map(move |register| (lane, register)))
-    {
-        for high in 0..2 {
-            let ((row, mut column), group) =
-                (dense_place(lane, register, high), register / 2 * 4 + lane % 4);
-            if coding.is_two_four {
-                let places = words[coding.level_words() + lane / 4 * 4 + group / 4];
-                column = 4 * group
-                    + (places >> (16 * (register % 2) + 4 * (group % 4) + 2 * high) & 3) as usize;
-            }
-            let (word, shift) = coding.regular_place(lane, register, high);
-            band.set(row, left + column, coding.decode(words[word] >> shift));
+    for (lane, register, high) in coding.regular_slots() {
+        let (row, mut column) = dense_place(lane, register, high);
+        if coding.is_two_four {
+            let group = group_of_four(lane, register);
+            let places = words[coding.level_words() + lane / 4 * 4 + group / 4];
+            column = 4 * group
+                + (places >> (16 * (register % 2) + 4 * (group % 4) + 2 * high) & 3) as usize;
         }
+        let (word, shift) = coding.regular_place(lane, register, high);
+        band.set(row, left + column, coding.decode(words[word] >> shift));
     }
 }
 

@@ -106,15 +106,22 @@ impl Problem<'_> {
     fn on_narrow_stream(&self) -> Option<Plan> {
         let blocks_each =
             |strips: usize| self.strips() as f64 / (strips * self.chip.processors) as f64;
-        let strips = match self.tokens {
-            ..=2 => 1 + usize::from(blocks_each(2) >= 1.5),
+        let (depth, _) = NarrowStream::pipeline(self.tiles, self.tokens);
+        let filling =
+            |strips: usize| (strips, if strips == 4 || blocks_each(strips) > 2.0 { 8 } else { 16 });
+        let (strips, wanted) = match (depth, self.tokens) {
+            // With deep stages, few warps each let all blocks be resident at once.
+            (4, _) if (3.0..8.0).contains(&blocks_each(1)) => (2, 4),
+            (4, _) => filling(1),
+            (1, ..=8) => (1 + usize::from((3.0..8.0).contains(&blocks_each(1))), 16),
+            (1, 17..) if blocks_each(4) >= 1.5 => (4, 4),
+            (_, ..=2) => filling(1 + usize::from(blocks_each(2) >= 1.5)),
             // Only in a small matrix does its quick start outweigh each block's reading all of x.
-            17.. if blocks_each(2) > 1.0 || !self.has_short_k() => return None,
-            _ if blocks_each(4) >= 1.5 => 4,
-            _ => 1 + usize::from(blocks_each(2) >= 0.75),
+            (2, 17..) if blocks_each(2) > 1.0 || !self.has_short_k() => return None,
+            _ if blocks_each(4) >= 1.5 => filling(4),
+            _ => filling(1 + usize::from(blocks_each(2) >= 0.75)),
         };
-        let wanted = if strips == 4 || blocks_each(strips) > 2.0 { 8 } else { 16 };
-        let most = wanted.min(self.per_strip().div_ceil(NarrowStream::DEPTH)).max(strips);
+        let most = wanted.min(self.per_strip().div_ceil(depth)).max(strips);
         let plans = [most, most / 2, most / 4]
             .map(|warps| Plan::NarrowStream(NarrowStream { strips, warps }));
         plans.into_iter().find(|plan| plan.can_run(self.tiles, self.tokens, self.chip))

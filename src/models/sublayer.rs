@@ -131,9 +131,8 @@ impl Sublayer {
     ) -> Result<Tensor> {
         match (&self.mixer, &self.in_projections.read(input)?[..]) {
             (Mixer::Attention(attention), [q, k, v]) => attention.mix([q, k, v], positions, cache),
-            (Mixer::Activation(activation), [first, rest @ ..]) => {
-                activate(*activation, first, rest.first())
-            }
+            (Mixer::Activation(activation), [only]) => fused::activate_spent(*activation, only),
+            (Mixer::Activation(activation), [gate, up]) => activate(*activation, gate, Some(up)),
             _ => unreachable!("each mixer is built with its projections"),
         }
     }

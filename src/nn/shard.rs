@@ -27,35 +27,32 @@ impl Checkpoint {
         dtype: DType,
         device: &Device,
     ) -> Result<Linear> {
-        self.load_shard(name, shard, dtype, device).map_err(in_layer(name))
-    }
-
-    fn load_shard(
-        &self,
-        name: &str,
-        shard: Shard,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Linear> {
-        let (files, bias) = (self.files(), format!("{name}.bias"));
-        let form = Form::required(files, &format!("{name}.weight"))?;
-        let [rows, cols] = window(&form.header(files)?.0, shard)?;
-        let has_bias = self.form(&bias)?.is_some() && (shard.dim == 0 || shard.rank == 0);
-        let load_bias = || self.tensor(&bias, dtype, device)?.narrow(0, rows.start, rows.len());
-        let bias = has_bias.then(load_bias).transpose()?;
-        let part = form.read_window(files, rows, cols)?;
-        let layer = match part.values {
-            Values::Rounded(levels, _) => Loaded::Levels(levels, bias, None),
-            Values::Dense(_) => Loaded::Ready(Linear::new(part.into_tensor(dtype, device)?, bias)),
-            _ => Loaded::Ready(SparseLinear::new(part.into_matrix(dtype, device)?, bias)?.into()),
+        let load = || {
+            let (files, bias) = (self.files(), format!("{name}.bias"));
+            let form = Form::required(files, &format!("{name}.weight"))?;
+            let [rows, cols] = window(&form.header(files)?.0, shard)?;
+            let has_bias = self.form(&bias)?.is_some() && (shard.dim == 0 || shard.rank == 0);
+            let load_bias = || self.tensor(&bias, dtype, device)?.narrow(0, rows.start, rows.len());
+            let bias = has_bias.then(load_bias).transpose()?;
+            let part = form.read_window(files, rows, cols)?;
+            let layer = match part.values {
+                Values::Rounded(levels, _) => Loaded::Levels(levels, bias, None),
+                Values::Dense(_) => {
+                    Loaded::Ready(Linear::new(part.into_tensor(dtype, device)?, bias))
+                }
+                _ => {
+                    Loaded::Ready(SparseLinear::new(part.into_matrix(dtype, device)?, bias)?.into())
+                }
+            };
+            layer
+                .requested(
+                    Threshold::read(files, &format!("{name}."))?,
+                    &Default::default(),
+                    (dtype, device),
+                )?
+                .packed_for(dtype, device)
         };
-        layer
-            .requested(
-                Threshold::read(files, &format!("{name}."))?,
-                &Default::default(),
-                (dtype, device),
-            )?
-            .packed_for(dtype, device)
+        load().map_err(in_layer(name))
     }
 }
 

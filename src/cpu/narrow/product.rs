@@ -40,6 +40,8 @@ struct Unpacked {
     slabs: usize,
     /// The bytes of one slab's levels, and of its positions and its sums at most.
     apart: usize,
+    /// Where the first slab's levels are: regular int8 needs no unpacking, and stays in the matrix.
+    levels: *const u8,
 }
 
 impl Unpacked {
@@ -48,11 +50,21 @@ impl Unpacked {
     fn part(&self, part: usize, slab: usize) -> *mut u8 {
         self.start.wrapping_add((part * self.slabs + slab) * self.apart)
     }
+
+    #[inline(always)]
+    fn levels(&self, slab: usize) -> *const u8 {
+        self.levels.wrapping_add(slab * self.apart)
+    }
 }
 
 impl Narrow {
     fn steps(&self) -> usize {
         if let Structure::Regular(regular) = &self.structure { regular.steps } else { BLOCK / 4 }
+    }
+
+    /// Whether its levels already lie as the kernel for many tokens reads them.
+    fn has_whole_bytes(&self) -> bool {
+        matches!(self.structure, Structure::Regular(_)) && self.levels.bits == Bits::Eight
     }
 
     /// How many columns share an input's scale: enough steps to outweigh the scaling of their sums.
@@ -171,10 +183,12 @@ impl Narrow {
         let (blocks, steps) = (pass.args.cols.div_ceil(BLOCK), self.steps());
         let apart = blocks * steps * VECTOR;
         let mut scratch = Scratch::for_weights((3 * together * apart + 4 * VECTOR) / 4);
-        let unpacked =
-            Unpacked { start: scratch.floats().as_mut_ptr().cast(), slabs: together, apart };
+        let start: *mut u8 = scratch.floats().as_mut_ptr().cast();
         for first in own.clone().step_by(together) {
             let slabs = first..own.end.min(first + together);
+            let levels =
+                if self.has_whole_bytes() { self.levels.address(first * apart) } else { start };
+            let unpacked = Unpacked { start, slabs: together, apart, levels };
             let level = |slab: usize| match &self.structure {
                 Structure::Regular(_) => slab * apart,
                 Structure::Bitmap(bitmap) => bitmap.first_level(slab),
@@ -232,7 +246,9 @@ impl Narrow {
                             slab.look_ahead();
                             for step in 0..S {
                                 let at = (block * S + step) * VECTOR;
-                                slab.weights::<B>(step).store(to.part(0, place).add(at));
+                                if L != 8 {
+                                    slab.weights::<B>(step).store(to.part(0, place).add(at));
+                                }
                                 if P != 0 {
                                     slab.positions::<B>(step).store(to.part(1, place).add(at));
                                 }
@@ -254,7 +270,7 @@ impl Narrow {
                 for (chunk, first) in (0..to.apart).step_by(chunk_bytes).enumerate() {
                     let mut sums = B::splat(0);
                     for at in (first..to.apart.min(first + chunk_bytes)).step_by(VECTOR) {
-                        sums = sums.dot(B::splat(ONES), B::load(to.part(0, place).add(at)));
+                        sums = sums.dot(B::splat(ONES), B::load(to.levels(place).add(at)));
                     }
                     sums.negated().store(to.part(2, place).add(chunk * VECTOR));
                 }
@@ -275,8 +291,8 @@ unsafe fn multiply_unpacked<const S: usize, const P: usize>(
         for first in own.clone().step_by(SLABS) {
             let indices: [_; SLABS] = std::array::from_fn(|s| (first + s).min(own.end - 1));
             let slab = |index: usize| {
-                let [levels, positions, sums] = [0, 1, 2].map(|part| unpacked.part(part, index - own.start).cast_const());
-                Slab { levels, positions, sums }
+                let place = index - own.start;
+                Slab { levels: unpacked.levels(place), positions: unpacked.part(1, place), sums: unpacked.part(2, place) }
             };
             let slabs = (indices.map(slab), indices);
             match panel.width {

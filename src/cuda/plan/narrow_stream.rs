@@ -2,6 +2,7 @@
 
 use super::kernel_name;
 use crate::cuda::dense::Operands;
+use crate::cuda::format::Format;
 use crate::cuda::gpu::{Chip, Gpu, Grid, Source, source};
 use crate::cuda::tiles::Tiles;
 use candle_core::Result;
@@ -16,8 +17,21 @@ pub struct NarrowStream {
 }
 
 impl NarrowStream {
-    pub(in crate::cuda) const DEPTH: usize = 2;
-    const STAGES: usize = 2;
+    /// The most tokens of the kernel that takes so many.
+    fn width(tiles: &Tiles, tokens: usize) -> usize {
+        let least = if tiles.format == Format::TwoFourInt4 && tokens <= 2 { 2 } else { 8 };
+        tokens.next_power_of_two().max(least)
+    }
+
+    /// The tiles of a strip in one stage, and the stages, as the kernel has them.
+    pub(in crate::cuda) fn pipeline(tiles: &Tiles, tokens: usize) -> (usize, usize) {
+        match (tiles.format, Self::width(tiles, tokens)) {
+            (Format::DenseInt8, ..=8) => (1, 2),
+            (Format::DenseInt8, _) => (1, 3),
+            (_, ..=2) => (4, 3),
+            _ => (2, 2),
+        }
+    }
 
     pub(super) fn can_run(&self, tiles: &Tiles, tokens: usize, chip: Chip) -> bool {
         tiles.format.is_narrow()
@@ -29,10 +43,8 @@ impl NarrowStream {
     }
 
     fn shared_bytes(&self, tiles: &Tiles, tokens: usize) -> usize {
-        self.warps
-            * Self::STAGES
-            * Self::DEPTH
-            * (self.strips * tiles.view.capacity as usize + tokens * 128)
+        let (depth, stages) = Self::pipeline(tiles, tokens);
+        self.warps * stages * depth * (self.strips * tiles.view.capacity as usize + tokens * 128)
     }
 
     pub(super) unsafe fn run(&self, gpu: &Gpu, tiles: &Tiles, io: &Operands) -> Result<()> {
@@ -41,11 +53,8 @@ impl NarrowStream {
         let grid = Grid::new([blocks, 1], [32, self.warps, 1]);
         let grid =
             Grid { shared_bytes: self.shared_bytes(tiles, tokens), starts_early: true, ..grid };
-        let name = format!(
-            "{}_{}",
-            kernel_name("stream", tiles, tokens.next_power_of_two().max(8)),
-            self.strips
-        );
+        let name =
+            format!("{}_{}", kernel_name("stream", tiles, Self::width(tiles, tokens)), self.strips);
         // SAFETY: the caller's.
         unsafe { gpu.launch(&KERNELS, name, grid, &[&tiles.view, io]) }
     }

@@ -2,21 +2,50 @@
 
 use super::lent::{Lent, have_kernels, in_rows, lend, shaped_like};
 use crate::cpu::rowwise::{self, Curve};
-use candle_core::{D, Module, Result, Tensor};
+use crate::error::fail;
+use crate::ops::storage::span;
+use candle_core::{CpuStorage, D, DType, InplaceOp1, Layout, Module, Result, Tensor};
 use candle_nn::Activation;
 
-/// The activation of `x`, times `factors` if there are any.
-pub fn activate(activation: Activation, x: &Tensor, factors: Option<&Tensor>) -> Result<Tensor> {
-    let curve = match activation {
+fn curve_of(activation: Activation) -> Option<Curve> {
+    match activation {
         Activation::Gelu => Some(Curve::Gelu),
         Activation::NewGelu | Activation::GeluPytorchTanh => Some(Curve::TanhGelu),
         Activation::Silu | Activation::Swish => Some(Curve::Silu),
         Activation::Relu => Some(Curve::Relu),
         _ => None,
-    };
+    }
+}
+
+impl InplaceOp1 for Curve {
+    fn name(&self) -> &'static str {
+        "activate-in-place"
+    }
+
+    fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
+        let CpuStorage::F32(values) = storage else {
+            fail!("a tensor of another type: expected f32")
+        };
+        rowwise::activate_in_place(*self, &mut values[span(layout)?]);
+        Ok(())
+    }
+}
+
+/// The activation of a tensor that nothing else reads, and which it may overwrite.
+pub fn activate_spent(activation: Activation, x: &Tensor) -> Result<Tensor> {
+    let fits =
+        have_kernels(x, []) && x.device().is_cpu() && x.dtype() == DType::F32 && x.is_contiguous();
+    match curve_of(activation).filter(|_| fits) {
+        Some(curve) => x.inplace_op1(&curve).map(|()| x.clone()),
+        None => activate(activation, x, None),
+    }
+}
+
+/// The activation of `x`, times `factors` if there are any.
+pub fn activate(activation: Activation, x: &Tensor, factors: Option<&Tensor>) -> Result<Tensor> {
     let is_fused =
         have_kernels(x, factors) && factors.is_none_or(|factors| factors.shape() == x.shape());
-    let Some(curve) = curve.filter(|_| is_fused) else {
+    let Some(curve) = curve_of(activation).filter(|_| is_fused) else {
         let y = activation.forward(x)?;
         return factors.map_or(Ok(y.clone()), |factors| y * factors);
     };

@@ -9,7 +9,7 @@ mod plain_attention;
 mod rotary;
 mod scores;
 
-pub use activation::{activate, softmax};
+pub use activation::{activate, activate_spent, softmax};
 pub use attention::attend;
 #[cfg(feature = "cuda")]
 pub use attention::has_cuda_kernel;
