@@ -3,6 +3,7 @@
 //! - [`SparseLinear`] replaces `candle_nn::Linear`, and [`SparseMatrix`] is its weight.
 //! - [`Pattern`] says which weights may go, and [`Precision`] how the others are stored.
 //! - [`nn`], [`pruned`] and [`quantized`] compress a whole model as it loads, with one changed import.
+//! - [`tracked`] calibrates, trains and saves any such model in place.
 //! - [`SparseActivations`] holds each token's largest entries, and [`SparseInputLinear`] skips the rest.
 //! - [`TrainableSparseLinear`] fine-tunes a pruned layer.
 //! - [`calibrate`] prunes with sample inputs, which loses far less than magnitude does.
@@ -50,6 +51,7 @@ pub use {
     nn::request::{pruned, quantized},
     nn::sparse_input::SparseInputLinear,
     nn::sparse_linear::SparseLinear,
+    nn::tracked::{TrackedLayers, tracked},
     nn::trainable::TrainableSparseLinear,
     ops::{SparseActivations, SparseMatrix},
 };

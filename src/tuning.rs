@@ -16,6 +16,7 @@ pub use crate::io::files::{Draft, read_text};
 pub use crate::io::tokenizer::tokenizer_json;
 #[cfg(feature = "embed")]
 pub use crate::models::embed::Reader;
+pub use crate::models::llama::top_tokens_in_turns;
 
 /// Whether a model would run these layers as one.
 pub fn can_stack(layers: &[&crate::nn::Linear]) -> Result<bool> {

@@ -1,4 +1,5 @@
-//! Pruning that looks at what a layer is fed, for any `candle_nn::Linear` on the CPU or CUDA.
+//! Pruning that looks at what a layer is fed, for any `candle_nn::Linear` on the CPU or CUDA. For a whole
+//! model, see [`tracked`](crate::tracked).
 //!
 //! ```
 //! use candle_core::{Device, Tensor};
@@ -13,16 +14,23 @@
 //! ```
 
 pub(crate) mod algebra;
+mod in_place;
 mod layer;
 mod levels;
 mod method;
+mod passes;
 mod problem;
 mod refit;
+mod report;
 mod sparsegpt;
+mod statistics;
+mod trace;
 
 pub use layer::Calibration;
 pub use method::Method;
+pub use report::Report;
 pub(crate) use {
     method::output_error,
     problem::{Problem, Recipe},
+    statistics::{Statistics, Subject},
 };

@@ -1,7 +1,7 @@
 //! What the methods are given for one layer.
 
-use crate::Pattern;
 use crate::precision::Bits;
+use crate::{Pattern, Precision};
 use candle_core::{DType, Result, Tensor};
 
 /// One layer's part of the least-squares problem.
@@ -20,9 +20,15 @@ pub(super) fn kept(values: &Tensor, keep: &Tensor) -> Result<Tensor> {
 }
 
 /// What is to become of a layer.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Recipe {
     pub pattern: Pattern,
     /// `None` for exact values.
     pub bits: Option<Bits>,
+}
+
+impl Recipe {
+    pub fn precision(&self) -> Precision {
+        self.bits.map_or(Precision::Exact, Into::into)
+    }
 }

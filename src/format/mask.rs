@@ -65,6 +65,18 @@ impl Mask {
         mask
     }
 
+    #[cfg(feature = "candle")]
+    pub fn transposed(&self) -> Result<Self> {
+        let (rows, cols) = self.dims();
+        let mut bytes = vec![0; cols * rows.div_ceil(8)];
+        for row in 0..rows {
+            self.visit_row(row, |_, column| {
+                bytes[column * rows.div_ceil(8) + row / 8] |= 1 << (row % 8)
+            });
+        }
+        Self::from_bytes((cols, rows), bytes)
+    }
+
     pub fn dims(&self) -> (usize, usize) {
         (self.starts.len() - 1, self.cols)
     }

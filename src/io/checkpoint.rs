@@ -57,6 +57,11 @@ impl Checkpoint {
         Some(self.0.path.as_path()).filter(|path| path.is_dir())
     }
 
+    /// Whether its files have kept their names since it was opened.
+    pub(crate) fn is_still_there(&self) -> bool {
+        self.0.paths().all(|path| path.exists())
+    }
+
     pub(crate) fn files(&self) -> &TensorFiles {
         &self.0
     }

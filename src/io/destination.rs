@@ -18,14 +18,14 @@ const EARLIER: &str = "old";
 
 pub struct Destination {
     /// Absolute, with no links.
-    folder: PathBuf,
+    pub folder: PathBuf,
     may_replace: bool,
     /// The source's.
     pub companions: Files,
 }
 
 impl Destination {
-    pub fn new(path: &Path, may_replace: bool, source: &Checkpoint) -> Result<Self> {
+    pub fn new(path: &Path, may_replace: bool, source: Option<&Checkpoint>) -> Result<Self> {
         let resolve = |path: &Path| fs::canonicalize(path).map_err(at(path));
         let folder = match path.file_name() {
             Some(name) if !path.exists() => {
@@ -34,8 +34,11 @@ impl Destination {
             }
             _ => resolve(path)?,
         };
-        let companions = companions::of(source, &folder)?;
-        for input in source.files().paths().chain([&source.files().path]).chain(companions.values())
+        let companions =
+            source.map(|source| companions::of(source, &folder)).transpose()?.unwrap_or_default();
+        let files = source.map(Checkpoint::files).into_iter();
+        for input in
+            files.flat_map(|files| files.paths().chain([&files.path])).chain(companions.values())
         {
             ensure!(
                 !resolve(input)?.starts_with(&folder),

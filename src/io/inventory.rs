@@ -22,6 +22,8 @@ pub struct StoredLayer {
     is_compressed: bool,
     pattern: Option<Pattern>,
     pub(crate) threshold: Option<Threshold>,
+    /// Whether it lies as `[inputs, outputs]`.
+    pub(crate) is_transposed: bool,
 }
 
 impl StoredLayer {
@@ -73,6 +75,17 @@ impl Checkpoint {
             self.describe(name, &tensor, &form).map_err(in_layer(name)).transpose()
         });
         let mut layers = described.collect::<Result<Vec<_>>>()?;
+        // GPT-2's `Conv1D` shares its names with true linear layers, whose attention has more rows than columns.
+        if layers
+            .iter()
+            .any(|layer| layer.name.ends_with("c_attn") && layer.dims().0 < layer.dims().1)
+        {
+            for layer in &mut layers {
+                layer.is_transposed = ["c_attn", "q_attn", "c_proj", "c_fc"]
+                    .iter()
+                    .any(|end| layer.name.ends_with(end));
+            }
+        }
         let key = |part: &str| (part.parse::<u64>().ok(), part.to_string());
         layers.sort_by_cached_key(|layer| layer.name.split('.').map(key).collect::<Vec<_>>());
         Ok(layers)
@@ -135,6 +148,7 @@ impl Checkpoint {
             bytes: form.parts(files)?.iter().map(|part| files.size_of(part)).sum(),
             is_compressed: form.is_compressed(),
             pattern: files.pattern(name),
+            is_transposed: false,
             threshold: Threshold::read(files, &format!("{name}."))?,
         }))
     }

@@ -10,6 +10,7 @@ mod market;
 mod matrix;
 mod npy;
 mod npz;
+pub(crate) mod output;
 mod output_config;
 mod pickle;
 mod raw;

@@ -1,6 +1,5 @@
 //! The `config.json` of a checkpoint that we write.
 
-use super::StoredLayer;
 use crate::Pattern;
 use crate::format::checkpoint::WEIGHTS_KEY;
 use serde_json::{Map, Value, json};
@@ -21,7 +20,7 @@ pub struct Compressed {
 /// The source's `config`, saying how the `compressed` ones of its `layers` are stored.
 pub fn updated(
     mut config: Map<String, Value>,
-    layers: &[StoredLayer],
+    layers: &[&str],
     compressed: &BTreeMap<String, Compressed>,
     version: usize,
 ) -> Value {
@@ -44,8 +43,8 @@ pub fn updated(
 }
 
 /// What compressed-tensors looks for.
-fn bitmask_entry(layers: &[StoredLayer], compressed: &BTreeMap<String, Compressed>) -> Value {
-    let names = layers.iter().map(StoredLayer::name).chain([HEAD]);
+fn bitmask_entry(layers: &[&str], compressed: &BTreeMap<String, Compressed>) -> Value {
+    let names = layers.iter().copied().chain([HEAD]);
     let ignore: BTreeSet<_> = names.filter(|name| !compressed.contains_key(*name)).collect();
     let sum =
         |count: fn(&Compressed) -> usize| compressed.values().map(count).sum::<usize>() as f64;

@@ -59,7 +59,7 @@ impl Spool {
     /// Writes one file, or shards of at most `shard_bytes` and their index. Each has the `notes`.
     pub fn write_shards(
         &self,
-        source: &TensorFiles,
+        source: Option<&TensorFiles>,
         groups: &[&Group],
         notes: &Notes,
         shard_bytes: usize,
@@ -94,7 +94,7 @@ impl Spool {
     /// The safetensors crate would want every tensor in memory, and writes notes in a random order.
     fn write_shard(
         &self,
-        source: &TensorFiles,
+        source: Option<&TensorFiles>,
         groups: &[&Group],
         mut notes: Notes,
         path: &Path,
@@ -116,6 +116,7 @@ impl Spool {
             file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
             for piece in pieces {
                 let Some(start) = piece.spooled else {
+                    let source = source.expect("only a source's pieces are copied");
                     file.write_all(&source.read(&piece.name, piece.dtype)?.bytes)?;
                     continue;
                 };

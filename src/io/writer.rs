@@ -1,21 +1,14 @@
 //! Writes a checkpoint, a layer at a time.
 
-use super::destination::Destination;
-use super::files::write_json;
-use super::output_config::{self, Compressed, HEAD};
-use super::spool::{Group, Notes, Piece, Spool};
-use super::{Checkpoint, StoredLayer, companions};
-use crate::element::Float;
+use super::output::{Output, Stored};
+use super::output_config::{Compressed, HEAD};
+use super::spool::Piece;
+use super::{Checkpoint, StoredLayer};
 use crate::error::{ensure, fail, in_layer};
-use crate::format::Bitmask;
-use crate::format::checkpoint::levels::{self, THRESHOLD, Threshold};
-use crate::format::checkpoint::{
-    CONFIG_FILE, FILES_KEY, PATTERN_KEY, Raw, STACK, VERSION_KEY, Values, as_matrix,
-};
+use crate::format::checkpoint::levels::THRESHOLD;
+use crate::format::checkpoint::{Values, as_matrix};
 use crate::{Pattern, SparseMatrix};
 use candle_core::{Device, Result};
-use safetensors::Dtype;
-use std::collections::BTreeMap;
 use std::path::Path;
 
 /// Writes a copy of a checkpoint in which some layers are replaced by compressed ones.
@@ -25,13 +18,7 @@ use std::path::Path;
 pub struct CheckpointWriter {
     source: Checkpoint,
     layers: Vec<StoredLayer>,
-    destination: Destination,
-    spool: Spool,
-    /// By the name that a model asks for.
-    groups: BTreeMap<String, Group>,
-    /// By the layer's name.
-    compressed: BTreeMap<String, Compressed>,
-    shard_bytes: usize,
+    output: Output,
 }
 
 impl CheckpointWriter {
@@ -42,21 +29,14 @@ impl CheckpointWriter {
     /// If the folder is anything else, or holds the source, or [`Checkpoint::layers`] refuses that.
     pub fn new(source: &Checkpoint, folder: impl AsRef<Path>, replace: bool) -> Result<Self> {
         let layers = source.layers()?;
-        let destination = Destination::new(folder.as_ref(), replace, source)?;
-        Ok(Self {
-            source: source.clone(),
-            layers,
-            spool: Spool::new(destination.parent())?,
-            destination,
-            groups: BTreeMap::new(),
-            compressed: BTreeMap::new(),
-            shard_bytes: 5_000_000_000,
-        })
+        let output = Output::new(folder.as_ref(), replace, Some(source))?;
+        Ok(Self { source: source.clone(), layers, output }.with_shard_bytes(5_000_000_000))
     }
 
     /// Starts a new shard before a file passes this size, and not at 5 GB.
-    pub fn with_shard_bytes(self, shard_bytes: usize) -> Self {
-        Self { shard_bytes, ..self }
+    pub fn with_shard_bytes(mut self, shard_bytes: usize) -> Self {
+        self.output.shard_bytes = shard_bytes;
+        self
     }
 
     /// Stores `weight` for the layer `name`, and returns its bytes in the file. A head that was tied
@@ -75,36 +55,26 @@ impl CheckpointWriter {
         weight: &SparseMatrix,
         pattern: &Pattern,
     ) -> Result<usize> {
-        let ((tensor, shape), float) =
-            (self.target(name, weight.dims())?, weight.dtype().try_into()?);
-        let (mask, parts) = match weight.to_rounded()? {
-            Some(matrix) => (matrix.mask().clone(), levels::parts_of(&matrix, float, &shape)),
-            None => {
-                let host = weight.held().to_host()?;
-                host.check_finite()?;
-                let matrix = host.into_bitmask()?;
-                (matrix.mask().clone(), bitmask_parts(&matrix, float, &shape))
+        let (tensor, shape) = self.target(name, weight.dims())?;
+        let stored = Stored::of(weight)?;
+        let mask = stored.mask();
+        let follows = match self.layers.iter().find(|layer| layer.name() == name) {
+            Some(layer) if layer.is_transposed => {
+                crate::prune::follows(&mask.transposed()?, pattern)
             }
+            // The matrices of a stack may lie either way round, so only the share says anything of them.
+            _ if shape.len() > 2 => {
+                crate::prune::follows(mask, &Pattern::unstructured(pattern.sparsity())?)
+            }
+            _ => crate::prune::follows(mask, pattern),
         };
-        // The matrices of a stack may lie either way round, so only the share says anything of them.
-        let judged =
-            if shape.len() == 2 { *pattern } else { Pattern::unstructured(pattern.sparsity())? };
         ensure!(
-            crate::prune::follows(&mask, &judged),
+            follows,
             "a weight that keeps {} of {}: expected one that follows the pattern {pattern}",
             mask.count(),
             shape.iter().product::<usize>()
         );
-        let start = if tensor == name { format!("{name}.{STACK}") } else { name.into() };
-        let pieces =
-            parts.into_iter().map(|(part, raw)| self.spool.add(format!("{start}.{part}"), raw));
-        let notes = [(format!("{PATTERN_KEY}{name}"), pattern.to_string())].into();
-        let group = Group { pieces: pieces.collect::<Result<_>>()?, notes };
-        let (bytes, elements) = (group.bytes(), shape.iter().product());
-        self.groups.insert(tensor, group);
-        self.compressed
-            .insert(name.into(), Compressed { pattern: *pattern, elements, nnz: mask.count() });
-        Ok(bytes)
+        self.output.put((name, tensor), &shape, &stored, pattern)
     }
 
     /// The tensor that holds a layer's weight, and its shape.
@@ -132,24 +102,11 @@ impl CheckpointWriter {
     /// If the source has no such layer, or a number is out of its range.
     pub fn put_input_threshold(&mut self, name: &str, threshold: f32, share: f64) -> Result<()> {
         ensure!(
-            self.compressed.contains_key(name)
+            self.output.compressed.contains_key(name)
                 || self.layers.iter().any(|layer| layer.name() == name),
             "layer {name:?}: the source has no such layer"
         );
-        ensure!(
-            (0.0..=f32::MAX).contains(&threshold) && (0.0..=1.0).contains(&share),
-            "a threshold of {threshold} for a share of {share}: expected a finite one from 0, and 0 to 1"
-        );
-        self.add(
-            format!("{name}.{THRESHOLD}"),
-            Threshold { magnitude: threshold, share: share as f32 }.to_raw(),
-        )
-    }
-
-    fn add(&mut self, name: String, raw: Raw) -> Result<()> {
-        let pieces = vec![self.spool.add(name.clone(), raw)?];
-        self.groups.insert(name, Group { pieces, ..Group::default() });
-        Ok(())
+        self.output.put_threshold(name, threshold, share)
     }
 
     /// Adds the source's other tensors and all its files that are not weights, and gives the folder
@@ -162,13 +119,13 @@ impl CheckpointWriter {
             let name = layer.name();
             let is_dense = |own: &Compressed| own.pattern.sparsity() == 0.0;
             let threshold =
-                layer.threshold.filter(|_| self.compressed.get(name).is_none_or(is_dense));
+                layer.threshold.filter(|_| self.output.compressed.get(name).is_none_or(is_dense));
             if let Some(threshold) =
-                threshold.filter(|_| !self.groups.contains_key(&format!("{name}.{THRESHOLD}")))
+                threshold.filter(|_| !self.output.has(&format!("{name}.{THRESHOLD}")))
             {
                 self.put_input_threshold(name, threshold.magnitude, threshold.share.into())?;
             }
-            if self.compressed.contains_key(name)
+            if self.output.compressed.contains_key(name)
                 || self.source.form(&layer.tensor)?.is_some_and(|form| form.is_plain())
             {
                 continue;
@@ -192,65 +149,19 @@ impl CheckpointWriter {
     pub fn finish_dense(mut self) -> Result<usize> {
         let source = self.source.clone();
         for (name, form) in source.tensors()? {
-            if self.groups.contains_key(&name) {
+            if self.output.has(&name) {
                 continue;
             }
             if form.is_plain() {
-                let pieces = vec![Piece::copied(source.files(), &name)?];
-                self.groups.insert(name, Group { pieces, ..Group::default() });
+                self.output.add_piece(Piece::copied(source.files(), &name)?);
             } else {
                 let raw = form
                     .read(source.files())
                     .and_then(|weight| weight.into_raw())
                     .map_err(in_layer(&name))?;
-                self.add(name, raw)?;
+                self.output.add(name, raw)?;
             }
         }
-        let mut pieces = self.groups.values().flat_map(|group| &group.pieces);
-        let version = 1 + usize::from(
-            pieces
-                .any(|piece| piece.name.ends_with(".rounding") || piece.name.ends_with(THRESHOLD)),
-        );
-        if version > 1 {
-            self.add(VERSION_KEY.into(), Raw::of_sizes([version]))?;
-        }
-        let config = output_config::updated(
-            source.json(CONFIG_FILE)?,
-            &self.layers,
-            &self.compressed,
-            version,
-        );
-        let groups: Vec<_> = self.groups.values().collect();
-        self.destination.publish(|folder| {
-            let checksums = companions::copy(&self.destination.companions, folder)?;
-            let mut notes = Notes::from([
-                ("format".into(), "pt".into()),
-                (VERSION_KEY.into(), version.to_string()),
-            ]);
-            if !checksums.is_empty() {
-                notes.insert(FILES_KEY.into(), serde_json::json!(checksums).to_string());
-            }
-            self.spool.write_shards(source.files(), &groups, &notes, self.shard_bytes, folder)?;
-            write_json(&folder.join(CONFIG_FILE), &config)
-        })?;
-        Ok(groups.iter().map(|group| group.bytes()).sum())
+        self.output.finish(&Vec::from_iter(self.layers.iter().map(StoredLayer::name)))
     }
-}
-
-/// The tensors of version 1, by the ends of their names.
-fn bitmask_parts(matrix: &Bitmask, float: Float, shape: &[usize]) -> Vec<(&'static str, Raw)> {
-    let (mask, values, (rows, cols)) = (matrix.mask(), matrix.values(), matrix.dims());
-    vec![
-        ("shape", Raw::of_sizes(shape.iter().copied())),
-        ("compressed", Raw::of_floats(values, float, vec![values.len()])),
-        (
-            "bitmask",
-            Raw {
-                dtype: Dtype::U8,
-                shape: vec![rows, cols.div_ceil(8)],
-                bytes: mask.bytes().to_vec(),
-            },
-        ),
-        ("row_offsets", Raw::of_sizes(mask.starts()[..rows].iter().map(|&start| start as usize))),
-    ]
 }

@@ -10,11 +10,10 @@ pub(super) type Sink<'a> = &'a mut dyn FnMut(&str, SparseMatrix, f64, f32) -> Re
 
 /// What the sublayers need to know of the job.
 pub(super) struct Job<'a> {
-    pub recipe: Recipe,
     /// The share of each layer's inputs that it is to skip.
     pub skipped: f64,
     pub method: Method,
-    /// The chosen layers that are not yet pruned, with their dtypes.
-    pub pending: BTreeMap<String, DType>,
+    /// The chosen layers that are not yet pruned, with their dtypes and recipes.
+    pub pending: BTreeMap<String, (DType, Recipe)>,
     pub sink: Sink<'a>,
 }

@@ -50,15 +50,19 @@ impl Llama {
             if vb.device().is_cuda() { sublayer.with_joined_projections() } else { Ok(sublayer) }
         });
         let sublayers: Arc<[_]> = sublayers.collect::<Result<_>>()?;
-        let is_narrow =
-            sublayers.iter().flat_map(Sublayer::layers).any(|layer| layer.linear.is_narrow());
+        let is_narrow = sublayers
+            .iter()
+            .flat_map(Sublayer::layers)
+            .any(|layer| layer.linear.precision() != crate::Precision::Exact);
         let halves_cache = is_narrow && vb.device().is_cpu() && vb.dtype() == DType::F32;
+        let head = Head::load(&mut embedding, config.tie_word_embeddings, vb.pp("lm_head"))?;
+        embedding.report_to(&vb.pp(embedding_name(&vb, &config)));
         Ok(Self {
             sublayers,
             norm: load_final_norm(&vb, &config)?,
             rotary: rotary(&config, vb.device())?,
             cache_dtype: if halves_cache { DType::F16 } else { vb.dtype() },
-            head: Head::load(&mut embedding, config.tie_word_embeddings, vb.pp("lm_head"))?,
+            head,
             device: vb.device().clone(),
             uses_graphs: false,
             embedding,
@@ -74,7 +78,10 @@ impl Llama {
     /// may crash if one does. Creating or dropping a CUDA `Device` waits so: do neither on another
     /// thread while this model decodes.
     pub fn with_cuda_graphs(self) -> Self {
-        Self { uses_graphs: self.device.is_cuda(), ..self }
+        // A recording would go on naming the memory of a tracked layer that has been replaced.
+        let is_tracked =
+            self.sublayers.iter().flat_map(Sublayer::layers).any(|layer| layer.linear.is_tracked());
+        Self { uses_graphs: self.device.is_cuda() && !is_tracked, ..self }
     }
 
     /// The logits after every token. The tokens follow those in the cache, and join them.
@@ -319,18 +326,10 @@ impl Llama {
     }
 
     /// Gives `each` the logits of a text, a few tokens at a time.
-    fn each_logits(
-        &self,
-        tokens: &[u32],
-        mut each: impl FnMut(Tensor) -> Result<()>,
-    ) -> Result<()> {
-        const PIECE: usize = 128;
-        let hidden = self
-            .hidden(&Tensor::new(tokens, &self.device)?.unsqueeze(0)?, &mut Cache::default())?
-            .get(0)?;
-        (0..tokens.len()).step_by(PIECE).try_for_each(|first| {
-            each(self.head.logits(&hidden.narrow(0, first, PIECE.min(tokens.len() - first))?)?)
-        })
+    fn each_logits(&self, tokens: &[u32], each: impl FnMut(Tensor) -> Result<()>) -> Result<()> {
+        let hidden =
+            self.hidden(&Tensor::new(tokens, &self.device)?.unsqueeze(0)?, &mut Cache::default())?;
+        self.head.each_logits(&hidden.get(0)?, each)
     }
 
     /// The bytes of its linear layers, its embedding and its head.
@@ -339,6 +338,40 @@ impl Llama {
             + self.embedding.size_in_bytes()
             + self.head.size_in_bytes()
     }
+}
+
+/// As [`Llama::top_tokens`] for each of some texts, which are not empty, with one sublayer in memory at a time.
+pub fn top_tokens_in_turns(
+    vb: &VarBuilder,
+    config: &Config,
+    texts: &[Vec<u32>],
+) -> Result<Vec<u32>> {
+    let (config, device) = (&config.0, vb.device());
+    let (mut embedding, rotary, mut streams) =
+        (load_embedding(vb, config)?, rotary(config, device)?, Vec::new());
+    for text in texts {
+        check_context(config, text.len())?;
+        let positions =
+            Positions { rotation: Some(rotary.at(0..text.len())), ..Positions::default() };
+        streams.push((
+            Stream(embedding.look_up(&Tensor::new(&text[..], device)?.unsqueeze(0)?)?, None),
+            positions,
+        ));
+    }
+    for index in 0..2 * config.blocks {
+        let sublayer = load_sublayer(vb, config, index)?;
+        for (stream, positions) in &mut streams {
+            *stream = sublayer.forward(stream.clone(), positions, None)?;
+        }
+    }
+    let (norm, mut best) = (load_final_norm(vb, config)?, Vec::new());
+    let head = Head::load(&mut embedding, config.tie_word_embeddings, vb.pp("lm_head"))?;
+    for (Stream(stream, pending), _) in streams {
+        head.each_logits(&norm.of(&stream, pending.as_ref())?.get(0)?, |logits| {
+            logits.argmax(D::Minus1)?.to_vec1::<u32>().map(|more| best.extend(more))
+        })?;
+    }
+    Ok(best)
 }
 
 pub(super) fn load_embedding(vb: &VarBuilder, config: &Fields) -> Result<Table> {

@@ -7,7 +7,7 @@ mod config;
 #[cfg(feature = "embed")]
 pub(crate) mod embed;
 mod job;
-mod llama;
+pub(crate) mod llama;
 mod pruning;
 #[cfg(feature = "cuda")]
 mod replay;

@@ -18,12 +18,13 @@ const HEAD: &str = "lm_head";
 
 /// Prunes the layers of a checkpoint. Memory follows the largest block, and not the model.
 ///
-/// Magnitude pruning takes any checkpoint whose matrices are `[outputs, inputs]`. The other methods
-/// take the architectures of [`Config`].
+/// Magnitude pruning takes any checkpoint whose matrices are `[outputs, inputs]`, and GPT-2's, which come back
+/// transposed as they are stored. The other methods take the architectures of [`Config`]. For any other model, see
+/// [`tracked`](crate::tracked).
 pub struct Pruner {
     checkpoint: Checkpoint,
+    /// For the names that are no layer's.
     pattern: Pattern,
-    precision: Precision,
     method: Method,
     layers: Vec<Candidate>,
 }
@@ -35,31 +36,29 @@ struct Candidate {
     /// Why it is not usually chosen.
     role: Option<&'static str>,
     is_chosen: bool,
+    recipe: Recipe,
+}
+
+impl Candidate {
+    fn is_rounded_head(&self) -> bool {
+        self.is_chosen && self.name == HEAD && self.recipe.bits.is_some()
+    }
 }
 
 impl Pruner {
     /// Chooses every layer but the embeddings, the heads and the routers of experts.
     ///
     /// # Errors
-    /// If [`Checkpoint::layers`] refuses it, it stores its matrices as GPT-2 does, or the method needs
-    /// an architecture that is not supported.
+    /// If [`Checkpoint::layers`] refuses it, or the method needs an architecture that is not supported.
     pub fn new(checkpoint: &Checkpoint, &pattern: &Pattern, method: Method) -> Result<Self> {
         let stored = checkpoint.layers()?;
-        if let Some(layer) = stored
-            .iter()
-            .find(|layer| layer.name().ends_with("c_attn") && layer.dims().0 < layer.dims().1)
-        {
-            fail!(
-                "{:?} is stored [inputs, outputs], as GPT-2's layers are: expected [outputs, inputs]",
-                layer.name()
-            );
-        }
         let roles = roles::roles(&stored.iter().map(StoredLayer::name).collect::<Vec<_>>());
         let candidate = |name: &str, stored: &StoredLayer, role: Option<_>| Candidate {
             name: name.into(),
             stored: stored.clone(),
             role,
             is_chosen: role.is_none(),
+            recipe: Recipe { pattern, bits: None },
         };
         let mut layers: Vec<_> = stored
             .iter()
@@ -69,7 +68,10 @@ impl Pruner {
         let config = checkpoint.config().and_then(|text| Config::from_json(&text));
         match config {
             Err(error) if method != Method::Magnitude => {
-                fail!("{error}. Only the method magnitude takes any architecture")
+                fail!(
+                    "{error}. To calibrate any other Candle model, use `candle_sparse::tracked` in its own program. \
+                     The method magnitude takes any architecture, but often ruins a model, and cannot check this one"
+                )
             }
             Ok(config)
                 if config.0.tie_word_embeddings
@@ -85,13 +87,7 @@ impl Pruner {
             }
             _ => {}
         }
-        Ok(Self {
-            checkpoint: checkpoint.clone(),
-            pattern,
-            precision: Precision::Exact,
-            method,
-            layers,
-        })
+        Ok(Self { checkpoint: checkpoint.clone(), pattern, method, layers })
     }
 
     /// Has the kept weights rounded, as by [`Calibration::compress`](crate::calibrate::Calibration::compress).
@@ -101,25 +97,44 @@ impl Pruner {
     ///
     /// # Errors
     /// For [`Precision::Fp8`].
-    pub fn with_precision(self, precision: Precision) -> Result<Self> {
-        let is_narrow = precision.bits()?.is_some();
-        Ok(Self { precision, ..self }
-            .choosing(|name, is_chosen| is_chosen || is_narrow && name == HEAD))
+    pub fn with_precision(mut self, precision: Precision) -> Result<Self> {
+        let bits = precision.bits()?;
+        self.layers.iter_mut().for_each(|layer| layer.recipe.bits = bits);
+        Ok(self.choosing(|name, is_chosen| is_chosen || bits.is_some() && name == HEAD))
     }
 
-    fn is_rounded_head(&self, name: &str) -> bool {
-        name == HEAD && self.precision != Precision::Exact
+    /// Gives each chosen layer a pattern and a precision of its own. Those that get none are no longer chosen.
+    ///
+    /// # Errors
+    /// For [`Precision::Fp8`].
+    pub fn with_recipes(
+        mut self,
+        mut recipe_of: impl FnMut(&str) -> Option<(Pattern, Precision)>,
+    ) -> Result<Self> {
+        for layer in self.layers.iter_mut().filter(|layer| layer.is_chosen) {
+            match recipe_of(&layer.name) {
+                Some((pattern, precision)) => {
+                    layer.recipe = Recipe { pattern, bits: precision.bits()? }
+                }
+                None => layer.is_chosen = false,
+            }
+        }
+        Ok(self)
+    }
+
+    /// Whether the layer of this name is rounded as the head, which a tied embedding is too.
+    fn serves_as_rounded_head(&self, name: &str) -> bool {
+        self.layers.iter().any(|head| head.is_rounded_head() && head.stored.name() == name)
     }
 
     /// The pattern that the weight which [`run`](Self::run) gives under this name follows.
     pub fn pattern_of(&self, name: &str) -> Pattern {
-        let is_whole = |layer: &Candidate| {
-            layer.is_chosen && self.is_rounded_head(&layer.name) && layer.stored.name() == name
-        };
-        if self.layers.iter().any(is_whole) {
-            Pattern::unstructured(0.0).unwrap_or(self.pattern)
-        } else {
-            self.pattern
+        match self.layers.iter().find(|layer| layer.name == name) {
+            _ if self.serves_as_rounded_head(name) => {
+                Pattern::unstructured(0.0).unwrap_or(self.pattern)
+            }
+            Some(layer) => layer.recipe.pattern,
+            None => self.pattern,
         }
     }
 
@@ -138,12 +153,10 @@ impl Pruner {
     /// # Errors
     /// If a tensor is damaged.
     pub fn left_out(&self) -> Result<Vec<(String, &'static str)>> {
-        let is_rounded = |layer: &Candidate| {
-            self.layers.iter().any(|head| {
-                head.is_chosen && self.is_rounded_head(&head.name) && head.stored == layer.stored
-            })
-        };
-        let unchosen = self.layers.iter().filter(|layer| !layer.is_chosen && !is_rounded(layer));
+        let unchosen = self
+            .layers
+            .iter()
+            .filter(|layer| !layer.is_chosen && !self.serves_as_rounded_head(layer.stored.name()));
         let mut all: Vec<_> = unchosen
             .map(|layer| (layer.name.clone(), layer.role.unwrap_or("not chosen")))
             .collect();
@@ -214,56 +227,49 @@ impl Pruner {
             (0.0..1.0).contains(&share),
             "a share of {share} of the inputs to skip: expected one from 0, and below 1"
         );
-        ensure!(
-            share == 0.0 || self.pattern.sparsity() == 0.0,
-            "both sparse weights and sparse inputs: expected one"
-        );
         // A tied embedding that is rounded as the head is not pruned as well.
         let chosen = || {
             self.layers.iter().filter(|layer| {
-                layer.is_chosen
-                    && (layer.name == HEAD || self.pattern_of(&layer.name) == self.pattern)
+                layer.is_chosen && (layer.name == HEAD || !self.serves_as_rounded_head(&layer.name))
             })
         };
+        ensure!(
+            share == 0.0 || chosen().all(|layer| layer.recipe.pattern.sparsity() == 0.0),
+            "both sparse weights and sparse inputs: expected one"
+        );
         ensure!(
             chosen().next().is_some(),
             "no layer to prune: expected a matrix NAME.weight of f32, f16 or bf16"
         );
         let pending = chosen()
-            .filter(|layer| !self.is_rounded_head(&layer.name))
-            .map(|layer| (layer.name.clone(), layer.stored.dtype()))
+            .filter(|layer| !layer.is_rounded_head())
+            .map(|layer| (layer.name.clone(), (layer.stored.dtype(), layer.recipe)))
             .collect();
-        let mut job = Job {
-            recipe: Recipe { pattern: self.pattern, bits: self.precision.bits()? },
-            skipped: share,
-            method: self.method,
-            pending,
-            sink: &mut each,
-        };
+        let mut job = Job { skipped: share, method: self.method, pending, sink: &mut each };
         if self.method != Method::Magnitude || share > 0.0 {
             let texts: Vec<_> = texts.iter().filter(|text| !text.is_empty()).cloned().collect();
             ensure!(!texts.is_empty(), "no calibration tokens: expected some for {}", self.method);
             self.calibrated(&texts, device, &mut job)?;
         }
         let config = self.checkpoint.json(CONFIG_FILE)?.into();
-        for Candidate { name, stored, .. } in
+        for Candidate { name, stored, recipe, .. } in
             chosen().filter(|layer| job.pending.contains_key(&layer.name))
         {
             let weight = self.checkpoint.tensor(&stored.tensor, stored.dtype(), device)?;
             let pruned = match weight.rank() {
-                2 => SparseMatrix::prune(&weight, &self.pattern),
-                _ => stacks::prune(&weight, stored, &self.pattern, &config),
+                2 if stored.is_transposed => SparseMatrix::prune(&weight.t()?, &recipe.pattern)
+                    .and_then(|upright| upright.t()),
+                2 => SparseMatrix::prune(&weight, &recipe.pattern),
+                _ => stacks::prune(&weight, stored, &recipe.pattern, &config),
             };
             let pruned = pruned
-                .and_then(|pruned| pruned.quantize(self.precision))
+                .and_then(|pruned| pruned.quantize(recipe.precision()))
                 .map_err(in_layer(name))?;
             let error =
                 output_error(&weight.to_dtype(DType::F32)?.reshape(stored.dims())?, &pruned, None)?;
             (job.sink)(name, pruned, error, 0.0)?;
         }
-        for Candidate { name, stored, .. } in
-            chosen().filter(|layer| self.is_rounded_head(&layer.name))
-        {
+        for Candidate { name, stored, .. } in chosen().filter(|layer| layer.is_rounded_head()) {
             let weight = self.checkpoint.tensor(&stored.tensor, stored.dtype(), device)?;
             let levels = crate::ops::round(&weight, None, Bits::Eight).map_err(in_layer(name))?;
             let rounded =

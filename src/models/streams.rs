@@ -6,13 +6,10 @@ use super::config::Config;
 use super::job::Job;
 use super::sublayer::{Layer, Sublayer};
 use super::{bert, llama};
-use crate::calibrate::algebra::{Sum, gram, product};
-use crate::calibrate::{Problem, output_error};
+use crate::calibrate::{Statistics, Subject};
 use crate::cpu::Rule;
-use crate::error::in_layer;
 use crate::nn::Linear;
 use crate::ops::fused::Norm;
-use crate::ops::mask::check_matrix;
 use crate::ops::selection::masked;
 use crate::ops::storage::with_floats;
 use crate::{Precision, SparseInputLinear, SparseLinear};
@@ -109,11 +106,11 @@ impl Streams {
             .map(|(piece, stream)| mix(&sublayer, stream, piece))
             .collect::<Result<Vec<_>>>()?;
         let is_chosen = job.pending.contains_key(&sublayer.out_projection.name);
-        let (mut squares, mut cross) = (Sum::default(), Sum::default());
+        let mut statistics = Statistics::default();
         let threshold =
             threshold(mixed.iter().cloned().map(Ok), if is_chosen { job.skipped } else { 0.0 })?;
         for (piece, mixed) in mixed.iter().enumerate() {
-            let mut x = above(rows(mixed)?, threshold)?;
+            let x = above(rows(mixed)?, threshold)?;
             if let Some(dense) = &mut self.dense {
                 let sum = (original.out_projection.linear.forward(&mix(
                     &original,
@@ -127,20 +124,20 @@ impl Streams {
                 }
                 // The next norm divides an error by its token's size, and a few tokens are huge.
                 let importance = (rows(&sum)?.sqr()?.mean_keepdim(1)? + 1e-12)?.sqrt()?.recip()?;
-                x = x.broadcast_mul(&importance)?;
                 if is_chosen {
-                    cross.add(product(&wanted.broadcast_mul(&importance)?.t()?, &x)?)?;
+                    statistics.add_with_outputs(
+                        &x.broadcast_mul(&importance)?,
+                        &wanted.broadcast_mul(&importance)?,
+                    )?;
                 }
                 dense[piece] = original.finish(sum)?;
-            }
-            if is_chosen {
-                squares.add(gram(&x)?)?;
+            } else if is_chosen {
+                statistics.add(&x, None)?;
             }
         }
         prune_layers(
-            vec![&mut sublayer.out_projection],
-            (squares, threshold),
-            |_| Ok(cross.0.clone()),
+            Vec::from_iter(is_chosen.then_some(&mut sublayer.out_projection)),
+            (statistics, threshold),
             job,
         )?;
         for (stream, mixed) in self.pruned.iter_mut().zip(&mixed) {
@@ -164,53 +161,36 @@ impl Streams {
     ) -> Result<()> {
         let chosen: Vec<_> =
             projections.iter_mut().filter(|layer| job.pending.contains_key(&layer.name)).collect();
-        // Since the dense outputs are the dense inputs times a weight, one product serves all projections.
-        let (mut squares, mut overlap) = (Sum::default(), Sum::default());
+        let mut statistics = Statistics::default();
         let threshold = threshold(
             self.pruned.iter().map(&input),
             if chosen.is_empty() { 0.0 } else { job.skipped },
         )?;
         for (piece, stream) in self.pruned.iter().enumerate().filter(|_| !chosen.is_empty()) {
             let x = above(rows(&input(stream)?)?, threshold)?;
-            squares.add(gram(&x)?)?;
-            if let Some(dense) = &self.dense {
-                overlap.add(product(&rows(&input(&dense[piece])?)?.t()?, &x)?)?;
-            }
+            let dense =
+                self.dense.as_ref().map(|dense| rows(&input(&dense[piece])?)).transpose()?;
+            statistics.add(&x, dense.as_ref())?;
         }
-        prune_layers(
-            chosen,
-            (squares, threshold),
-            |weight| overlap.0.as_ref().map(|overlap| product(weight, overlap)).transpose(),
-            job,
-        )
+        prune_layers(chosen, (statistics, threshold), job)
     }
 }
 
 /// Replaces dense layers that share an input by pruned ones, unless there are no samples.
 fn prune_layers(
     layers: Vec<&mut Layer>,
-    (squares, threshold): (Sum, f32),
-    cross_of: impl Fn(&Tensor) -> Result<Option<Tensor>>,
+    (statistics, threshold): (Statistics, f32),
     job: &mut Job,
 ) -> Result<()> {
-    let Some(gram) = squares.0 else { return Ok(()) };
-    let problem = |layer: &&mut Layer| {
-        let Some(weight) = layer.linear.as_dense().map(|dense| dense.weight().clone()) else {
-            crate::error::fail!(
-                "the layer {:?} asks to load sparse: expected a dense one",
-                layer.name
-            )
-        };
-        check_matrix("weights", &weight).map_err(in_layer(&layer.name))?;
-        Ok(Problem { cross: cross_of(&weight)?, weight, dtype: job.pending[&layer.name] })
-    };
-    let problems = layers.iter().map(problem).collect::<Result<Vec<_>>>()?;
-    let pruned =
-        job.method.prune(&gram, &problems, &job.recipe).map_err(in_layer(&layers[0].name))?;
-    for ((layer, problem), weight) in layers.into_iter().zip(&problems).zip(pruned) {
-        let error = output_error(&problem.weight, &weight, Some(&gram))?;
+    let mut subjects = Vec::new();
+    for Layer { name, linear } in layers.iter().map(|layer| &**layer) {
+        let (dtype, recipe) = job.pending[name];
+        subjects.push(Subject { name, weight: linear.to_dense()?.weight().clone(), dtype, recipe });
+    }
+    let fitted = statistics.fit(job.method, &subjects)?;
+    for (layer, (weight, error)) in layers.into_iter().zip(fitted) {
         let runnable =
-            if gram.device().is_cpu() { weight.clone() } else { weight.to_dtype(DType::F32)? };
+            if weight.device().is_cpu() { weight.clone() } else { weight.to_dtype(DType::F32)? };
         let bias = layer.linear.bias().cloned();
         layer.linear = match threshold > 0.0 {
             true => SparseInputLinear::above(
@@ -219,7 +199,7 @@ fn prune_layers(
             )?
             .into(),
             // A GPU would round these inputs and results to bf16.
-            false if gram.device().is_cuda() => {
+            false if weight.device().is_cuda() => {
                 SparseLinear::new(runnable.quantize(Precision::Exact)?, bias)?.into()
             }
             false => SparseLinear::new(runnable, bias)?.into(),

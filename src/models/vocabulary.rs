@@ -5,7 +5,8 @@ use crate::format::checkpoint::Form;
 use crate::io::tensors::BuilderTensors;
 use crate::nn::load::{load, start_of};
 use crate::nn::loaded::Loaded;
-use crate::nn::request::Request;
+use crate::nn::registry::Served;
+use crate::nn::request::{Request, reading_parts};
 use crate::nn::{Linear, linear_no_bias};
 use crate::ops::storage::bytes_of;
 use crate::ops::widening;
@@ -34,9 +35,9 @@ enum Values {
 fn form_of(request: &Request, vb: &VarBuilder) -> Result<Option<Form>> {
     match &request.origin {
         Some(origin) => origin.checkpoint.form(&format!("{}weight", start_of(&origin.layer))),
-        None => {
-            Ok(Form::of(&BuilderTensors::new(vb), &format!("{}weight", start_of(&vb.prefix())))?)
-        }
+        None => Ok(reading_parts(|| {
+            Form::of(&BuilderTensors::new(vb), &format!("{}weight", start_of(&vb.prefix())))
+        })?),
     }
 }
 
@@ -72,7 +73,19 @@ impl Table {
                 held,
             )?),
         };
-        Ok(Self { values, dims, dtype })
+        let table = Self { values, dims, dtype };
+        table.report_to(vb);
+        Ok(table)
+    }
+
+    /// Tells a tracked builder what it holds, which need not have passed through that as a tensor.
+    pub fn report_to(&self, vb: &VarBuilder) {
+        let Some((registry, name)) = Request::of(vb).tracker else { return };
+        let served = match &self.values {
+            Values::Exact(values) => Served::Tensor(values.clone()),
+            Values::Narrow(matrix) => Served::Levels(matrix.clone()),
+        };
+        registry.note(&format!("{}weight", start_of(&name)), served);
     }
 
     /// `[batch, tokens]` gives `[batch, tokens, hidden]`.
@@ -156,17 +169,19 @@ impl Head {
                 || request.input_ratio.is_some()
             {
                 let copy = Loaded::Ready(Linear::new(embedding.to_dense()?, None));
-                return copy
-                    .requested(None, &request, (vb.dtype(), vb.device()))?
-                    .packed(&vb)
-                    .map(Self::Layer);
+                let layer =
+                    copy.requested(None, &request, (vb.dtype(), vb.device()))?.packed(&vb)?;
+                return request.entered(layer, embedding.dims, &vb).map(Self::Layer);
             }
             if request.precision.map(Precision::bits).transpose()?.flatten().is_some() {
                 embedding.round()?;
             }
             return Ok(Self::Tied(embedding.clone()));
         }
-        if is_packed(form.as_ref(), &request) || !request.changes_nothing() {
+        if is_packed(form.as_ref(), &request)
+            || !request.changes_nothing()
+            || request.tracker.is_some() && !is_tied
+        {
             return linear_no_bias(hidden, vocabulary, vb).map(Self::Layer);
         }
         let own = Table::load((vocabulary, hidden), &vb)?;
@@ -174,6 +189,19 @@ impl Head {
             Self::Tied(embedding.clone())
         } else {
             Self::Own(own)
+        })
+    }
+
+    /// Gives `each` the logits of `[tokens, hidden]`, a few tokens at a time.
+    pub fn each_logits(
+        &self,
+        hidden: &Tensor,
+        mut each: impl FnMut(Tensor) -> Result<()>,
+    ) -> Result<()> {
+        const PIECE: usize = 128;
+        let tokens = hidden.dim(0)?;
+        (0..tokens).step_by(PIECE).try_for_each(|first| {
+            each(self.logits(&hidden.narrow(0, first, PIECE.min(tokens - first))?)?)
         })
     }
 

@@ -27,6 +27,7 @@ impl Checkpoint {
                 request.origin =
                     Some(Origin { checkpoint: checkpoint.clone(), layer: layer.into(), packs });
             },
+            |_, _| {},
         )
     }
 }

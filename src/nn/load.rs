@@ -1,7 +1,7 @@
 //! The constructors of the one-import swap: from a builder and its request to a layer.
 
 use super::loaded::Loaded;
-use super::request::{Origin, Request};
+use super::request::{Origin, Request, reading_parts};
 use super::{Linear, SparseLinear};
 use crate::error::{ensure, in_layer};
 use crate::format::checkpoint::levels::Threshold;
@@ -28,7 +28,12 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 /// a newer version or of a quantised format that `docs/formats.md` does not list. The message names
 /// the layer.
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
-    load([out_dim, in_dim], bias, &Request::of(&vb), &vb)?.packed(&vb)
+    let request = Request::of(&vb);
+    request.entered(
+        load([out_dim, in_dim], bias, &request, &vb)?.packed(&vb)?,
+        (out_dim, in_dim),
+        &vb,
+    )
 }
 
 /// Loads layers that share their input. Narrow ones of one kind become one, which has all their outputs.
@@ -37,6 +42,12 @@ pub(crate) fn joined(
     layers: &[(usize, VarBuilder)],
     bias: bool,
 ) -> Result<Vec<Linear>> {
+    if layers.iter().any(|(_, vb)| Request::of(vb).tracker.is_some()) {
+        return layers
+            .iter()
+            .map(|(out_dim, vb)| linear_b(in_dim, *out_dim, bias, vb.clone()))
+            .collect();
+    }
     let each =
         layers.iter().map(|(out_dim, vb)| load([*out_dim, in_dim], bias, &Request::of(vb), vb));
     let mut all = each.collect::<Result<Vec<_>>>()?;
@@ -53,14 +64,14 @@ pub(crate) fn load(
     vb: &VarBuilder,
 ) -> Result<Loaded> {
     let prefix = vb.prefix();
-    let stored = match &request.origin {
+    let stored = reading_parts(|| match &request.origin {
         Some(Origin { packs: false, .. }) => {
             candle_nn::linear_b(dims[1], dims[0], bias, vb.clone())
                 .map(|layer| (Loaded::Ready(layer.into()), None))
         }
         Some(origin) => as_stored(origin.checkpoint.files(), &origin.layer, dims, bias, vb),
         None => as_stored(&BuilderTensors::new(vb), &prefix, dims, bias, vb),
-    };
+    });
     stored
         .and_then(|(layer, threshold)| {
             layer.requested(threshold, request, (vb.dtype(), vb.device()))

@@ -16,11 +16,16 @@ pub(crate) mod load;
 pub(crate) mod loaded;
 mod norms;
 pub mod ops;
+pub(crate) mod registry;
 pub(crate) mod request;
+mod save;
 mod shard;
+pub(crate) mod slot;
 pub(crate) mod sparse_input;
 pub(crate) mod sparse_linear;
+pub(crate) mod tracked;
 pub(crate) mod trainable;
+mod trainee;
 
 pub use activation::Activation;
 pub use attention::{flash_attn, flash_attn_varlen, flash_attn_windowed};

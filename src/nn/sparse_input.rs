@@ -42,7 +42,7 @@ enum Weight {
 
 /// Which inputs a layer keeps, and the share of them that is expected to stay.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) struct Selection(Rule, f64);
+pub(crate) struct Selection(pub Rule, pub f64);
 
 impl Selection {
     pub fn by_ratio(inputs: usize, ratio: f64) -> Result<Self> {
@@ -143,7 +143,7 @@ impl SparseInputLinear {
         if precision == self.precision() {
             return Ok(self.clone());
         }
-        let (dense, selection) = (self.to_dense()?, Selection(self.rule, self.share));
+        let (dense, selection) = (self.to_dense()?, self.selection());
         match precision.bits()? {
             None => Self::exact(&Linear::new(dense, self.bias.clone()), selection),
             Some(bits) => Self::narrow(
@@ -175,8 +175,17 @@ impl SparseInputLinear {
     }
 
     /// The layer on a variable of `[outputs, inputs]`, in place of its copy.
-    pub(super) fn reading(self, weight: &Tensor) -> Result<Self> {
-        Ok(Self { weight: Weight::Exact(weight.t()?), ..self })
+    pub(super) fn reading(self, weight: &Tensor, bias: Option<&Tensor>) -> Result<Self> {
+        Ok(Self { weight: Weight::Exact(weight.t()?), bias: bias.cloned(), ..self })
+    }
+
+    pub(crate) fn selection(&self) -> Selection {
+        Selection(self.rule, self.share)
+    }
+
+    /// Its weight, if that is narrow.
+    pub(crate) fn levels(&self) -> Option<&SparseMatrix> {
+        if let Weight::Narrow(matrix) = &self.weight { Some(matrix) } else { None }
     }
 
     /// The weight that it multiplies by, `[outputs, inputs]`.

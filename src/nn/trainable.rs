@@ -6,7 +6,7 @@ use crate::ops::product::{EmptyProduct, add_bias};
 use crate::ops::storage::{check_operand, output_shape, upload, with_floats};
 use crate::ops::structure::Structure;
 use crate::prune::Ranking;
-use crate::{Pattern, SparseMatrix};
+use crate::{Pattern, Precision, SparseMatrix};
 use candle_core::{Module, Result, Tensor, Var};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -45,7 +45,14 @@ impl TrainableSparseLinear {
     /// Starts from a copy of a layer's non-zeros and bias.
     pub fn new(layer: &SparseLinear) -> Result<Self> {
         let weight = layer.weight();
-        let (starts, columns, values) = weight.rows()?.into_parts();
+        let (starts, columns, values) = match weight.to_rounded()? {
+            // A kept weight trains even if it was rounded to zero.
+            Some(levels) => {
+                let (starts, columns, _) = weight.places()?.into_parts();
+                (starts, columns, levels.mask().gather(&levels.to_dense()))
+            }
+            None => weight.rows()?.into_parts(),
+        };
         let variable = |tensor: &Tensor| Var::from_tensor(&tensor.detach());
         Ok(Self {
             values: variable(&upload(values, columns.len(), weight.dtype(), weight.device())?)?,
@@ -101,6 +108,20 @@ impl TrainableSparseLinear {
         let weight =
             SparseMatrix::from_host(self.rows()?, self.values.dtype(), self.values.device())?;
         SparseLinear::new(weight, self.bias().map(|bias| bias.detach().copy()).transpose()?)
+    }
+
+    /// As [`freeze`](Self::freeze), with levels at all the places that train.
+    pub(super) fn freeze_as(&self, precision: Precision) -> Result<SparseLinear> {
+        let exact = self.freeze()?;
+        let Some(bits) = precision.bits()? else { return Ok(exact) };
+        let ((starts, columns), dims) = (self.structure.arrays()?, self.structure.dims());
+        let ones = vec![1.0; columns.len()];
+        let places = Host::Csr(Csr::from_places(dims.1, starts, columns, ones)).into_bitmask()?;
+        let levels =
+            crate::ops::round(&exact.weight().to_dense()?, Some(places.mask().clone()), bits)?;
+        let weight =
+            SparseMatrix::from_rounded(&levels, self.values.dtype(), self.values.device())?;
+        SparseLinear::new(weight, exact.bias().cloned())
     }
 
     fn rows(&self) -> Result<Host> {

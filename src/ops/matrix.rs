@@ -350,7 +350,7 @@ impl SparseMatrix {
     }
 
     /// Its entries, whatever their values.
-    fn places(&self) -> Result<Csr> {
+    pub(crate) fn places(&self) -> Result<Csr> {
         match self.to_rounded()? {
             Some(matrix) => {
                 Ok(Host::at_mask(matrix.mask().clone(), vec![1.0; self.nnz()]).into_csr())

@@ -203,15 +203,15 @@ fn model(
     Ok(Report { text: text.trim_end().into(), json: json!({"models": results}) })
 }
 
-struct Figures {
+pub struct Figures {
     prompt: usize,
     size: usize,
     loading: f64,
-    prefill: f64,
-    decoding: Option<f64>,
+    pub prefill: f64,
+    pub decoding: Option<f64>,
 }
 
-fn measure(
+pub fn measure(
     vb: VarBuilder,
     config: &Config,
     prompts: &[(usize, usize)],

@@ -1,14 +1,17 @@
 //! `candle-sparse prune`.
 
+use crate::calibration::{self, Need, Samples};
+use crate::check::{self, Reference};
+use crate::ladder::{self, Rung};
 use crate::output::{Progress, Report, bytes, percent, printable, shape, sparsity, table};
-use crate::{DeviceOption, calibration, decoder::Decoder, generate, source};
+use crate::recipes::{Filters, Recipes};
+use crate::{DeviceOption, decoder::Decoder, generate, source};
 use anyhow::{Context, Result, bail, ensure};
-
+use candle_core::Device;
+use candle_sparse::SparseMatrix;
 use candle_sparse::calibrate::Method;
 use candle_sparse::io::{Checkpoint, CheckpointWriter};
-use candle_sparse::models::Pruner;
-use candle_sparse::{Pattern, Precision};
-use globset::Glob;
+use candle_sparse::models::{Config, Pruner};
 use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -16,15 +19,12 @@ use std::path::PathBuf;
 #[derive(clap::Args)]
 pub struct Options {
     model: String,
-    /// Such as 0.5, 50%, row:0.5, 2:4, block:16x16:0.75 or within:2x2:0.5. With 0, no weight goes.
-    #[arg(long, value_name = "P", required_unless_present_any = ["values", "skip_inputs"])]
-    pattern: Option<Pattern>,
-    /// How the kept weights are stored: exact, int8 or int4.
-    #[arg(long, value_name = "V")]
-    values: Option<Precision>,
-    /// Have each layer skip about this share of its inputs, the smallest, such as 0.25.
-    #[arg(long, value_name = "SHARE", value_parser = share)]
-    skip_inputs: Option<f64>,
+    #[command(flatten)]
+    recipes: Recipes,
+    /// In place of a recipe: try a few, time each here, and save the fastest whose agreement is at least this,
+    /// such as 0.9.
+    #[arg(long, value_name = "SHARE", conflicts_with_all = ["patterns", "values", "skip_inputs"])]
+    min_agreement: Option<f64>,
     /// The folder to write.
     #[arg(long, value_name = "DIR")]
     output: PathBuf,
@@ -33,12 +33,8 @@ pub struct Options {
     method: Method,
     #[command(flatten)]
     calibration: calibration::Options,
-    /// Prune the layers whose names match, in place of all but the embeddings, heads and routers. Repeatable.
-    #[arg(long, value_name = "GLOB")]
-    include: Vec<Glob>,
-    /// Leave the layers whose names match. Repeatable.
-    #[arg(long, value_name = "GLOB")]
-    exclude: Vec<Glob>,
+    #[command(flatten)]
+    filters: Filters,
     /// For the text that the model writes.
     #[arg(long, value_name = "S", default_value_t = 0)]
     seed: u64,
@@ -52,114 +48,189 @@ pub struct Options {
     device: DeviceOption,
 }
 
-/// As a pattern's share is written: 0.25, or 25%.
-fn share(text: &str) -> Result<f64> {
-    let share = text
-        .parse::<Pattern>()
-        .ok()
-        .filter(|_| !text.contains(':'))
-        .map(|pattern| pattern.sparsity());
-    share
-        .filter(|&share| share < 1.0)
-        .context("expected a share from 0 and below 1, such as 0.25 or 25%")
+struct Job<'a> {
+    options: &'a Options,
+    folder: PathBuf,
+    checkpoint: Checkpoint,
+    device: Device,
 }
 
 pub fn run(options: &Options) -> Result<Report> {
-    let pattern = options.pattern.unwrap_or(Pattern::unstructured(0.0)?);
-    let (values, skipped) =
-        (options.values.unwrap_or_default(), options.skip_inputs.unwrap_or(0.0));
+    let least = options.min_agreement;
     ensure!(
-        skipped == 0.0 || pattern.sparsity() == 0.0,
-        "--skip-inputs with the pattern {pattern}: expected --pattern 0, since a layer that skips inputs is dense"
+        least.is_none_or(|least| (0.0..=1.0).contains(&least)),
+        "--min-agreement {}: expected a share from 0 to 1",
+        least.unwrap_or(0.0)
     );
     let (device, folder) = (options.device.open()?, source::locate(&options.model)?);
-    let checkpoint = Checkpoint::open(&folder)?;
-    let pruner = filtered(
-        Pruner::new(&checkpoint, &pattern, options.method)?.with_precision(values)?,
-        options,
-    )?;
+    let job = Job { options, checkpoint: Checkpoint::open(&folder)?, folder, device };
     if let Some(prompt) = &options.prompt {
-        Decoder::open(&folder)?.prompt(prompt)?;
+        Decoder::open(&job.folder)?.prompt(prompt)?;
     }
-    let mut writer = CheckpointWriter::new(&checkpoint, &options.output, options.force)?;
-    let windows = (options.method != Method::Magnitude || skipped > 0.0)
-        .then(|| {
-            calibration::tokens(
-                &options.calibration,
-                (options.seed, pattern.sparsity() > 0.0),
-                &checkpoint,
-                &folder,
-                &device,
-            )
-        })
-        .transpose()?;
-
-    let (mut progress, mut layers, mut rows) =
-        (Progress::new("pruning layers", pruner.chosen().len()), Vec::new(), Vec::new());
-    let (stored, mut before, mut after) = (checkpoint.layers()?, 0, 0);
-    pruner.run_on_texts(&windows.unwrap_or_default(), skipped, &device, |name, weight, error, threshold| {
-        let was = stored.iter().find(|layer| layer.name() == name).map_or(0, |layer| layer.size_in_bytes());
-        let (is, share) = (writer.put(name, &weight, &pruner.pattern_of(name))?, sparsity(&weight));
-        if threshold > 0.0 {
-            writer.put_input_threshold(name, threshold, skipped)?;
-        }
-        (before, after) = (before + was, after + is);
-        layers.push(json!({"name": name, "shape": weight.dims(), "sparsity": share, "error": error, "bytes_before": was, "bytes_after": is}));
-        rows.push([name.into(), shape(weight.dims()), percent(share), format!("{error:.3}"), bytes(was), bytes(is)]);
-        progress.advance(1);
-        Ok(())
-    })?;
-    drop(progress);
-    let (model_before, model_after) = (checkpoint.size_in_bytes(), writer.finish()?);
-    let change = |from, to| {
-        format!("{} -> {} ({})", bytes(from), bytes(to), percent(to as f64 / from as f64))
-    };
-    let mut text = table(["layer", "shape", "sparsity", "error", "before", "after"], rows);
-    let left_out = pruner.left_out()?;
-    text += &left_out_lines(&left_out);
-    text += &format!(
-        "\npruned layers: {}\nwhole model: {}, in {:?}",
-        change(before, after),
-        change(model_before, model_after),
-        options.output
-    );
-    let mut json = json!({
-        "pattern": pattern.to_string(), "values": values.to_string(), "skip_inputs": skipped, "method": options.method.to_string(), "layers": layers,
-        "bytes_before": model_before, "bytes_after": model_after,
-        "left_out": Vec::from_iter(left_out.iter().map(|(name, reason)| json!({"name": name, "reason": reason}))),
-    });
+    let mut report = least.map_or_else(|| job.as_told(), |least| job.fastest_that_holds(least))?;
     if let Some(prompt) = &options.prompt {
-        let sample = generate::sample(&options.output, prompt, options.seed, &device)?;
-        text += &format!("\n\n{}", printable(&format!("{prompt}{sample}")));
-        json["text"] = sample.into();
+        let sample = generate::sample(&options.output, prompt, options.seed, &job.device)?;
+        report.text += &format!("\n\n{}", printable(&format!("{prompt}{sample}")));
+        report.json["text"] = sample.into();
     }
-    Ok(Report { text, json })
+    Ok(report)
 }
 
-fn filtered(pruner: Pruner, options: &Options) -> Result<Pruner> {
-    let globs: Vec<_> =
-        options.include.iter().chain(&options.exclude).map(Glob::compile_matcher).collect();
-    let (mut is_used, mut example) = (vec![false; globs.len()], String::new());
-    let pruner = pruner.choosing(|name, is_usual| {
-        let matches: Vec<_> = globs
-            .iter()
-            .map(|glob| glob.is_match(name) || glob.is_match(format!("{name}.weight")))
-            .collect();
-        is_used.iter_mut().zip(&matches).for_each(|(is_used, matches)| *is_used |= matches);
-        if is_usual {
-            example = name.into();
-        }
-        let (included, excluded) = matches.split_at(options.include.len());
-        (included.contains(&true) || included.is_empty() && is_usual) && !excluded.contains(&true)
-    });
-    if let Some(unused) = is_used.iter().position(|is_used| !is_used) {
-        bail!(
-            "the filter {:?} matches no layer: expected one for whole names like {example:?}",
-            globs[unused].glob().glob()
-        );
+impl Job<'_> {
+    fn samples(&self, recipes: &[Recipes]) -> Result<Samples> {
+        let need = Need {
+            seed: self.options.seed,
+            is_fitted: self.options.method != Method::Magnitude
+                || recipes.iter().any(|own| own.skipped() > 0.0),
+            removes_weights: recipes.iter().any(Recipes::removes_weights),
+        };
+        calibration::samples(
+            &self.options.calibration,
+            need,
+            &self.checkpoint,
+            &self.folder,
+            &self.device,
+        )
     }
-    ensure!(globs.is_empty() || !pruner.chosen().is_empty(), "the filters leave no layer to prune");
-    Ok(pruner)
+
+    fn pruner(&self, recipes: &Recipes) -> Result<Pruner> {
+        recipes.pruner(&self.checkpoint, self.options.method, &self.options.filters)
+    }
+
+    fn as_told(&self) -> Result<Report> {
+        let Options { recipes, output, force, .. } = self.options;
+        let (pruner, writer) =
+            (self.pruner(recipes)?, CheckpointWriter::new(&self.checkpoint, output, *force)?);
+        let mut samples = self.samples(std::slice::from_ref(recipes))?;
+        let mut report = self.write(&pruner, recipes, &samples, writer)?;
+        let checked = Reference::new(&self.folder, &mut samples, &self.device)
+            .and_then(|reference| Ok((reference.agreement(output, &self.device)?, reference)));
+        report.json["agreement"] = checked.as_ref().ok().map(|checked| checked.0).into();
+        report.text += &match checked {
+            Ok((agreement, reference)) => format!("\n{}", reference.verdict(agreement)),
+            Err(cause) => {
+                eprintln!("warning: {}", check::unchecked(&cause));
+                "\nnothing was checked: for a model that this command cannot run, see `candle_sparse::tracked`".into()
+            }
+        };
+        Ok(report)
+    }
+
+    fn fastest_that_holds(&self, least: f64) -> Result<Report> {
+        let Options { output, force, method, .. } = self.options;
+        let cannot_check = "--min-agreement needs a model that this command can run. For others, see `candle_sparse::tracked`";
+        let is_decoder =
+            Config::from_checkpoint(&self.checkpoint).context(cannot_check)?.is_decoder();
+        let mut all = ladder::recipes(is_decoder, &self.device)?;
+        // A threshold needs calibration, which magnitude goes without.
+        all.retain(|recipes| *method != Method::Magnitude || recipes.skip_inputs.is_none());
+        let pruners = all.iter().map(|recipes| self.pruner(recipes)).collect::<Result<Vec<_>>>()?;
+        drop(CheckpointWriter::new(&self.checkpoint, output, *force)?);
+        let mut samples = self.samples(&all)?;
+        let reference =
+            Reference::new(&self.folder, &mut samples, &self.device).context(cannot_check)?;
+        let (mut rungs, mut best) = (Vec::<Rung>::new(), None);
+        for (recipes, pruner) in all.into_iter().zip(pruners) {
+            let parent = std::path::absolute(output)?
+                .parent()
+                .context("expected a folder with a name")?
+                .to_owned();
+            let trial =
+                tempfile::Builder::new().prefix(".candle-sparse-trial-").tempdir_in(parent)?;
+            let folder = trial.path().join("model");
+            let report = self.write(
+                &pruner,
+                &recipes,
+                &samples,
+                CheckpointWriter::new(&self.checkpoint, &folder, false)?,
+            )?;
+            let rung = Rung::measure(recipes, &folder, &reference, &self.device)?;
+            eprintln!("{}: agreement {:.3}", rung.flags(), rung.agreement);
+            if rung.agreement >= least
+                && rungs.iter().all(|other| other.agreement < least || other.speed < rung.speed)
+            {
+                best = Some((rungs.len(), report, folder, trial));
+            }
+            rungs.push(rung);
+        }
+        let (table, tried) = ladder::listed(&rungs, is_decoder);
+        let Some((index, mut report, folder, _trial)) = best else {
+            bail!(
+                "no recipe keeps an agreement of {least}, so nothing was written\n{}",
+                table.trim_end()
+            )
+        };
+        CheckpointWriter::new(&Checkpoint::open(folder)?, output, *force)?.finish()?;
+        let rung = &rungs[index];
+        report.text += &format!(
+            "\n\n{table}\nsaved the fastest that holds: {}\n{}",
+            rung.flags(),
+            reference.verdict(rung.agreement)
+        );
+        (report.json["agreement"], report.json["tried"]) = (rung.agreement.into(), tried);
+        Ok(report)
+    }
+
+    fn write(
+        &self,
+        pruner: &Pruner,
+        recipes: &Recipes,
+        samples: &Samples,
+        mut writer: CheckpointWriter,
+    ) -> Result<Report> {
+        let (Self { options, checkpoint, device, .. }, skipped, [pattern, values]) =
+            (self, recipes.skipped(), recipes.texts());
+        let (mut progress, mut layers, mut rows) =
+            (Progress::new("pruning layers", pruner.chosen().len()), Vec::new(), Vec::new());
+        let (stored, mut before, mut after) = (checkpoint.layers()?, 0, 0);
+        let each = |name: &str, weight: SparseMatrix, error: f64, threshold: f32| {
+            let was = stored
+                .iter()
+                .find(|layer| layer.name() == name)
+                .map_or(0, |layer| layer.size_in_bytes());
+            let (is, share) =
+                (writer.put(name, &weight, &pruner.pattern_of(name))?, sparsity(&weight));
+            if threshold > 0.0 {
+                writer.put_input_threshold(name, threshold, skipped)?;
+            }
+            (before, after) = (before + was, after + is);
+            layers.push(json!({
+            "name": name, "shape": weight.dims(), "pattern": pruner.pattern_of(name).to_string(),
+            "values": weight.precision().to_string(), "sparsity": share, "error": error, "bytes_before": was, "bytes_after": is,
+        }));
+            rows.push([
+                name.into(),
+                shape(weight.dims()),
+                percent(share),
+                format!("{error:.3}"),
+                bytes(was),
+                bytes(is),
+            ]);
+            progress.advance(1);
+            Ok(())
+        };
+        pruner.run_on_texts(&samples.fitted, skipped, device, each)?;
+        drop(progress);
+        let (model_before, model_after) = (checkpoint.size_in_bytes(), writer.finish()?);
+        let change = |from, to| {
+            format!("{} -> {} ({})", bytes(from), bytes(to), percent(to as f64 / from as f64))
+        };
+        let mut text = table(["layer", "shape", "sparsity", "error", "before", "after"], rows);
+        let left_out = pruner.left_out()?;
+        text += &left_out_lines(&left_out);
+        text += &format!(
+            "\npruned layers: {}\nwhole model: {}, in {:?}",
+            change(before, after),
+            change(model_before, model_after),
+            options.output
+        );
+        let json = json!({
+            "pattern": pattern, "values": values, "skip_inputs": skipped, "method": options.method.to_string(), "layers": layers,
+            "bytes_before": model_before, "bytes_after": model_after,
+            "left_out": Vec::from_iter(left_out.iter().map(|(name, reason)| json!({"name": name, "reason": reason}))),
+        });
+        Ok(Report { text, json })
+    }
 }
 
 /// A line for each reason, in which names that differ only by their numbers stand once.

@@ -121,6 +121,19 @@ pub fn by_labels(
     })
 }
 
+pub fn neighbours(embedder: &Embedder, texts: &[String]) -> Result<Vec<Vec<usize>>> {
+    directions(embedder, texts).and_then(|(vectors, _)| nearest(&vectors, &vectors, true))
+}
+
+/// The share of each list's items that the other list in its place has too.
+pub fn share_staying(own: &[Vec<usize>], other: &[Vec<usize>]) -> f64 {
+    let staying = own
+        .iter()
+        .zip(other)
+        .map(|(own, other)| own.iter().filter(|item| other.contains(item)).count());
+    staying.sum::<usize>() as f64 / own.iter().map(Vec::len).sum::<usize>().max(1) as f64
+}
+
 /// The share of each text's nearest neighbours under one model that are among those under the other.
 pub fn agreement(models: [Embedder; 2], path: &Path) -> Result<Report> {
     let mut texts = Lines::all(path)?;
@@ -132,16 +145,10 @@ pub fn agreement(models: [Embedder; 2], path: &Path) -> Result<Report> {
         texts.len(),
         DEPTH + 2
     );
-    let neighbours = |embedder| {
-        directions(embedder, &texts).and_then(|(vectors, _)| nearest(&vectors, &vectors, true))
-    };
-    let (own, other) = (neighbours(&models[0])?, neighbours(&models[1])?);
-    let staying: usize = own
-        .iter()
-        .zip(&other)
-        .map(|(own, other)| own.iter().filter(|text| other.contains(text)).count())
-        .sum();
-    let (agreement, count) = (staying as f64 / (DEPTH * texts.len()) as f64, texts.len());
+    let (agreement, count) = (
+        share_staying(&neighbours(&models[0], &texts)?, &neighbours(&models[1], &texts)?),
+        texts.len(),
+    );
     Ok(Report {
         text: format!(
             "agreement {agreement:.3} on the {DEPTH} nearest neighbours of {count} texts"

@@ -17,7 +17,8 @@ use std::ops::Range;
 const INPUTS: usize = 8;
 /// How many lines ahead of its reads the kernel asks for memory.
 const LOOKAHEAD: usize = 8;
-/// The totals of a task's outputs stay in L2. Fewer would cut each input's weights into short runs.
+/// The totals of a task's outputs stay in L2. Fewer would cut each input's weights into short runs, past
+/// whose ends the processor fetches the weights of inputs that are skipped.
 const MOST_OUTPUTS: usize = 16384;
 
 /// Inputs that stay, and share their weights' scales. Those that only fill it up are zero.
@@ -124,31 +125,25 @@ impl Narrow {
     ) {
         let (slabs, last_slab) = (4 * 8 / LEVEL_BITS, outputs.div_ceil(LANES) - 1);
         let offset = if LEVEL_BITS == 4 { 8 } else { 128 + B::LOWEST_INPUT };
-        // Memory gives most when one input's weights are asked for after another's, a sweep ahead.
         let (mut asked, mut asked_line) = (0, lines.start);
         let mut ask = || {
-            let mut left = INPUTS;
-            while left > 0
-                && let Some(sweep) = sweeps.get(asked / INPUTS)
-            {
-                let run = asked_line..lines.end.min(asked_line + left);
-                let row = sweep.rows[asked % INPUTS];
-                run.clone().for_each(|line| prefetch(row.wrapping_add(line * VECTOR)));
-                (left, asked_line) = (left - run.len(), run.end);
-                if asked_line == lines.end {
-                    (asked, asked_line) = (asked + 1, lines.start);
-                }
+            let Some(sweep) = sweeps.get(asked) else { return };
+            sweep.rows.iter().for_each(|row| prefetch(row.wrapping_add(asked_line * VECTOR)));
+            if asked == 0 || sweeps[asked - 1].group != sweep.group {
+                (0..slabs).step_by(2).for_each(|slab| {
+                    prefetch(self.scales.address(asked_line * slabs + slab, sweep.group))
+                });
+            }
+            asked_line += 1;
+            if asked_line == lines.end {
+                (asked, asked_line) = (asked + 1, lines.start);
             }
         };
-        (0..lines.len().max(LOOKAHEAD)).for_each(|_| ask());
+        (0..LOOKAHEAD).for_each(|_| ask());
         // SAFETY: the caller's. Each input's weights have these lines.
         unsafe {
             totals.add(lines.start * slabs * LANES).write_bytes(0, lines.len() * slabs * LANES);
-            for (index, sweep) in sweeps.iter().enumerate() {
-                let next_group = sweeps
-                    .get(index + 1)
-                    .map(|next| next.group)
-                    .filter(|&next| next != sweep.group);
+            for sweep in sweeps {
                 let [first, second]: [i32; 2] = bytemuck::cast(sweep.levels);
                 let (inputs, scale) =
                     ([B::splat(first), B::splat(second)], B::Floats::splat(sweep.scale));
@@ -157,11 +152,6 @@ impl Narrow {
                 );
                 for line in lines.clone() {
                     ask();
-                    if let Some(group) = next_group {
-                        (0..slabs).step_by(2).for_each(|slab| {
-                            prefetch(self.scales.address(line * slabs + slab, group))
-                        });
-                    }
                     let mut steps = [[start; 4]; 2];
                     for (steps, rows) in steps.iter_mut().zip(sweep.rows.as_chunks::<4>().0) {
                         for (step, row) in steps.iter_mut().zip(rows) {

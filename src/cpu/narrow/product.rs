@@ -71,7 +71,7 @@ impl Narrow {
     fn chunk(&self, saturates: bool) -> usize {
         let most = match self.levels.bits {
             // Inputs of seven bits need finer groups for the same quality.
-            Bits::Eight if saturates => 64.max(8 / self.steps() * BLOCK),
+            Bits::Eight if saturates => 128.min(16 / self.steps() * BLOCK),
             Bits::Eight => 128.max(16 / self.steps() * BLOCK),
             Bits::Four => 16 / self.steps() * BLOCK,
         };

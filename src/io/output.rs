@@ -1,0 +1,183 @@
+//! A checkpoint that is being written, whatever its tensors come from.
+
+use super::destination::Destination;
+use super::files::{read_json, write_json};
+use super::output_config::{self, Compressed};
+use super::spool::{Group, Notes, Piece, Spool};
+use super::{Checkpoint, companions};
+use crate::element::Float;
+use crate::error::ensure;
+use crate::format::checkpoint::levels::{self, THRESHOLD, Threshold};
+use crate::format::checkpoint::{CONFIG_FILE, FILES_KEY, PATTERN_KEY, Raw, STACK, VERSION_KEY};
+use crate::format::{Bitmask, Mask, Rounded};
+use crate::{Pattern, SparseMatrix};
+use candle_core::Result;
+use safetensors::Dtype;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+/// A matrix on the host, with the type that the file is to name for it.
+pub(crate) enum Stored {
+    Exact(Bitmask, Float),
+    Narrow(Rounded, Float),
+}
+
+impl Stored {
+    pub fn of(weight: &SparseMatrix) -> Result<Self> {
+        let float = weight.dtype().try_into()?;
+        if let Some(matrix) = weight.to_rounded()? {
+            return Ok(Self::Narrow(matrix, float));
+        }
+        let host = weight.held().to_host()?;
+        host.check_finite()?;
+        Ok(Self::Exact(host.into_bitmask()?, float))
+    }
+
+    /// In the smallest type that holds its values.
+    pub fn narrowest(self) -> Self {
+        let Self::Exact(matrix, _) = self else { return self };
+        let float = Float::narrowest(matrix.values());
+        Self::Exact(matrix, float)
+    }
+
+    pub fn mask(&self) -> &Mask {
+        match self {
+            Self::Exact(matrix, _) => matrix.mask(),
+            Self::Narrow(matrix, _) => matrix.mask(),
+        }
+    }
+}
+
+pub(crate) struct Output {
+    /// Its config and its other files go along.
+    source: Option<Checkpoint>,
+    destination: Destination,
+    spool: Spool,
+    /// By the name that a model asks for.
+    groups: BTreeMap<String, Group>,
+    /// By the layer's name.
+    pub(super) compressed: BTreeMap<String, Compressed>,
+    pub(super) shard_bytes: usize,
+}
+
+impl Output {
+    pub fn new(folder: &Path, replace: bool, source: Option<&Checkpoint>) -> Result<Self> {
+        let destination = Destination::new(folder, replace, source)?;
+        Ok(Self {
+            source: source.cloned(),
+            spool: Spool::new(destination.parent())?,
+            destination,
+            groups: BTreeMap::new(),
+            compressed: BTreeMap::new(),
+            // A model's own code opens one file by its name.
+            shard_bytes: usize::MAX,
+        })
+    }
+
+    pub(super) fn has(&self, tensor: &str) -> bool {
+        self.groups.contains_key(tensor)
+    }
+
+    /// Stores the layer `name`, whose weight a model asks for as `tensor`, and returns its bytes.
+    pub fn put(
+        &mut self,
+        (name, tensor): (&str, String),
+        shape: &[usize],
+        weight: &Stored,
+        pattern: &Pattern,
+    ) -> Result<usize> {
+        let parts = match weight {
+            Stored::Narrow(matrix, float) => levels::parts_of(matrix, *float, shape),
+            Stored::Exact(matrix, float) => bitmask_parts(matrix, *float, shape),
+        };
+        let start = tensor
+            .strip_suffix("weight")
+            .filter(|_| tensor != name)
+            .map_or(format!("{name}.{STACK}."), Into::into);
+        let pieces =
+            parts.into_iter().map(|(part, raw)| self.spool.add(format!("{start}{part}"), raw));
+        let notes = [(format!("{PATTERN_KEY}{name}"), pattern.to_string())].into();
+        let group = Group { pieces: pieces.collect::<Result<_>>()?, notes };
+        let (bytes, elements) = (group.bytes(), shape.iter().product());
+        self.groups.insert(tensor, group);
+        self.compressed.insert(
+            name.into(),
+            Compressed { pattern: *pattern, elements, nnz: weight.mask().count() },
+        );
+        Ok(bytes)
+    }
+
+    pub fn put_threshold(&mut self, name: &str, threshold: f32, share: f64) -> Result<()> {
+        ensure!(
+            (0.0..=f32::MAX).contains(&threshold) && (0.0..=1.0).contains(&share),
+            "a threshold of {threshold} for a share of {share}: expected a finite one from 0, and 0 to 1"
+        );
+        self.add(
+            format!("{name}.{THRESHOLD}"),
+            Threshold { magnitude: threshold, share: share as f32 }.to_raw(),
+        )
+    }
+
+    pub fn add(&mut self, name: String, raw: Raw) -> Result<()> {
+        let piece = self.spool.add(name, raw)?;
+        self.add_piece(piece);
+        Ok(())
+    }
+
+    pub(super) fn add_piece(&mut self, piece: Piece) {
+        self.groups.insert(piece.name.clone(), Group { pieces: vec![piece], ..Group::default() });
+    }
+
+    /// Gives the folder its name, and returns the bytes of all tensors. `layers` names every layer.
+    pub fn finish(mut self, layers: &[&str]) -> Result<usize> {
+        let is_new = |piece: &Piece| {
+            piece.name.rsplit('.').next() == Some("rounding") || piece.name.ends_with(THRESHOLD)
+        };
+        let version =
+            1 + usize::from(self.groups.values().flat_map(|group| &group.pieces).any(is_new));
+        if version > 1 {
+            self.add(VERSION_KEY.into(), Raw::of_sizes([version]))?;
+        }
+        // With no source, a config in the folder is one that the user put beside an earlier save.
+        let beside = self.destination.folder.join(CONFIG_FILE);
+        let config = match &self.source {
+            Some(source) => Some(source.json(CONFIG_FILE)?),
+            None => beside.exists().then(|| read_json(&beside)).transpose()?,
+        };
+        let config =
+            config.map(|config| output_config::updated(config, layers, &self.compressed, version));
+        let groups: Vec<_> = self.groups.values().collect();
+        self.destination.publish(|folder| {
+            let checksums = companions::copy(&self.destination.companions, folder)?;
+            let mut notes = Notes::from([
+                ("format".into(), "pt".into()),
+                (VERSION_KEY.into(), version.to_string()),
+            ]);
+            if !checksums.is_empty() {
+                notes.insert(FILES_KEY.into(), serde_json::json!(checksums).to_string());
+            }
+            let files = self.source.as_ref().map(Checkpoint::files);
+            self.spool.write_shards(files, &groups, &notes, self.shard_bytes, folder)?;
+            config.as_ref().map_or(Ok(()), |config| write_json(&folder.join(CONFIG_FILE), config))
+        })?;
+        Ok(groups.iter().map(|group| group.bytes()).sum())
+    }
+}
+
+/// The tensors of version 1, by the ends of their names.
+fn bitmask_parts(matrix: &Bitmask, float: Float, shape: &[usize]) -> Vec<(&'static str, Raw)> {
+    let (mask, values, (rows, cols)) = (matrix.mask(), matrix.values(), matrix.dims());
+    vec![
+        ("shape", Raw::of_sizes(shape.iter().copied())),
+        ("compressed", Raw::of_floats(values, float, vec![values.len()])),
+        (
+            "bitmask",
+            Raw {
+                dtype: Dtype::U8,
+                shape: vec![rows, cols.div_ceil(8)],
+                bytes: mask.bytes().to_vec(),
+            },
+        ),
+        ("row_offsets", Raw::of_sizes(mask.starts()[..rows].iter().map(|&start| start as usize))),
+    ]
+}
