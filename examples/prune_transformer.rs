@@ -39,7 +39,7 @@ fn main() -> Result<()> {
         );
     }
     println!(
-        "Magnitude pruning ruins a small model. `candle-sparse prune` calibrates, and keeps it useful."
+        "Magnitude pruning ruins a small model. `candle-sparse prune` and `tracked` calibrate, and keep it useful."
     );
     Ok(())
 }

@@ -1,5 +1,5 @@
-//! candle-transformers' own `llama.rs` and `bert.rs`, each with one import changed, on a pruned
-//! checkpoint. `tests/stock/run` copies the two files out of Cargo's registry, and runs this.
+//! candle-transformers' own models, each with only its imports changed. `tests/stock/run` copies the files out of
+//! Cargo's registry, and runs this.
 #![allow(dead_code, reason = "the test uses a part of each module")]
 
 extern crate candle_core as candle;
@@ -10,14 +10,22 @@ mod support;
 #[path = "../suite/tiny.rs"]
 mod tiny;
 
-#[allow(clippy::all, unexpected_cfgs, reason = "it is not our code")]
-mod llama {
-    include!(concat!(env!("CARGO_TARGET_TMPDIR"), "/stock/llama.rs"));
+#[path = "../../src/bin/candle-sparse/source/mod.rs"]
+#[allow(unused_imports, reason = "the test uses a part")]
+mod source;
+
+mod in_place;
+mod real_weights;
+
+macro_rules! copies {
+    ($($name:ident),+) => {$(
+        #[allow(clippy::all, unexpected_cfgs, unused_imports, reason = "it is not our code")]
+        mod $name {
+            include!(concat!(env!("CARGO_TARGET_TMPDIR"), "/stock/", stringify!($name), ".rs"));
+        }
+    )+};
 }
-#[allow(clippy::all, unexpected_cfgs, reason = "it is not our code")]
-mod bert {
-    include!(concat!(env!("CARGO_TARGET_TMPDIR"), "/stock/bert.rs"));
-}
+copies!(bert, distilbert, llama, mixtral, qwen3, t5, vit, whisper, xlm_roberta);
 
 use candle::{DType, Device, Result, Tensor};
 use candle_nn::VarBuilder;
@@ -25,7 +33,7 @@ use candle_sparse::calibrate::Method;
 use candle_sparse::io::{Checkpoint, CheckpointWriter};
 use candle_sparse::models::Pruner;
 // What the copies expect to find in their crate.
-use candle_transformers::{models::with_tracing, utils};
+use candle_transformers::{models, models::whisper::Config, models::with_tracing, utils};
 use serde_json::Value;
 
 const CPU: &Device = &Device::Cpu;

@@ -203,7 +203,7 @@ fn a_writer_touches_nothing_but_its_own_output() -> Result<()> {
 }
 
 #[test]
-fn magnitude_takes_any_architecture_but_a_transposed_one() -> Result<()> {
+fn magnitude_takes_any_architecture() -> Result<()> {
     let (folder, pattern) = (tempfile::tempdir()?, "2:4".parse()?);
     let open = |names: &[&str]| {
         let matrix = random(&mut seeded(1), &[8, 24], 1.0, DType::F16, &Device::Cpu)?;
@@ -217,10 +217,9 @@ fn magnitude_takes_any_architecture_but_a_transposed_one() -> Result<()> {
         Pruner::new(&checkpoint, &pattern, Method::Magnitude)?.chosen(),
         ["blocks.9.fc", "blocks.10.fc"]
     );
-    assert_error(Pruner::new(&checkpoint, &pattern, Method::Refit), &["config.json", "magnitude"]);
     assert_error(
-        Pruner::new(&open(&["h.0.attn.c_attn"])?, &pattern, Method::Magnitude),
-        &["GPT-2", "[outputs, inputs]"],
+        Pruner::new(&checkpoint, &pattern, Method::Refit),
+        &["config.json", "tracked", "magnitude"],
     );
     Ok(())
 }

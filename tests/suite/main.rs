@@ -25,5 +25,8 @@ mod pattern;
 mod peers;
 mod products;
 mod pruning;
+#[cfg(feature = "cli")]
+mod recipes;
 mod threads;
+mod tracked;
 mod training;

@@ -1,0 +1,110 @@
+//! How `prune` gives layers their recipes, checks the result, and chooses a recipe itself.
+
+use crate::command::Workplace;
+use crate::support::{assert_same, random, seeded};
+use candle_core::{DType, Device, Result, Tensor, safetensors};
+use candle_sparse::SparseMatrix;
+use serde_json::{Value, json};
+use std::collections::HashMap;
+
+#[test]
+fn the_first_rule_that_matches_gives_a_layer_its_recipe() {
+    let place = Workplace::new("mistral");
+    for method in ["magnitude", "refit"] {
+        let rules = "--pattern *.q_proj=2:4 --pattern *self_attn*=0.75 --values *.0.mlp*=int4 --values *.q_proj=int8";
+        place.json(&format!(
+            "prune dense {rules} --method {method} --windows 4 --window 32 --output {method}"
+        ));
+        let layers = place.json(&format!("inspect {method}"))["layers"].clone();
+        let recipe = |name: &str| {
+            let layer =
+                layers.as_array().unwrap().iter().find(|layer| layer["name"] == name).unwrap();
+            format!(
+                "{} {}",
+                layer["pattern"].as_str().unwrap(),
+                layer["precision"].as_str().unwrap()
+            )
+        };
+        assert_eq!(recipe("model.layers.1.self_attn.q_proj"), "2:4 int8");
+        assert_eq!(recipe("model.layers.1.self_attn.k_proj"), "0.75 exact");
+        assert_eq!(recipe("model.layers.0.mlp.up_proj"), "0 int4");
+        assert_eq!(recipe("model.layers.1.mlp.up_proj"), "0 exact");
+        assert_eq!(recipe("lm_head"), "0 exact");
+    }
+    place.refuses("prune dense --pattern *.fc=0.5 --output out", &["*.fc", "matches no layer"]);
+    place.refuses("prune dense --values *mlp*=int3 --output out", &["int3"]);
+}
+
+#[test]
+fn prune_ends_with_the_agreement_that_eval_gives_on_the_text_that_it_held_out() {
+    let place = Workplace::new("llama");
+    let words = |range: std::ops::Range<usize>| {
+        range.map(|at| format!("w{} ", at * at % 211 % 50)).collect::<String>()
+    };
+    place.write("long.txt", words(0..2600));
+    place.write("rest.txt", words(256..2600));
+    let line =
+        "prune dense --calibration long.txt --windows 4 --window 64 --force --output out --pattern";
+    let agreement = place.json(&format!("{line} 0.3"))["agreement"].as_f64().unwrap();
+    let evaluated = place.json("eval out --against dense --text rest.txt --windows 32 --window 64");
+    assert!(
+        (agreement - evaluated["agreement"].as_f64().unwrap()).abs() < 2e-3,
+        "{agreement}: {evaluated}"
+    );
+    assert!(place.stderr(&format!("{line} 0.95 --method magnitude"), &[]).contains("below 0.5"));
+    let untouched = place.run("prune dense --pattern 0 --method magnitude --output whole").unwrap();
+    assert!(untouched.lines().last().unwrap().starts_with("agreement 1.000"), "{untouched}");
+}
+
+#[test]
+fn min_agreement_saves_the_fastest_recipe_that_holds_or_nothing() {
+    let place = Workplace::new("llama");
+    let line = "prune dense --windows 8 --window 64 --device cpu --min-agreement";
+    let report = place.json(&format!("{line} 0.6 --output out"));
+    let (tried, speed) = (report["tried"].as_array().unwrap(), |rung: &&Value| {
+        rung["tokens_per_second"].as_f64().unwrap()
+    });
+    let holding: Vec<_> =
+        tried.iter().filter(|rung| rung["agreement"].as_f64().unwrap() >= 0.6).collect();
+    assert!((1..tried.len()).contains(&holding.len()), "{tried:?}");
+    let fastest = holding.into_iter().max_by(|a, b| speed(a).total_cmp(&speed(b))).unwrap();
+    for key in ["pattern", "values", "skip_inputs", "agreement"] {
+        assert_eq!(report[key], fastest[key]);
+    }
+    assert_eq!(place.json("inspect out")["layers"][1]["precision"], fastest["values"]);
+    let count = || std::fs::read_dir(place.path("")).unwrap().count();
+    let before = count();
+    place
+        .refuses(&format!("{line} 1 --output none"), &["no recipe", "nothing was written", "int8"]);
+    assert_eq!(count(), before);
+    place.refuses(&format!("{line} 90 --output none"), &["0 to 1"]);
+    place.refuses(&format!("{line} 0.9 --pattern 0.5 --output none"), &["--pattern"]);
+}
+
+#[test]
+fn gpt2_is_pruned_along_its_inputs_and_is_not_checked() -> Result<()> {
+    let (place, mut rng) = (Workplace::new("llama"), seeded(3));
+    let shapes = [
+        ("h.0.attn.c_attn", [10, 30]),
+        ("h.0.attn.c_proj", [10, 10]),
+        ("h.0.mlp.c_fc", [10, 40]),
+        ("h.0.mlp.c_proj", [40, 10]),
+        ("wte", [50, 10]),
+    ];
+    let tensor = |(name, dims): (&str, [usize; 2])| {
+        Ok((format!("{name}.weight"), random(&mut rng, &dims, 1.0, DType::F32, &Device::Cpu)?))
+    };
+    let tensors = shapes.into_iter().map(tensor).collect::<Result<HashMap<_, Tensor>>>()?;
+    safetensors::save(&tensors, place.path("dense/model.safetensors"))?;
+    place.write("dense/config.json", json!({"model_type": "gpt2"}).to_string());
+    place.refuses("prune dense --pattern 2:4 --output out", &["gpt2", "tracked"]);
+    place.refuses("prune dense --min-agreement 0.5 --method magnitude --output out", &["tracked"]);
+    let printed = place.run("prune dense --pattern 2:4 --method magnitude --output out").unwrap();
+    assert!(printed.contains("nothing was checked") && printed.contains("tracked"), "{printed}");
+    place.run("convert out whole --dense").unwrap();
+    for (name, got) in safetensors::load(place.path("whole/model.safetensors"), &Device::Cpu)? {
+        let pruned = SparseMatrix::prune(&tensors[&name].t()?, &"2:4".parse()?)?.to_dense()?.t()?;
+        assert_same(&got, if name == "wte.weight" { &tensors[&name] } else { &pruned }, &name);
+    }
+    Ok(())
+}
