@@ -5,7 +5,7 @@
 //
 // Values load while the scores are computed, and the next keys while the values are added. Where rows are
 // few, several blocks divide the keys, and `join` adds their parts.
-#include "mma.cuh"
+#include "attention.cuh"
 
 // Heads of contiguous values. The address and the strides are multiples of 16 bytes.
 struct Heads {
@@ -27,27 +27,6 @@ struct Attention {
 };
 SHARED_LAYOUT(Attention, 208, AT(queries, 0) && AT(y, 96) && AT(parts, 104) && AT(starts, 112) && AT(position, 120) && AT(bias, 128) &&
                                   AT(bias_strides, 136) && AT(texts, 168) && AT(splits, 200) && AT(scale, 204))
-
-constexpr float LOG2_E = 1.44269504f, LOWEST = -3e38f;
-
-INLINE float exp2_fast(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-template <class T> INLINE u32 pack_pair(float low, float high) {
-  u32 pair;
-  if constexpr (is_bf16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
-INLINE void load_transposed_matrices(u32* to, u32 row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(row)
-               : "memory");
-}
 
 // Each of four warps has STRIPS times 16 rows. Heads smaller than SIZE are padded with zeros.
 template <class T, int SIZE, int STRIPS> INLINE void attend(const Attention& a) {

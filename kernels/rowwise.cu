@@ -1,24 +1,7 @@
 // What lies between a transformer's products: norms with their residual, activations, and rotary positions.
 //
 //   x  [row][stride]  of which `width` values count. A thread takes N neighbours: 16 bytes, where all is aligned.
-#include "common.cuh"
-
-struct Rows {
-  const void* at;  // or null
-  u64 stride;
-
-  template <class T, int N> INLINE Pack<T, N> load(size_t row, u32 column) const {
-    return *reinterpret_cast<const Pack<T, N>*>(static_cast<const T*>(at) + row * stride + column);
-  }
-};
-SHARED_LAYOUT(Rows, 16, AT(at, 0) && AT(stride, 8))
-
-INLINE float block_sum(float value, float* partial) {
-  value = warp_sum(value);
-  if (lane_id() == 0) partial[threadIdx.x / 32] = value;
-  __syncthreads();
-  return warp_sum(lane_id() < blockDim.x / 32 ? partial[lane_id()] : 0);
-}
+#include "rowwise.cuh"
 
 // One block a row, which waits in dynamic shared memory. `sums`, if not null, gets x + residual.
 template <class T, int N>
@@ -51,14 +34,6 @@ INLINE void normalize(Rows x, Rows residual, Rows weight, Rows bias, u32 width, 
     for (int i = 0; i < N; i++) own.at[i] = T((float(own.at[i]) - mean) * scale * float(gains.at[i]) + float(shifts.at[i]));
     *reinterpret_cast<Pack<T, N>*>(y + first + at) = own;
   }
-}
-
-enum Curve : u32 { GELU, TANH_GELU, SILU, RELU };
-
-INLINE float curve_at(Curve curve, float x) {
-  if (curve == GELU) return 0.5f * x * (1 + erff(0.70710678f * x));
-  if (curve == RELU) return x < 0 ? 0 : x;
-  return __fdividef(x, 1 + __expf(curve == SILU ? -x : -1.5957692f * x * (1 + 0.044715f * x * x)));
 }
 
 // The curve of x, times the factors if there are any. A row is blockIdx.x.

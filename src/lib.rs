@@ -3,7 +3,7 @@
 //! - [`SparseLinear`] replaces `candle_nn::Linear`, and [`SparseMatrix`] is its weight.
 //! - [`Pattern`] says which weights may go, and [`Precision`] how the others are stored.
 //! - [`nn`], [`pruned`] and [`quantized`] compress a whole model as it loads, with one changed import.
-//! - [`tracked`] calibrates, trains and saves any such model in place.
+//! - [`tracked`] calibrates, trains and saves any such model in place, and [`recover`] wins back what it lost.
 //! - [`SparseActivations`] holds each token's largest entries, and [`SparseInputLinear`] skips the rest.
 //! - [`TrainableSparseLinear`] fine-tunes a pruned layer.
 //! - [`calibrate`] prunes with sample inputs, which loses far less than magnitude does.
@@ -38,6 +38,8 @@ pub mod models;
 pub mod nn;
 #[cfg(feature = "candle")]
 mod ops;
+#[cfg(feature = "candle")]
+pub mod recover;
 #[cfg(feature = "candle")]
 #[doc(hidden)]
 pub mod tuning;

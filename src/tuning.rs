@@ -17,6 +17,14 @@ pub use crate::io::tokenizer::tokenizer_json;
 #[cfg(feature = "embed")]
 pub use crate::models::embed::Reader;
 pub use crate::models::llama::top_tokens_in_turns;
+#[cfg(feature = "embed")]
+pub use crate::models::tuition::{Corpus, Tuition};
+pub use crate::recover::settings::Budget;
+pub use crate::recover::state::{
+    History, discard as discard_state, read as read_state, remove as remove_state,
+    write as write_state,
+};
+pub use crate::recover::trainer::{Status, Trained};
 
 /// Whether a model would run these layers as one.
 pub fn can_stack(layers: &[&crate::nn::Linear]) -> Result<bool> {
@@ -94,5 +102,5 @@ impl Timer<'_> {
 /// The most bytes that the device's pool held for tensors and scratch while `body` ran.
 #[cfg(feature = "cuda")]
 pub fn peak_bytes(device: &Device, body: impl FnOnce() -> Result<()>) -> Result<usize> {
-    crate::cuda::peak_bytes(device.as_cuda_device()?, body)
+    crate::cuda::pool::peak_bytes(device.as_cuda_device()?, body)
 }

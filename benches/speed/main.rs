@@ -12,6 +12,7 @@ mod quantised;
 mod support;
 #[cfg(feature = "cuda")]
 mod sweep;
+mod training;
 
 use anyhow::Result;
 use candle_core::Device;
@@ -47,6 +48,10 @@ enum Table {
     Model,
     /// The time to prune one block of Llama-3-8B's shape by refit.
     Calibration,
+    /// A step of training, beside Candle's dense layer.
+    Training,
+    /// The perplexity on --text of --model, pruned to 50% through `tracked` on --calibration.
+    Tracked,
     /// The time of every CUDA plan, as CSV.
     #[cfg(feature = "cuda")]
     Sweep,
@@ -85,6 +90,8 @@ struct Options {
     model: Option<String>,
     #[arg(long)]
     text: Option<PathBuf>,
+    #[arg(long)]
+    calibration: Option<PathBuf>,
     /// Leave each single time, and the graphs, in this folder for `benches/peers`.
     #[arg(long)]
     record: Option<PathBuf>,
@@ -116,6 +123,8 @@ fn main() -> Result<()> {
             Table::Scaling => limits::print_scaling(&options),
             Table::Quantised => quantised::print(&options),
             Table::Model => model::print(&options, &device),
+            Table::Training => training::print(&options, &device),
+            Table::Tracked => calibration::print_tracked(&options, &device),
             Table::Calibration => calibration::print(&device),
             #[cfg(feature = "cuda")]
             Table::Sweep => sweep::print(&options, &device),

@@ -1,47 +1,15 @@
 //! Dense f32 algebra: faer on the CPU, and Candle's products on other devices.
 
 use crate::error::fail;
-use crate::ops::storage::with_floats;
-use candle_core::{DType, Device, Result, Tensor};
-use faer::linalg::matmul::{matmul, triangular};
+pub use crate::ops::dense::product;
+use crate::ops::dense::{build, with_matrix};
+use candle_core::{DType, Result, Tensor};
+use faer::linalg::matmul::triangular;
 use faer::linalg::triangular_inverse::invert_lower_triangular;
-use faer::{Accum, MatMut, MatRef, Par, Side};
+use faer::{Accum, Par, Side};
 
 /// Larger matrices on a GPU are halved there until their parts are no larger than this.
 const MOST_ON_HOST: usize = 1024;
-
-fn with_matrix<R>(tensor: &Tensor, using: impl FnOnce(MatRef<f32>) -> Result<R>) -> Result<R> {
-    let (rows, cols) = tensor.dims2()?;
-    match tensor.is_contiguous() {
-        true => {
-            with_floats(tensor, |values| using(MatRef::from_row_major_slice(values, rows, cols)))
-        }
-        false => with_floats(&tensor.t()?, |values| {
-            using(MatRef::from_column_major_slice(values, rows, cols))
-        }),
-    }
-}
-
-/// A matrix on the CPU that starts as zeros and is then filled.
-fn build((rows, cols): (usize, usize), fill: impl FnOnce(MatMut<f32>)) -> Result<Tensor> {
-    let mut values = crate::error::filled(0f32, rows * cols)?;
-    fill(MatMut::from_row_major_slice_mut(&mut values, rows, cols));
-    Tensor::from_vec(values, (rows, cols), &Device::Cpu)
-}
-
-/// faer uses AVX-512 where Candle does not.
-pub fn product(left: &Tensor, right: &Tensor) -> Result<Tensor> {
-    if !left.device().is_cpu() {
-        return left.matmul(right);
-    }
-    with_matrix(left, |left| {
-        with_matrix(right, |right| {
-            build((left.nrows(), right.ncols()), |result| {
-                matmul(result, Accum::Replace, left, right, 1.0, Par::rayon(0))
-            })
-        })
-    })
-}
 
 /// `xᵀ x`.
 pub fn gram(x: &Tensor) -> Result<Tensor> {

@@ -32,5 +32,7 @@ pub use report::Report;
 pub(crate) use {
     method::output_error,
     problem::{Problem, Recipe},
+    report::Movement,
     statistics::{Statistics, Subject},
+    trace::Diversion,
 };

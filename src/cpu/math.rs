@@ -55,12 +55,32 @@ pub fn tanh_gelu<V: Lanes>(x: f32) -> f32 {
     gated::<V>(x, x * mul_add::<V>(x * x, 0.044_715 * SLOPE, SLOPE))
 }
 
-/// By formula 26.2.17 of Abramowitz and Stegun for the normal tail, which is off by 7.5e-8 at most.
+/// The normal distribution's share below x, and `e^(-x²/2)`. By formula 26.2.17 of Abramowitz and Stegun for the
+/// tail, which is off by 7.5e-8 at most.
 #[inline(always)]
-pub fn gelu<V: Lanes>(x: f32) -> f32 {
+fn normal<V: Lanes>(x: f32) -> (f32, f32) {
     let t = 1.0 / mul_add::<V>(x.abs(), 0.231_641_9, 1.0);
     let series =
         polynomial::<V, 5>(t, [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8]);
-    let tail = t * series * exp2::<V>(x * x * (-0.5 * LOG2_E));
-    x * if x > 0.0 { 1.0 - tail } else { tail }
+    let bell = exp2::<V>(x * x * (-0.5 * LOG2_E));
+    let tail = t * series * bell;
+    (if x > 0.0 { 1.0 - tail } else { tail }, bell)
+}
+
+#[inline(always)]
+pub fn gelu<V: Lanes>(x: f32) -> f32 {
+    x * normal::<V>(x).0
+}
+
+#[inline(always)]
+pub fn gelu_slope<V: Lanes>(x: f32) -> f32 {
+    let (below, bell) = normal::<V>(x);
+    below + 0.398_942_3 * x * bell
+}
+
+/// The slope of `x × sigmoid(inner)`, where `inner` has the slope `rise`.
+#[inline(always)]
+pub fn gated_slope<V: Lanes>(x: f32, inner: f32, rise: f32) -> f32 {
+    let gate = gated::<V>(1.0, -LOG2_E * inner);
+    gate * (1.0 + x * (1.0 - gate) * rise)
 }

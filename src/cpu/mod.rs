@@ -19,6 +19,7 @@ mod steps;
 #[cfg(test)]
 mod tests;
 mod threads;
+pub(crate) mod training;
 
 pub(crate) use csr::Places;
 pub(crate) use dense::multiply_dense;

@@ -26,7 +26,7 @@ impl<'a> Rows<'a> {
 ///
 /// # Safety
 /// `fill` writes all of the rows that it gets.
-unsafe fn build<const N: usize>(
+pub(super) unsafe fn build<const N: usize>(
     Rows { count, width, .. }: Rows,
     cycles: usize,
     fill: impl Fn(usize, [&mut [MaybeUninit<f32>]; N]) + Sync,
@@ -59,7 +59,7 @@ unsafe fn build<const N: usize>(
 /// # Safety
 /// `V`'s instruction set is there, as for all that follows here and takes a `V`.
 #[inline(always)]
-unsafe fn total<V: Lanes, const SQUARED: bool>(values: &[f32], shift: f32) -> f32 {
+pub(super) unsafe fn total<V: Lanes, const SQUARED: bool>(values: &[f32], shift: f32) -> f32 {
     let (whole, rest) = values.as_chunks::<LANES>();
     // SAFETY: the caller's.
     let sum = unsafe {
@@ -93,7 +93,10 @@ pub(super) unsafe fn highest<V: Lanes>(values: &[f32], start: f32) -> f32 {
 
 /// Writes `to`, and gives it back as numbers.
 #[inline(always)]
-fn written(to: &mut [MaybeUninit<f32>], values: impl ExactSizeIterator<Item = f32>) -> &mut [f32] {
+pub(super) fn written(
+    to: &mut [MaybeUninit<f32>],
+    values: impl ExactSizeIterator<Item = f32>,
+) -> &mut [f32] {
     assert_eq!(to.len(), values.len());
     for (to, value) in to.iter_mut().zip(values) {
         to.write(value);

@@ -61,6 +61,12 @@ pub struct Attention<'a> {
 }
 
 impl Attention<'_> {
+    /// The address of the bias's first value, or 0, and its strides.
+    pub(super) fn bias_place(&self, gpu: &Gpu) -> Result<(u64, [i64; 4])> {
+        let Some((bias, first, strides)) = self.bias else { return Ok((0, [0; 4])) };
+        Ok((bias.first(gpu, DType::F32)? + 4 * first as u64, strides.map(|stride| stride as i64)))
+    }
+
     /// `[all queries][heads][size]`.
     ///
     /// # Safety
@@ -90,9 +96,7 @@ impl Attention<'_> {
         let parts = (splits > 1)
             .then(|| gpu.buffer(4 * queries.count() / size * splits * (size + 2)))
             .transpose()?;
-        let bias = self
-            .bias
-            .map(|(bias, first, _)| bias.first(&gpu, DType::F32).map(|at| at + 4 * first as u64));
+        let (bias, bias_strides) = self.bias_place(&gpu)?;
         let Geometry { queries: query_count, keys, window, scale, .. } = geometry;
         let parameters = Parameters {
             heads: addresses,
@@ -100,8 +104,8 @@ impl Attention<'_> {
             parts: parts.as_ref().map_or(0, |parts| parts.at),
             starts: optional(self.starts, &gpu, DType::U32, 2 * (texts + 1))?,
             position: optional(self.position, &gpu, DType::U32, 1)?,
-            bias: bias.transpose()?.unwrap_or(0),
-            bias_strides: self.bias.map_or([0; 4], |bias| bias.2.map(|stride| stride as i64)),
+            bias,
+            bias_strides,
             sizes: [texts, heads, key_heads, size, query_count, keys, window.before, window.after]
                 .map(|size| size as u32),
             splits: splits as u32,

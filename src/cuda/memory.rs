@@ -5,8 +5,8 @@ use crate::element::{Element, Float, with_element};
 use crate::error::fail;
 use bytemuck::Pod;
 use candle_core::cuda::{CudaDType, CudaStorageSlice, WrapErr};
-use candle_core::{CudaDevice, CudaStorage, Layout, Result};
-use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut, DeviceRepr, sys};
+use candle_core::{CudaStorage, Layout, Result};
+use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut, DeviceRepr};
 
 pub static ROWS: Source = source!("rows");
 
@@ -187,21 +187,4 @@ pub fn record_read(storage: &CudaStorage) {
     };
     // No kernel has read a tensor of another type.
     record().unwrap_or(());
-}
-
-/// The most bytes that were in use from the device's pool while `body` ran.
-pub fn peak_bytes(device: &CudaDevice, body: impl FnOnce() -> Result<()>) -> Result<usize> {
-    let (stream, mark) =
-        (device.cuda_stream(), sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH);
-    let (mut pool, mut bytes) = (std::ptr::null_mut(), 0u64);
-    stream.synchronize().w()?;
-    // SAFETY: the attribute is one 64-bit number, and setting it to 0 resets it.
-    unsafe {
-        sys::cuDeviceGetMemPool(&mut pool, stream.context().cu_device()).result().w()?;
-        sys::cuMemPoolSetAttribute(pool, mark, (&raw mut bytes).cast()).result().w()?;
-        body()?;
-        stream.synchronize().w()?;
-        sys::cuMemPoolGetAttribute(pool, mark, (&raw mut bytes).cast()).result().w()?;
-    }
-    Ok(bytes as usize)
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod activations;
 pub(crate) mod attention;
+pub(crate) mod attention_gradient;
 mod boxes;
 mod by_input;
 mod candidates;
@@ -15,17 +16,18 @@ mod matrix;
 mod memory;
 mod narrow;
 mod plan;
+pub(crate) mod pool;
 pub(crate) mod prune;
 mod row_bitmap;
 pub(crate) mod rowwise;
 mod structure;
 mod table;
 mod tiles;
+pub(crate) mod training;
 
 pub use gpu::with_portable_kernels;
 pub(crate) use graph::Graph;
 pub(crate) use input::{Input, Reading};
 pub(crate) use matrix::Matrix;
-pub(crate) use memory::peak_bytes;
 pub use plan::Plan;
 pub(crate) use structure::Structure;

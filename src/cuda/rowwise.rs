@@ -15,28 +15,28 @@ pub const MOST_NORM_BYTES: usize = 96 << 10;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Rows {
+pub(super) struct Rows {
     at: u64,
     stride: u64,
 }
 shared_layout!(Rows, 16, at: 0, stride: 8);
 
 /// What the operands of one launch share.
-struct Launch {
-    gpu: Gpu,
-    float: Float,
-    count: usize,
-    width: usize,
+pub(super) struct Launch {
+    pub gpu: Gpu,
+    pub float: Float,
+    pub count: usize,
+    pub width: usize,
 }
 
 impl Launch {
-    fn like(x: Input) -> Result<Self> {
+    pub fn like(x: Input) -> Result<Self> {
         let width = x.1.dim(D::Minus1)?;
         check_entries(width.max(x.count() / width))?;
         Ok(Self { gpu: x.gpu()?, float: x.0.dtype().try_into()?, count: x.count() / width, width })
     }
 
-    fn rows(&self, input: Option<Input>, (count, width): (usize, usize)) -> Result<Rows> {
+    pub fn rows(&self, input: Option<Input>, (count, width): (usize, usize)) -> Result<Rows> {
         let Some(input) = input else { return Ok(Rows::default()) };
         let fits = input.count() == count * width && input.1.dim(D::Minus1)? == width;
         let Some(stride) = row_stride(input.1.dims(), input.1.stride()).filter(|_| fits) else {
@@ -46,7 +46,7 @@ impl Launch {
     }
 
     /// The kernel for these operands, whose runs are so long, and how many values each thread takes.
-    fn kernel(&self, name: &str, all: &[Rows], run: usize) -> (String, usize) {
+    pub fn kernel(&self, name: &str, all: &[Rows], run: usize) -> (String, usize) {
         let vector = 16 / self.float.bytes();
         let is_aligned =
             |rows: &Rows| rows.at.is_multiple_of(16) && rows.stride.is_multiple_of(vector as u64);
@@ -59,7 +59,7 @@ impl Launch {
     }
 
     /// A block for each row: large ones for few rows, and for many, small ones that overlap.
-    fn grid(&self, pieces: usize, shared_bytes: usize) -> Grid {
+    pub fn grid(&self, pieces: usize, shared_bytes: usize) -> Grid {
         let most = if self.count <= 2 * self.gpu.chip().processors { 512 } else { 128 };
         let grid = Grid::new([self.count, 1], [pieces.next_multiple_of(32).min(most), 1, 1]);
         Grid { shared_bytes, starts_early: true, ..grid }

@@ -170,6 +170,19 @@ impl Bert {
         self.blocks(self.embeddings.look_up(texts)?, &self.embeddings.positions(texts)?)?.squeeze(0)
     }
 
+    /// As `states`, after each block.
+    #[cfg(feature = "embed")]
+    pub(super) fn each_state(&self, texts: &[Text]) -> Result<Vec<Tensor>> {
+        let (mut stream, positions) =
+            (self.embeddings.look_up(texts)?, self.embeddings.positions(texts)?);
+        let of_block = |block: &[Sublayer]| {
+            let pass = |stream, sublayer: &Sublayer| sublayer.forward(stream, &positions, None);
+            stream = block.iter().try_fold(Stream(stream.clone(), None), pass)?.0;
+            Ok(stream.clone())
+        };
+        self.sublayers.chunks(2).map(of_block).collect()
+    }
+
     fn blocks(&self, embedded: Tensor, positions: &Positions) -> Result<Tensor> {
         let pass = |stream, sublayer: &Sublayer| sublayer.forward(stream, positions, None);
         Ok(self.sublayers.iter().try_fold(Stream(embedded, None), pass)?.0)

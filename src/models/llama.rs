@@ -332,6 +332,28 @@ impl Llama {
         self.head.each_logits(&hidden.get(0)?, each)
     }
 
+    /// With no cache and in one piece, for training: the stream after every few blocks, and then the final states.
+    #[cfg(feature = "embed")]
+    pub(super) fn states(&self, tokens: &Tensor) -> Result<Vec<Tensor>> {
+        const TAPS: usize = 6;
+        let positions =
+            Positions { rotation: Some(self.rotary.at(0..tokens.dim(1)?)), ..Positions::default() };
+        let (mut stream, mut states) = (Stream(self.embedding.look_up(tokens)?, None), Vec::new());
+        for (index, sublayer) in self.sublayers.iter().enumerate() {
+            stream = sublayer.forward(stream, &positions, None)?;
+            if index > 0 && index.is_multiple_of(2 * self.config.blocks.div_ceil(TAPS)) {
+                states.push(stream.0.clone());
+            }
+        }
+        states.push(self.norm.of(&stream.0, stream.1.as_ref())?);
+        Ok(states)
+    }
+
+    #[cfg(feature = "embed")]
+    pub(super) fn head_weight(&self) -> Result<Tensor> {
+        self.head.to_dense()?.to_dtype(self.norm.weight.dtype())
+    }
+
     /// The bytes of its linear layers, its embedding and its head.
     pub fn size_in_bytes(&self) -> usize {
         sublayer::size_in_bytes(&self.sublayers)

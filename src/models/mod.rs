@@ -7,6 +7,8 @@ mod config;
 #[cfg(feature = "embed")]
 pub(crate) mod embed;
 mod job;
+#[cfg(feature = "embed")]
+pub(crate) mod lessons;
 pub(crate) mod llama;
 mod pruning;
 #[cfg(feature = "cuda")]
@@ -17,6 +19,8 @@ mod sampler;
 mod stacks;
 mod streams;
 mod sublayer;
+#[cfg(feature = "embed")]
+pub(crate) mod tuition;
 mod vocabulary;
 
 pub use bert::Bert;

@@ -192,6 +192,14 @@ impl Head {
         })
     }
 
+    #[cfg(feature = "embed")]
+    pub fn to_dense(&self) -> Result<Tensor> {
+        match self {
+            Self::Layer(layer) => Ok(layer.to_dense()?.weight().clone()),
+            Self::Tied(table) | Self::Own(table) => table.to_dense(),
+        }
+    }
+
     /// Gives `each` the logits of `[tokens, hidden]`, a few tokens at a time.
     pub fn each_logits(
         &self,

@@ -151,8 +151,7 @@ impl Module for TrainableSparseLinear {
         if x.elem_count() == 0 || self.values.elem_count() == 0 {
             return add_bias(EmptyProduct::of(x, shape)?, bias);
         }
-        let columns = x.reshape(((), dims.1))?.t()?;
-        add_bias(self.structure.matmul(&self.live_values()?, &columns)?.t()?.reshape(shape)?, bias)
+        add_bias(self.structure.linear(&self.live_values()?, x, shape)?, bias)
     }
 }
 

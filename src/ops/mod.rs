@@ -2,6 +2,8 @@
 
 mod activations;
 mod arrays;
+pub(crate) mod dense;
+pub(crate) mod derived;
 pub(crate) mod fused;
 pub(crate) mod held;
 pub(crate) mod mask;
@@ -10,6 +12,7 @@ pub(crate) mod product;
 pub(crate) mod selection;
 pub(crate) mod storage;
 pub(crate) mod structure;
+pub(crate) mod training;
 pub(crate) mod widening;
 
 pub use activations::SparseActivations;

@@ -20,6 +20,7 @@ struct Inner {
     places: Places,
     /// With the position that each of its entries has here.
     transpose: OnceLock<(Structure, Tensor)>,
+    indices: OnceLock<Tensor>,
 }
 
 enum Places {
@@ -40,7 +41,14 @@ impl Structure {
             ),
             _ => (Places::Cpu(crate::cpu::Places::new(cols, starts, columns)), Device::Cpu),
         };
-        Ok(Self(Arc::new(Inner { dims, nnz, device, places, transpose: OnceLock::new() })))
+        Ok(Self(Arc::new(Inner {
+            dims,
+            nnz,
+            device,
+            places,
+            transpose: OnceLock::new(),
+            indices: OnceLock::new(),
+        })))
     }
 
     pub fn dims(&self) -> (usize, usize) {
@@ -63,6 +71,29 @@ impl Structure {
         }
         let here = |tensor: &Tensor| tensor.to_device(&self.0.device)?.contiguous();
         here(values)?.apply_op2(&here(dense)?, Spread(self.clone()))?.to_device(dense.device())
+    }
+
+    /// For each place, its row of `left` times its column's row of `right`. No gradient passes through it.
+    pub fn sampled(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+        left.contiguous()?.apply_op2_no_bwd(&right.contiguous()?, &Sampled(self.clone()))
+    }
+
+    /// The transpose, with these values in its order.
+    pub fn transposed(&self, values: &Tensor) -> Result<(&Self, Tensor)> {
+        let (transpose, order) = self.transpose()?;
+        Ok((transpose, values.index_select(order, 0)?))
+    }
+
+    /// Each place's index in the dense matrix, which has fewer than 2³¹ elements.
+    pub fn indices(&self) -> Result<&Tensor> {
+        if self.0.indices.get().is_none() {
+            let ((starts, columns), cols) = (self.arrays()?, self.dims().1 as u32);
+            let indices = crate::format::entry_rows(&starts)
+                .zip(columns)
+                .map(|(row, column)| row * cols + column);
+            self.0.indices.set(Tensor::from_iter(indices, &self.0.device)?).unwrap_or(());
+        }
+        Ok(self.0.indices.get().expect("it was just set"))
     }
 
     fn transpose(&self) -> Result<&(Self, Tensor)> {
@@ -139,10 +170,10 @@ impl CustomOp2 for Spread {
         gradient: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>)> {
         let gradient = gradient.contiguous()?;
-        let of_values = || gradient.apply_op2(x, Sampled(self.0.clone()))?.to_dtype(values.dtype());
+        let of_values = || self.0.sampled(&gradient, x)?.to_dtype(values.dtype());
         let of_x = || {
-            let (transpose, order) = self.0.transpose()?;
-            transpose.matmul(&values.index_select(order, 0)?, &gradient)
+            let (transpose, values) = self.0.transposed(values)?;
+            transpose.matmul(&values, &gradient)
         };
         Ok((values.track_op().then(of_values).transpose()?, x.track_op().then(of_x).transpose()?))
     }

@@ -56,15 +56,17 @@ impl Workplace {
         String::from_utf8(output.stderr).unwrap()
     }
 
-    fn output(&self, line: &str, environment: &[(&str, &str)]) -> std::process::Output {
+    pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_candle-sparse"));
-        let output = command
+        command
             .args(line.split(' '))
             .current_dir(self.0.path())
-            .env("HF_HUB_CACHE", self.path("cache"))
-            .envs(environment.iter().copied())
-            .output()
-            .unwrap();
+            .env("HF_HUB_CACHE", self.path("cache"));
+        command
+    }
+
+    fn output(&self, line: &str, environment: &[(&str, &str)]) -> std::process::Output {
+        let output = self.command(line).envs(environment.iter().copied()).output().unwrap();
         assert!(output.status.code().is_some_and(|code| code <= 2), "{line}: {output:?}");
         output
     }

@@ -8,7 +8,9 @@ on_every_device!(
     attention_equals_its_definition,
     masks_and_unequal_texts,
     rowwise_operators_equal_candles,
-    fused_operators_pass_gradients
+    fused_operators_pass_gradients,
+    rowwise_gradients_equal_finite_differences,
+    attentions_gradients_equal_finite_differences
 );
 
 /// The operands are `[batch, tokens, heads, size]`.
@@ -224,4 +226,134 @@ fn fused_operators_pass_gradients(device: &Device) -> Result<()> {
     compare(&[&q, &k, &v], &|x| nn::flash_attn(&x[0], &x[1], &x[2], 0.5, true), &|x| {
         attention([&x[0], &x[1], &x[2]], 0.5, (None, Some(0)), None)
     })
+}
+
+/// Holds the gradient of each input against the slope of `plain` in f64, along a few directions, and against
+/// Candle's gradient of that.
+fn check_gradients(
+    inputs: &[Tensor],
+    ours: &dyn Fn(&[Tensor]) -> Result<Tensor>,
+    plain: &dyn Fn(&[Tensor]) -> Result<Tensor>,
+    case: impl std::fmt::Debug,
+) -> Result<()> {
+    const STEP: f64 = 1e-7;
+    let (dtype, rng) = (inputs[0].dtype(), &mut seeded(3));
+    let variables = |inputs: &[Tensor]| {
+        inputs.iter().map(|x| Ok(Var::from_tensor(x)?.into_inner())).collect::<Result<Vec<_>>>()
+    };
+    let (own, wide) =
+        (variables(inputs)?, variables(&inputs.iter().map(exact).collect::<Result<Vec<_>>>()?)?);
+    let y = ours(&own)?;
+    let pulls = random(rng, y.dims(), 1.0, dtype, y.device())?;
+    let loss = |inputs: &[Tensor]| (plain(inputs)? * exact(&pulls)?)?.sum_all();
+    let (got, expected) = ((y * &pulls)?.sum_all()?.backward()?, loss(&wide)?.backward()?);
+    for (index, (own, exact_input)) in own.iter().zip(&wide).enumerate() {
+        let (gradient, tolerance) = (got.get(own).unwrap(), 3.0 * tolerance(dtype));
+        assert_within(gradient, expected.get(exact_input).unwrap(), tolerance, (index, &case));
+        let direction = random(rng, own.dims(), 1.0, DType::F64, &Device::Cpu)?;
+        let moved = |step: f64| {
+            let mut inputs: Vec<_> = wide.iter().map(Tensor::detach).collect();
+            inputs[index] = (&inputs[index] + (&direction * step)?)?;
+            loss(&inputs)?.to_scalar::<f64>()
+        };
+        let (slope, terms) = (
+            (moved(STEP)? - moved(-STEP)?) / (2.0 * STEP),
+            values(&(exact(gradient)? * &direction)?)?,
+        );
+        let (sum, size) =
+            (terms.iter().sum::<f64>(), terms.iter().map(|term| term * term).sum::<f64>().sqrt());
+        assert!(
+            (sum - slope).abs() <= 4.0 * tolerance * size + 1e-6,
+            "{case:?}, input {index}: {sum} against {slope}"
+        );
+    }
+    Ok(())
+}
+
+fn rowwise_gradients_equal_finite_differences(device: &Device) -> Result<()> {
+    let rng = &mut seeded(2);
+    for (dims, dtype) in [[1, 2, 14], [2, 3, 384], [1, 300, 130]]
+        .into_iter()
+        .flat_map(|dims| DTYPES.map(|dtype| (dims, dtype)))
+    {
+        let x = (random(rng, &dims, 1.0, dtype, device)? * 3.0)?;
+        // At zero, ReLU has no slope.
+        let (x, weight) =
+            ((&x + (x.sign()? * 0.01)?)?, random(rng, &dims[2..], 1.0, dtype, device)?);
+        // The softmax has no kernel for its gradient.
+        for (index, (ours, plain)) in OPERATORS
+            .into_iter()
+            .enumerate()
+            .filter(|operator| operator.0 != 2 || dtype == DType::F32)
+        {
+            let wide = exact(&weight)?;
+            check_gradients(
+                std::slice::from_ref(&x),
+                &|x| ours(&x[0], &weight),
+                &|x| plain(&x[0], &wide),
+                (index, dims, dtype),
+            )?;
+        }
+        let halves =
+            |x: &[Tensor]| x[0].chunk(2, 2).and_then(|halves| halves[0].silu()? * &halves[1]);
+        check_gradients(&[x], &|x| ops::swiglu(&x[0]), &halves, ("swiglu", dims, dtype))?;
+    }
+    Ok(())
+}
+
+fn attentions_gradients_equal_finite_differences(device: &Device) -> Result<()> {
+    let cases = [
+        ([2, 5, 9, 4, 2, 8], (None, Some(0))),
+        ([1, 131, 131, 3, 1, 64], (None, Some(0))),
+        ([2, 70, 150, 2, 2, 32], (None, None)),
+        ([1, 150, 70, 2, 1, 128], (Some(20), Some(3))),
+        ([1, 66, 66, 1, 1, 136], (Some(40), None)),
+    ];
+    for ((sizes, window), dtype) in
+        cases.into_iter().flat_map(|case| DTYPES.map(|dtype| (case, dtype)))
+    {
+        let ours =
+            |x: &[Tensor]| nn::flash_attn_windowed(&x[0], &x[1], &x[2], 0.5, window.0, window.1);
+        let plain = |x: &[Tensor]| attention([&x[0], &x[1], &x[2]], 0.5, window, None);
+        check_gradients(&operands(sizes, dtype, device)?, &ours, &plain, (sizes, dtype))?;
+    }
+    for dtype in DTYPES {
+        let (all, bias) = (
+            operands([1, 90, 90, 2, 1, 16], dtype, device)?,
+            random(&mut seeded(4), &[1, 2, 90, 90], 1.0, dtype, device)?,
+        );
+        let ours = |x: &[Tensor]| {
+            let [q, k, v] = [0, 1, 2].map(|at| x[at].transpose(1, 2));
+            ops::sdpa(&q?, &k?, &v?, Some(&bias), false, 0.5, 1.0)?.transpose(1, 2)
+        };
+        let plain = |x: &[Tensor]| {
+            attention([&x[0], &x[1], &x[2]], 0.5, (None, None), Some(&exact(&bias)?))
+        };
+        check_gradients(&all, &ours, &plain, ("a bias", dtype))?;
+
+        let starts = Tensor::new(&[0u32, 3, 3, 90], device)?;
+        let ours = |x: &[Tensor]| {
+            nn::flash_attn_varlen(
+                &x[0].get(0)?,
+                &x[1].get(0)?,
+                &x[2].get(0)?,
+                &starts,
+                &starts,
+                87,
+                87,
+                0.5,
+                false,
+            )?
+            .unsqueeze(0)
+        };
+        let plain = |x: &[Tensor]| {
+            let of_text = |first, count| {
+                let [q, k, v] = [0, 1, 2].map(|at| x[at].narrow(1, first, count));
+                attention([&q?, &k?, &v?], 0.5, (None, None), None)
+            };
+            Tensor::cat(&[of_text(0, 3)?, of_text(3, 87)?], 1)
+        };
+        check_gradients(&all, &ours, &plain, ("unequal texts", dtype))?;
+    }
+    Ok(())
 }

@@ -27,6 +27,9 @@ mod products;
 mod pruning;
 #[cfg(feature = "cli")]
 mod recipes;
+#[cfg(feature = "cli")]
+mod recover_command;
+mod recovery;
 mod threads;
 mod tracked;
 mod training;

@@ -11,6 +11,7 @@ on_every_device!(
     training_keeps_the_zeros_and_freezes,
     gradual_pruning_reaches_its_pattern,
     clones_share_their_mask,
+    products_see_weights_that_changed_just_before,
     a_var_maps_weights_train_through_the_swap
 );
 
@@ -32,7 +33,7 @@ fn gradients_equal_dense_autograd(device: &Device) -> Result<()> {
         let trainable = TrainableSparseLinear::new(&frozen)?;
         let x = Var::from_tensor(&random(
             &mut seeded(3),
-            &[[1, 2][case % 2], [1, 5, 8, 35][case % 4], 200],
+            &[[1, 2][case % 2], [1, 5, 8, 35, 300][case % 5], 200],
             1.0,
             dtype,
             device,
@@ -121,6 +122,36 @@ fn a_var_maps_weights_train_through_the_swap(device: &Device) -> Result<()> {
         assert_eq!(gradient.iter().filter(|value| **value != 0.0).count(), 64, "{name}");
         variables.data().lock().unwrap()[&format!("{name}.weight")].set(&weight.zeros_like()?)?;
         assert_same(&layer.forward(&x)?.get(0)?, layer.bias().unwrap(), name);
+    }
+    Ok(())
+}
+
+/// On Hopper a product fetches its weights while the kernel before it still runs.
+fn products_see_weights_that_changed_just_before(device: &Device) -> Result<()> {
+    let (side, dtype) = if device.is_cpu() { (64, DType::F32) } else { (2048, DType::BF16) };
+    for pattern in ["2:4", "0.5"] {
+        let trainable = TrainableSparseLinear::new(&layer((side, side), pattern, dtype, device)?)?;
+        let (first, x) = (
+            trainable.values().detach().copy()?,
+            random(&mut seeded(3), &[8, side], 1.0, dtype, device)?,
+        );
+        let (dense, bias) =
+            (trainable.freeze()?.weight().to_dense()?, trainable.bias().unwrap().detach());
+        let mut results = Vec::new();
+        for factor in [-1.0, 2.0, -4.0, 0.5, -2.0, 4.0] {
+            trainable.values().set(&(&first * factor)?)?;
+            let trained = [trainable.forward(&x)?, trainable.forward(&x.get(0)?)?.unsqueeze(0)?];
+            let packed =
+                SparseLinear::from_linear(&Linear::new((&dense * factor)?, Some(bias.clone())))?
+                    .forward(&x)?;
+            results.extend(trained.into_iter().chain([packed]).map(|y| (factor, y)));
+        }
+        let product = reference(&x, &dense, None)?;
+        for (factor, y) in results {
+            let expected =
+                (product.narrow(0, 0, y.dim(0)?)? * factor)?.broadcast_add(&exact(&bias)?)?;
+            assert_close(&y, &expected, (pattern, factor));
+        }
     }
     Ok(())
 }

@@ -69,6 +69,10 @@ impl Reference {
         let config = Config::from_checkpoint(&Checkpoint::open(folder)?)?;
         let held_out =
             samples.held_out.take().map_or_else(|| HeldOut::built_in(folder, &config), Ok)?;
+        Self::on(held_out, folder, device)
+    }
+
+    pub fn on(held_out: HeldOut, folder: &Path, device: &Device) -> Result<Self> {
         Ok(Self { answers: held_out.answers(folder, device)?, held_out })
     }
 
@@ -84,14 +88,16 @@ impl Reference {
                  Remove fewer weights, use --method refit, or let --min-agreement choose"
             );
         }
+        format!("agreement {agreement:.3} {}", self.basis())
+    }
+
+    /// What an agreement was counted on.
+    pub fn basis(&self) -> String {
         let what = match self.held_out.texts {
             Texts::Windows(_) => format!("the top token at {} places", self.answers.len()),
             Texts::Lines(_) => format!("the nearest neighbours of {} texts", self.answers.len()),
         };
-        format!(
-            "agreement {agreement:.3} on {what}, held out from the fit: {}",
-            self.held_out.origin
-        )
+        format!("on {what}, held out from the fit: {}", self.held_out.origin)
     }
 }
 
@@ -102,4 +108,12 @@ pub fn unchecked(cause: &anyhow::Error) -> String {
         "nothing was checked, and the model may be ruined: this command cannot run it ({cause}). \
          `candle_sparse::tracked` prunes and checks any Candle model in its own program"
     )
+}
+
+/// A hidden folder beside `output`, for a model that may not be kept. The folder above `output` exists.
+pub fn trial_folder(output: &Path) -> Result<tempfile::TempDir> {
+    let output = std::path::absolute(output)?;
+    Ok(tempfile::Builder::new()
+        .prefix(".candle-sparse-trial-")
+        .tempdir_in(output.parent().unwrap_or(&output))?)
 }

@@ -5,6 +5,8 @@ mod calibration;
 mod chat;
 mod check;
 mod convert;
+mod corpus;
+mod curve;
 mod decoder;
 mod embed;
 mod eval;
@@ -13,9 +15,11 @@ mod inspect;
 mod ladder;
 mod lines;
 mod output;
+mod picture;
 mod plot;
 mod prune;
 mod recipes;
+mod recover;
 mod retrieval;
 mod source;
 mod text;
@@ -40,6 +44,8 @@ struct Options {
 enum Command {
     /// Prune a model and save it compressed.
     Prune(prune::Options),
+    /// Win back what pruning lost, by training a compressed model to answer as its dense teacher does.
+    Recover(recover::Options),
     /// Measure a decoder's perplexity, an encoder's retrieval, or either's agreement with another model.
     Eval(eval::Options),
     /// Continue a prompt, or answer it.
@@ -73,6 +79,7 @@ fn main() -> ExitCode {
     let Options { command, json } = Options::parse();
     let report = match command {
         Command::Prune(options) => prune::run(&options),
+        Command::Recover(options) => recover::run(&options),
         Command::Eval(options) => eval::run(&options),
         Command::Generate(options) => generate::run(&options, !json),
         Command::Embed(options) => embed::embed(&options),

@@ -93,6 +93,27 @@ impl Progress {
         progress
     }
 
+    /// For work that is done when `share` reaches one, and knows best how long that will take.
+    pub fn show(&mut self, share: f64, message: String) {
+        self.bar.set_position((share * self.bar.length().unwrap_or(0) as f64) as u64);
+        if self.bar.is_hidden() && self.last_line.elapsed() > Duration::from_secs(15) {
+            eprintln!("{message}");
+            self.last_line = Instant::now();
+        }
+        self.bar.set_message(message);
+    }
+
+    /// For `show`. Its first line comes at once.
+    pub fn described() -> Self {
+        let style =
+            ProgressStyle::with_template("{msg} {wide_bar}").expect("the template is valid");
+        let long_ago = Instant::now().checked_sub(Duration::from_secs(60));
+        Self {
+            bar: ProgressBar::new(1000).with_style(style),
+            last_line: long_ago.unwrap_or_else(Instant::now),
+        }
+    }
+
     pub fn expect(&mut self, total: usize) {
         self.bar.set_length(total as u64);
     }

@@ -1,10 +1,9 @@
 //! A picture of matrices' non-zeros: a panel for each, darker where more of a pixel is non-zero.
 
-use anyhow::{Context, Result, bail, ensure};
-use base64::Engine;
+use crate::picture::Picture;
+use anyhow::{Result, ensure};
 use candle_sparse::SparseMatrix;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 const SIDE: usize = 256;
 const GAP: usize = 24;
@@ -12,8 +11,7 @@ const ACROSS: usize = 7;
 const BACKGROUND: u8 = 224;
 
 pub struct Plot {
-    path: PathBuf,
-    is_svg: bool,
+    file: Picture,
     panels: Vec<Panel>,
 }
 
@@ -25,12 +23,7 @@ struct Panel {
 
 impl Plot {
     pub fn new(path: &Path) -> Result<Self> {
-        let is_svg = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-            Some("svg") => true,
-            Some("png") => false,
-            _ => bail!("{path:?}: expected a name that ends in .svg or .png"),
-        };
-        Ok(Self { path: std::path::absolute(path)?, is_svg, panels: Vec::new() })
+        Ok(Self { file: Picture::new(path)?, panels: Vec::new() })
     }
 
     pub fn add(&mut self, name: &str, matrix: &SparseMatrix) -> Result<()> {
@@ -75,40 +68,7 @@ impl Plot {
                 line[left..][..panel.width].copy_from_slice(shades);
             }
         }
-        let mut contents = Vec::new();
-        png::Encoder::new(&mut contents, width as u32, height as u32)
-            .write_header()?
-            .write_image_data(&pixels)?;
-        if self.is_svg {
-            let label = |((x, y), panel): ((usize, usize), &Panel)| {
-                format!(
-                    "<text x=\"{x}\" y=\"{}\">{}</text>\n",
-                    y - 5,
-                    html_escape::encode_text(&panel.name.escape_debug().to_string())
-                )
-            };
-            let labels: String = (0..).map(corner).zip(&self.panels).map(label).collect();
-            let (size, image) = (
-                format!("width=\"{width}\" height=\"{height}\""),
-                base64::prelude::BASE64_STANDARD.encode(&contents),
-            );
-            contents = format!(
-                "<svg xmlns=\"http://www.w3.org/2000/svg\" {size} font-family=\"sans-serif\" font-size=\"11\">\n\
-                 <image {size} href=\"data:image/png;base64,{image}\"/>\n{labels}</svg>\n"
-            )
-            .into();
-        }
-        self.write(&contents).with_context(|| format!("{:?}", self.path))
-    }
-
-    fn write(&self, contents: &[u8]) -> Result<()> {
-        let folder = self.path.parent().context("expected a file's name")?;
-        let mut file =
-            tempfile::Builder::new().make_in(folder, |name| std::fs::File::create_new(name))?;
-        file.write_all(contents)?;
-        if let Ok(earlier) = self.path.metadata() {
-            file.as_file().set_permissions(earlier.permissions())?;
-        }
-        Ok(file.persist(&self.path).map(drop)?)
+        let label = |((x, y), panel): ((usize, usize), &Panel)| ((x, y - 5), panel.name.clone());
+        self.file.save(&pixels, width, (0..).map(corner).zip(&self.panels).map(label))
     }
 }

@@ -131,12 +131,7 @@ impl Job<'_> {
             Reference::new(&self.folder, &mut samples, &self.device).context(cannot_check)?;
         let (mut rungs, mut best) = (Vec::<Rung>::new(), None);
         for (recipes, pruner) in all.into_iter().zip(pruners) {
-            let parent = std::path::absolute(output)?
-                .parent()
-                .context("expected a folder with a name")?
-                .to_owned();
-            let trial =
-                tempfile::Builder::new().prefix(".candle-sparse-trial-").tempdir_in(parent)?;
+            let trial = check::trial_folder(output)?;
             let folder = trial.path().join("model");
             let report = self.write(
                 &pruner,

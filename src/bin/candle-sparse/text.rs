@@ -51,10 +51,21 @@ pub fn windows(
     tokenizer: &Tokenizer,
     (count, length): (usize, usize),
 ) -> Result<Vec<u32>> {
+    let (needed, tokens) = (count * length, first_tokens(path, tokenizer, count * length)?);
+    ensure!(
+        tokens.len() == needed,
+        "{path:?} has {} tokens: {count} windows of {length} need {needed}. Lower --windows or --window",
+        tokens.len()
+    );
+    Ok(tokens)
+}
+
+/// As many as are needed, or all that the file has.
+pub fn first_tokens(path: &Path, tokenizer: &Tokenizer, needed: usize) -> Result<Vec<u32>> {
     /// The tokens at the end of a part may differ from those of the whole text.
     const MARGIN: usize = 64;
     let named = || format!("{path:?}");
-    let (mut file, needed) = (std::fs::File::open(path).with_context(named)?, count * length);
+    let mut file = std::fs::File::open(path).with_context(named)?;
     let (mut bytes, mut wanted_bytes) = (Vec::new(), 5 * (needed + MARGIN));
     loop {
         let missing = (wanted_bytes - bytes.len()) as u64;
@@ -69,12 +80,7 @@ pub fn windows(
         let part = part.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
         let tokens = encode(tokenizer, &part, false)?;
         if tokens.len() >= needed + MARGIN || is_whole {
-            let got = tokens.len();
-            ensure!(
-                got >= needed,
-                "{path:?} has {got} tokens: {count} windows of {length} need {needed}. Lower --windows or --window"
-            );
-            return Ok(tokens[..needed].to_vec());
+            return Ok(tokens[..needed.min(tokens.len())].to_vec());
         }
         wanted_bytes *= 2;
     }

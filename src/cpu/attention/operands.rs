@@ -36,7 +36,7 @@ pub struct Bias<'a> {
 
 impl Bias<'_> {
     #[inline(always)]
-    pub(super) fn index(&self, place: [usize; 4]) -> usize {
+    pub fn index(&self, place: [usize; 4]) -> usize {
         place.iter().zip(self.strides).fold(self.first, |at, (&index, stride)| {
             at.wrapping_add_signed(index as isize * stride)
         })

@@ -1,8 +1,10 @@
 //! Activations, with the gate that may follow them, and softmax.
 
-use super::lent::{Lent, have_kernels, in_rows, lend, shaped_like};
+use super::lent::{Lent, could_have_kernels, have_kernels, in_rows, lend, shaped_like};
 use crate::cpu::rowwise::{self, Curve};
+use crate::cpu::training::activate_gradient;
 use crate::error::fail;
+use crate::ops::derived::{Backward, derived};
 use crate::ops::storage::span;
 use candle_core::{CpuStorage, D, DType, InplaceOp1, Layout, Module, Result, Tensor};
 use candle_nn::Activation;
@@ -43,24 +45,65 @@ pub fn activate_spent(activation: Activation, x: &Tensor) -> Result<Tensor> {
 
 /// The activation of `x`, times `factors` if there are any.
 pub fn activate(activation: Activation, x: &Tensor, factors: Option<&Tensor>) -> Result<Tensor> {
-    let is_fused =
-        have_kernels(x, factors) && factors.is_none_or(|factors| factors.shape() == x.shape());
+    let is_fused = could_have_kernels(x, factors)
+        && factors.is_none_or(|factors| factors.shape() == x.shape());
     let Some(curve) = curve_of(activation).filter(|_| is_fused) else {
         let y = activation.forward(x)?;
         return factors.map_or(Ok(y.clone()), |factors| y * factors);
     };
+    let (y, is_gated) = (through(curve, x, factors)?, factors.is_some());
+    derived(
+        y,
+        [x, factors.unwrap_or(x)],
+        move |Backward { inputs: [x, factors], gradient, .. }| {
+            gradients(curve, &x, is_gated.then_some(&factors), &gradient)
+        },
+    )
+}
+
+fn through(curve: Curve, x: &Tensor, factors: Option<&Tensor>) -> Result<Tensor> {
     let (rows, factors) = (in_rows(x)?, factors.map(in_rows).transpose()?);
     #[cfg(feature = "cuda")]
     if x.device().is_cuda() {
         super::lent::inputs!(rows; factors?);
-        let y = crate::cuda::rowwise::activate(curve, rows, factors)?;
-        return Ok(crate::ops::storage::tensor_of(candle_core::Storage::Cuda(y), x.shape()));
+        return Ok(super::lent::cuda_like(
+            crate::cuda::rowwise::activate(curve, rows, factors)?,
+            x,
+        ));
     }
     let (rows, factors) = (lend(&rows), factors.as_ref().map(lend));
     shaped_like(
         rowwise::activate(curve, rows.rows()?, factors.as_ref().map(Lent::rows).transpose()?)?,
         x,
     )
+}
+
+fn gradients(
+    curve: Curve,
+    x: &Tensor,
+    factors: Option<&Tensor>,
+    gradient: &Tensor,
+) -> Result<[Option<Tensor>; 2]> {
+    let (rows, others, pulls) =
+        (in_rows(x)?, factors.map(in_rows).transpose()?, in_rows(gradient)?);
+    #[cfg(feature = "cuda")]
+    if x.device().is_cuda() {
+        super::lent::inputs!(rows, pulls; others?);
+        let (of_x, of_factors) =
+            crate::cuda::training::activate_gradient(curve, rows, others, pulls)?;
+        return Ok(
+            [Some(of_x), of_factors].map(|own| own.map(|own| super::lent::cuda_like(own, x)))
+        );
+    }
+    let of_factors = factors.map(|_| through(curve, x, Some(gradient))).transpose()?;
+    let (rows, others, pulls) = (lend(&rows), others.as_ref().map(lend), lend(&pulls));
+    let of_x = activate_gradient(
+        curve,
+        rows.rows()?,
+        others.as_ref().map(Lent::rows).transpose()?,
+        pulls.rows()?,
+    )?;
+    Ok([Some(shaped_like(of_x, x)?), of_factors])
 }
 
 /// Along the last dimension.

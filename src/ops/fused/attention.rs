@@ -1,11 +1,13 @@
 //! Attention whose memory is linear in the tokens.
 
+use super::attention_gradient::Gradient;
 use super::lent::{have_kernels, lend, shaped_like};
 use super::scores::{ScoreBias, Scores};
 use crate::cpu::attention::{Attention, Bias, Heads};
 use crate::element::with_element;
 use crate::error::ensure;
 use crate::format::{Geometry, Window};
+use crate::ops::derived::derived;
 use crate::ops::storage::{check_device, check_operand};
 use candle_core::{DType, Result, Tensor};
 
@@ -23,6 +25,15 @@ pub fn attend([q, k, v]: [&Tensor; 3], scores: Scores) -> Result<Tensor> {
         return q.zeros_like();
     }
     let bias = scores.bias.map(|bias| strided(bias, &geometry, q)).transpose()?;
+    if [q, k, v].iter().any(|operand| operand.track_op())
+        && Gradient::has_kernels([q, k, v], &scores)
+    {
+        let y = attend([&q.detach(), &k.detach(), &v.detach()], scores)?;
+        let gradient = Gradient { geometry, lengths: scores.lengths.cloned(), bias };
+        return derived(y, [q, k, v], move |backward| {
+            gradient.of(&backward).map(|all| all.map(Some))
+        });
+    }
     let is_fused = have_kernels(q, [])
         && have_kernels(k, [v])
         && bias.as_ref().is_none_or(|bias| !bias.0.track_op());

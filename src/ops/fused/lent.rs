@@ -68,16 +68,28 @@ macro_rules! inputs {
     };
 }
 #[cfg(feature = "cuda")]
-pub(super) use inputs;
+pub(crate) use inputs;
 
-/// Whether kernels can take these, which are alike in device and type, have elements, and want no gradient.
-pub fn have_kernels<'a>(first: &Tensor, others: impl IntoIterator<Item = &'a Tensor>) -> bool {
+/// As `could_have_kernels`, where none wants a gradient.
+pub fn have_kernels<'a>(
+    first: &Tensor,
+    others: impl IntoIterator<Item = &'a Tensor> + Clone,
+) -> bool {
+    could_have_kernels(first, others.clone())
+        && !first.track_op()
+        && !others.into_iter().any(Tensor::track_op)
+}
+
+/// Whether kernels can take these, which are alike in device and type, and have elements.
+pub fn could_have_kernels<'a>(
+    first: &Tensor,
+    others: impl IntoIterator<Item = &'a Tensor>,
+) -> bool {
     let fits = |tensor: &Tensor| {
         tensor.dtype() == first.dtype()
             && tensor.device().same_device(first.device())
             && tensor.rank() > 0
             && tensor.elem_count() > 0
-            && !tensor.track_op()
     };
     fits(first)
         && others.into_iter().all(fits)
@@ -99,4 +111,10 @@ pub fn in_rows(tensor: &Tensor) -> Result<Tensor> {
 /// A CPU kernel's result, with the shape and the type of another tensor.
 pub fn shaped_like(values: Vec<f32>, other: &Tensor) -> Result<Tensor> {
     tensor_of(Storage::Cpu(CpuStorage::F32(values)), other.shape()).to_dtype(other.dtype())
+}
+
+/// A CUDA kernel's result, with the shape of another tensor.
+#[cfg(feature = "cuda")]
+pub fn cuda_like(storage: candle_core::CudaStorage, other: &Tensor) -> Tensor {
+    tensor_of(Storage::Cuda(storage), other.shape())
 }

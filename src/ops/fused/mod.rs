@@ -1,9 +1,11 @@
-//! A transformer's other operators, each as one kernel. Where a gradient is wanted, or the device or the
-//! type has no kernel, they are made of Candle's own, so that they always pass gradients on.
+//! A transformer's other operators, each as one kernel, with another for its gradient. Where the device or the type
+//! has none, or a norm's own weights train, they are made of Candle's operators, so they always pass gradients on.
 
 mod activation;
 mod attention;
-mod lent;
+mod attention_gradient;
+pub(crate) mod lent;
+pub(crate) mod logits;
 mod norm;
 mod plain_attention;
 mod rotary;

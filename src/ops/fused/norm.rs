@@ -1,8 +1,9 @@
 //! Layer norm and RMS norm, with the residual that comes before them.
 
-use super::lent::{Lent, have_kernels, in_rows, lend, shaped_like};
+use super::lent::{Lent, could_have_kernels, in_rows, lend, shaped_like};
 use crate::cpu::rowwise;
 use crate::error::ensure;
+use crate::ops::derived::{Backward, derived};
 use candle_core::{D, DType, Result, Tensor};
 
 #[derive(Debug, Clone)]
@@ -40,15 +41,25 @@ impl Norm {
                 parameter.dims()
             );
         }
-        let is_fused = have_kernels(x, parameters().chain(residual))
+        let is_fused = could_have_kernels(x, parameters().chain(residual))
+            && !parameters().any(Tensor::track_op)
             && residual.is_none_or(|other| other.shape() == x.shape());
         #[cfg(feature = "cuda")]
         let is_fused = is_fused
             && (x.device().is_cpu()
                 || width * x.dtype().size_in_bytes() <= crate::cuda::rowwise::MOST_NORM_BYTES);
-        if !is_fused {
-            let sum = residual.map_or(Ok(x.clone()), |residual| x + residual)?;
-            return Ok((self.plain(&sum)?, Some(sum)));
+        if !is_fused || x.track_op() || residual.is_some_and(Tensor::track_op) {
+            let (sum, norm) =
+                (residual.map_or(Ok(x.clone()), |residual| x + residual)?, self.clone());
+            let backward = move |Backward { inputs: [x], gradient, .. }| {
+                Ok([Some(norm.gradient(&x, &gradient)?)])
+            };
+            let y = if is_fused {
+                derived(self.of(&sum.detach(), None)?, [&sum], backward)
+            } else {
+                self.plain(&sum)
+            };
+            return Ok((y?, Some(sum)));
         }
         let (rows, weight) = (in_rows(x)?, in_rows(&self.weight)?);
         let (residual, bias) =
@@ -63,9 +74,7 @@ impl Norm {
                 (epsilon, removes_mean),
                 wants_sum,
             )?;
-            let shaped = |storage| {
-                crate::ops::storage::tensor_of(candle_core::Storage::Cuda(storage), x.shape())
-            };
+            let shaped = |storage| super::lent::cuda_like(storage, x);
             return Ok((shaped(y), sum.map(shaped)));
         }
         let (rows, weight, residual, bias) =
@@ -83,6 +92,23 @@ impl Norm {
         }
         let [y] = norm.apply(rows, residual)?;
         Ok((shaped_like(y, x)?, None))
+    }
+
+    fn gradient(&self, x: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+        let (rows, pulls, weight) = (in_rows(x)?, in_rows(gradient)?, in_rows(&self.weight)?);
+        let (epsilon, removes_mean) = (self.epsilon as f32, self.removes_mean);
+        #[cfg(feature = "cuda")]
+        if x.device().is_cuda() {
+            super::lent::inputs!(rows, pulls, weight;);
+            let of_x = crate::cuda::training::normalize_gradient(
+                [rows, pulls, weight],
+                (epsilon, removes_mean),
+            )?;
+            return Ok(super::lent::cuda_like(of_x, x));
+        }
+        let (rows, pulls, weight) = (lend(&rows), lend(&pulls), lend(&weight));
+        let norm = rowwise::Norm { weight: weight.slice()?, bias: None, epsilon, removes_mean };
+        shaped_like(norm.gradient(rows.rows()?, pulls.rows()?)?, x)
     }
 
     fn plain(&self, x: &Tensor) -> Result<Tensor> {

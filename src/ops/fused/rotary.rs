@@ -1,8 +1,9 @@
 //! Rotary positions, and the way of a pass's keys and values into the cache.
 
-use super::lent::{have_kernels, in_rows, lend, shaped_like};
+use super::lent::{could_have_kernels, in_rows, lend, shaped_like};
 use crate::cpu::rowwise::{self, Rows};
 use crate::error::fail;
+use crate::ops::derived::{Backward, derived};
 use crate::ops::storage::upload;
 use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Result, Tensor};
 use half::{f16, slice::HalfFloatSliceExt};
@@ -84,11 +85,14 @@ impl Rotation {
     /// `[texts, tokens, heads × size]`, rotated.
     pub fn of(&self, x: &Tensor) -> Result<Tensor> {
         let ([cosines, sines], size) = (self.waves(x.device())?, 2 * self.rotary.frequencies.len());
-        if have_kernels(x, []) && x.device().is_cpu() {
-            let (rows, waves) = (in_rows(x)?, [lend(cosines), lend(sines)]);
-            return shaped_like(
-                rowwise::rotate(lend(&rows).rows()?, [waves[0].slice()?, waves[1].slice()?], size)?,
-                x,
+        if could_have_kernels(x, []) {
+            let waves = [cosines.clone(), sines.clone()];
+            return derived(
+                turn(x, [cosines, sines])?,
+                [x],
+                move |Backward { gradient, .. }| {
+                    Ok([Some(turn(&gradient, [&waves[0], &waves[1].neg()?])?)])
+                },
             );
         }
         let (texts, tokens, _) = x.dims3()?;
@@ -104,7 +108,9 @@ impl Rotation {
     pub fn store(&self, [q, k, v]: [&Tensor; 3], slot: Slot) -> Result<Tensor> {
         let (cache, start) = (slot.cache, self.positions.start);
         #[cfg(feature = "cuda")]
-        if let Some(turns) = self.rotary.turns.as_ref().filter(|_| have_kernels(q, [k, v, cache])) {
+        if let Some(turns) =
+            self.rotary.turns.as_ref().filter(|_| super::lent::have_kernels(q, [k, v, cache]))
+        {
             let (queries, keys, values, position) =
                 (in_rows(q)?, in_rows(k)?, in_rows(v)?, slot.position);
             super::lent::inputs!(queries, keys, values, cache, turns; position?);
@@ -131,6 +137,20 @@ impl Rotation {
         }
         self.of(q)
     }
+}
+
+fn turn(x: &Tensor, [cosines, sines]: [&Tensor; 2]) -> Result<Tensor> {
+    let (rows, size) = (in_rows(x)?, 2 * cosines.dim(1)?);
+    #[cfg(feature = "cuda")]
+    if x.device().is_cuda() {
+        super::lent::inputs!(rows, cosines, sines;);
+        return Ok(super::lent::cuda_like(crate::cuda::training::turn(rows, [cosines, sines])?, x));
+    }
+    let waves = [lend(cosines), lend(sines)];
+    shaped_like(
+        rowwise::rotate(lend(&rows).rows()?, [waves[0].slice()?, waves[1].slice()?], size)?,
+        x,
+    )
 }
 
 struct Store<'a> {

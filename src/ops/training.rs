@@ -1,0 +1,124 @@
+//! A linear layer whose kept values train: by dense products on masked weights, or by sparse ones.
+
+use super::dense::{as_rows, product};
+use super::derived::{Backward, derived};
+use super::fused::lent::lend;
+use super::storage::{upload, with_floats};
+use super::structure::Structure;
+use crate::format::check_dense_dims;
+use candle_core::{Device, Result, Shape, Tensor};
+
+/// The inputs of a panel of tokens stay in the CPU's L2 while all rows pass over them.
+const PANEL_BYTES: usize = 512 << 10;
+
+impl Structure {
+    /// `x Wᵀ` of this shape, with gradients to both. Neither is empty.
+    pub fn linear(&self, values: &Tensor, x: &Tensor, shape: Shape) -> Result<Tensor> {
+        let (rows, structure) = (as_rows(x)?, self.clone());
+        if x.device().is_metal() {
+            return self.matmul(values, &x.reshape(rows.shape())?.t()?)?.t()?.reshape(shape);
+        }
+        let dense =
+            self.dense_wins(values, rows.dim(0)?).then(|| self.spread(values)).transpose()?;
+        let y = match &dense {
+            Some(dense) => product(&rows, &dense.t()?),
+            None => self.in_panels(&values.detach(), &rows),
+        };
+        derived(
+            y?.reshape(shape)?,
+            [x, values],
+            move |Backward { inputs: [x, values], wanted, gradient, .. }| {
+                let (rows, gradient) = (as_rows(&x)?, as_rows(&gradient)?);
+                let of_x = || match &dense {
+                    Some(dense) => product(&gradient, dense),
+                    None => structure
+                        .transposed(&values)
+                        .and_then(|(transpose, values)| transpose.in_panels(&values, &gradient)),
+                };
+                let of_values = || match &dense {
+                    Some(_) => structure.collect(&product(&gradient.t()?, &rows)?),
+                    None => structure.sampled_in_panels(&gradient, &rows),
+                };
+                Ok([
+                    wanted[0].then(|| of_x()?.reshape(x.shape())).transpose()?,
+                    wanted[1].then(|| of_values()?.to_dtype(values.dtype())).transpose()?,
+                ])
+            },
+        )
+    }
+
+    fn dense_wins(&self, values: &Tensor, tokens: usize) -> bool {
+        let (rows, cols) = self.dims();
+        let (least_tokens, least_density) =
+            if values.device().is_cpu() { (64, 0.3) } else { (8, 1.0 / 64.0) };
+        check_dense_dims((rows, cols)).is_ok()
+            && tokens >= least_tokens
+            && values.elem_count() as f64 >= least_density * (rows * cols) as f64
+    }
+
+    fn spread(&self, values: &Tensor) -> Result<Tensor> {
+        let ((rows, cols), indices, dtype) = (self.dims(), self.indices()?, values.dtype());
+        #[cfg(feature = "cuda")]
+        if values.device().is_cuda() {
+            let values = values.detach().contiguous()?;
+            super::fused::lent::inputs!(values, indices;);
+            // SAFETY: the places lie inside the matrix.
+            let dense = unsafe { crate::cuda::training::spread(values, indices, rows * cols) }?;
+            return Ok(super::storage::tensor_of(candle_core::Storage::Cuda(dense), (rows, cols)));
+        }
+        let (mut dense, indices) = (crate::error::filled(0f32, rows * cols)?, lend(indices));
+        with_floats(values, |values| {
+            indices
+                .slice::<u32>()?
+                .iter()
+                .zip(values)
+                .for_each(|(&at, &value)| dense[at as usize] = value);
+            Ok(())
+        })?;
+        upload(dense, (rows, cols), dtype, &Device::Cpu)
+    }
+
+    fn collect(&self, dense: &Tensor) -> Result<Tensor> {
+        let indices = self.indices()?;
+        #[cfg(feature = "cuda")]
+        if dense.device().is_cuda() {
+            let count = indices.elem_count();
+            super::fused::lent::inputs!(dense, indices;);
+            // SAFETY: the places lie inside the matrix.
+            let values = unsafe { crate::cuda::training::collect(dense, indices) }?;
+            return Ok(super::storage::tensor_of(candle_core::Storage::Cuda(values), count));
+        }
+        dense.flatten_all()?.index_select(indices, 0)
+    }
+
+    /// The first token of each panel, and how many it has.
+    fn panels(&self, x: &Tensor) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let tokens = x.dims()[0];
+        let most = if x.device().is_cpu() {
+            (PANEL_BYTES / 4 / self.dims().1).clamp(32, 256) / 16 * 16
+        } else {
+            tokens
+        };
+        (0..tokens).step_by(most).map(move |first| (first, most.min(tokens - first)))
+    }
+
+    fn in_panels(&self, values: &Tensor, x: &Tensor) -> Result<Tensor> {
+        let of_panel = |(first, count)| {
+            self.matmul(values, &x.narrow(0, first, count)?.t()?)?.t()?.force_contiguous()
+        };
+        Tensor::cat(&self.panels(x).map(of_panel).collect::<Result<Vec<_>>>()?, 0)
+    }
+
+    /// `gradientᵀ x`, at the places only.
+    fn sampled_in_panels(&self, gradient: &Tensor, x: &Tensor) -> Result<Tensor> {
+        let mut parts = self.panels(x).map(|(first, count)| {
+            let part = self.sampled(
+                &gradient.narrow(0, first, count)?.t()?,
+                &x.narrow(0, first, count)?.t()?,
+            )?;
+            part.to_dtype(candle_core::DType::F32)
+        });
+        let first = parts.next().expect("there is a token")?;
+        parts.try_fold(first, |sum, part| sum + part?)
+    }
+}

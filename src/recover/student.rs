@@ -1,0 +1,232 @@
+//! The compressed layers of a tracked model while they train. They multiply densely, by masked and rounded weights.
+
+use super::stack::{Pace, Stack};
+use crate::calibrate::Diversion;
+use crate::error::{ensure, in_layer};
+use crate::nn::Linear;
+use crate::nn::registry::{Entry, locked};
+use crate::nn::slot::StandIn;
+use crate::ops::dense::{as_rows, product};
+use crate::ops::derived::{Backward, derived};
+use crate::ops::product::add_bias;
+use crate::ops::selection::masked;
+use crate::ops::storage::{check_operand, output_shape};
+use candle_core::{DType, Module, Result, Tensor, Var};
+use std::sync::{Arc, Mutex};
+
+/// Larger stacks would save no more launches, and each update holds several copies of one.
+pub const MOST_STACKED: usize = 1 << 25;
+const MOST_STACKED_ON_CPU: usize = 1 << 18;
+
+/// What a layer has gathered in one pass.
+#[derive(Default)]
+struct Sums {
+    gradient: Option<Tensor>,
+    /// The squares of each input, if they are wanted.
+    squares: Option<Tensor>,
+}
+
+/// No lock is held over the sum, whose threads may run other parts of the model meanwhile.
+fn add(
+    sums: &Mutex<Sums>,
+    part: fn(&mut Sums) -> &mut Option<Tensor>,
+    mut term: Tensor,
+) -> Result<()> {
+    loop {
+        let mut guard = locked(sums);
+        let Some(earlier) = part(&mut guard).take() else {
+            *part(&mut guard) = Some(term);
+            return Ok(());
+        };
+        drop(guard);
+        term = (earlier + term)?;
+    }
+}
+
+pub struct Student {
+    pub stacks: Vec<Stack>,
+    entries: Vec<Arc<Entry>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Judging,
+    Measuring,
+    Training,
+}
+
+impl Student {
+    /// The layers are constants, and compressed.
+    pub fn new(mut layers: Vec<(Arc<Entry>, Linear)>) -> Result<Self> {
+        let kind = |(entry, layer): &(Arc<Entry>, Linear)| {
+            (entry.form.dims, layer.precision() as u8, entry.form.dtype.as_str())
+        };
+        layers.sort_by_key(kind);
+        let mut stacks = Vec::new();
+        for alike in layers
+            .chunk_by(|a, b| kind(a) == kind(b) && a.0.form.device.same_device(&b.0.form.device))
+        {
+            let form = &alike[0].0.form;
+            let most = if form.device.is_cpu() { MOST_STACKED_ON_CPU } else { MOST_STACKED };
+            for some in alike.chunks((most / (form.dims.0 * form.dims.1)).max(1)) {
+                stacks.push(Stack::new(some.into())?);
+            }
+        }
+        Ok(Self { stacks, entries: layers.into_iter().map(|layer| layer.0).collect() })
+    }
+
+    /// Runs `body` with the model on the present weights. Returns each layer's sums too.
+    fn pass<R>(
+        &self,
+        purpose: Purpose,
+        body: impl FnOnce() -> Result<R>,
+    ) -> Result<(R, Vec<Sums>)> {
+        let (mut stand_ins, mut all) = (Vec::new(), Vec::new());
+        for stack in &self.stacks {
+            let weights = stack.effective()?;
+            // Candle's backward pass visits only what leads to a variable.
+            let anchor = Var::zeros((), DType::F32, weights.device())?;
+            let anchor = if purpose == Purpose::Training {
+                anchor.as_tensor().clone()
+            } else {
+                anchor.detach()
+            };
+            for (index, member) in stack.members.iter().enumerate() {
+                let (sums, original) = (Arc::<Mutex<Sums>>::default(), member.original.clone());
+                all.push(sums.clone());
+                let layer = Layer {
+                    weight: weights.get(index)?,
+                    original,
+                    anchor: anchor.clone(),
+                    sums,
+                    purpose,
+                };
+                stand_ins.push(Arc::new(move |x: &Tensor| layer.forward(x)) as StandIn);
+            }
+        }
+        let _diversion = Diversion::new(&self.entries, |index| stand_ins[index].clone());
+        let result = body()?;
+        Ok((result, all.iter().map(|sums| std::mem::take(&mut *locked(sums))).collect()))
+    }
+
+    pub fn judge(&self, loss: impl FnOnce() -> Result<Tensor>) -> Result<f64> {
+        self.pass(Purpose::Judging, loss)?.0.to_dtype(DType::F64)?.to_scalar()
+    }
+
+    /// Finds how large each layer's inputs are in one pass, and which layers it calls.
+    pub fn measure(&mut self, loss: impl FnOnce() -> Result<Tensor>) -> Result<Vec<bool>> {
+        let sums = self.pass(Purpose::Measuring, loss)?.1;
+        let (called, mut sums) =
+            (sums.iter().map(|own| own.squares.is_some()).collect(), sums.into_iter());
+        for stack in &mut self.stacks {
+            let mut rows = Vec::new();
+            for (index, own) in sums.by_ref().take(stack.members.len()).enumerate() {
+                let norms = (own
+                    .squares
+                    .map_or_else(|| stack.importance.get(index), |squares| squares.sqrt())?
+                    + 1e-20)?;
+                // The floor keeps the steps on inputs that are nearly always zero within bounds.
+                rows.push(norms.broadcast_div(&norms.mean_all()?)?.maximum(0.1)?);
+            }
+            stack.importance = Tensor::stack(&rows, 0)?;
+        }
+        Ok(called)
+    }
+
+    /// One step, which returns the loss before it. Each layer that is `expected` must get a gradient.
+    pub fn step(
+        &mut self,
+        loss: impl FnOnce() -> Result<Tensor>,
+        pace: Pace,
+        expected: &[bool],
+    ) -> Result<f64> {
+        let (loss, sums) = self.pass(Purpose::Training, || {
+            let loss = loss()?;
+            loss.backward().map(|_| loss.detach())
+        })?;
+        for ((entry, own), _) in self.entries.iter().zip(&sums).zip(expected).filter(|pair| *pair.1)
+        {
+            ensure!(
+                own.gradient.is_some(),
+                "no gradient reaches the layer {:?}. Candle's fused norms, softmax and rope cut gradients: import \
+                 `layer_norm`, `rms_norm` and `ops::softmax_last_dim` from `candle_sparse::nn`, and use `rope_slow`",
+                entry.name
+            );
+        }
+        let (loss, mut sums) = (loss.to_dtype(DType::F64)?.to_scalar::<f64>()?, sums.into_iter());
+        for stack in self.stacks.iter_mut().filter(|_| loss.is_finite()) {
+            let form = &stack.members[0].entry.form;
+            let gradient = |own: Sums| {
+                own.gradient.map_or_else(
+                    || Tensor::zeros(form.dims, form.dtype, &form.device),
+                    |own| own.to_dtype(form.dtype),
+                )
+            };
+            let gradients = sums
+                .by_ref()
+                .take(stack.members.len())
+                .map(gradient)
+                .collect::<Result<Vec<_>>>()?;
+            stack.update(&Tensor::stack(&gradients, 0)?, pace)?;
+        }
+        Ok(loss)
+    }
+
+    /// The best state of each layer, packed.
+    pub fn packed(&self) -> Result<Vec<(Arc<Entry>, Linear)>> {
+        let all = self
+            .stacks
+            .iter()
+            .flat_map(|stack| (0..stack.members.len()).map(move |index| (stack, index)));
+        let packed = |((stack, index), entry): ((&Stack, usize), &Arc<Entry>)| {
+            Ok((entry.clone(), stack.packed(index).map_err(in_layer(&entry.name))?))
+        };
+        all.zip(&self.entries).map(packed).collect()
+    }
+}
+
+struct Layer {
+    weight: Tensor,
+    original: Linear,
+    anchor: Tensor,
+    sums: Arc<Mutex<Sums>>,
+    purpose: Purpose,
+}
+
+impl Module for Layer {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        check_operand("an input", x, self.weight.dtype(), self.weight.device())?;
+        let shape = output_shape(x, self.weight.dims2()?)?;
+        if x.elem_count() == 0 {
+            return self.original.forward(x);
+        }
+        let x = self
+            .original
+            .as_sparse_input()
+            .map_or(Ok(x.clone()), |layer| masked(x, layer.selection().0))?;
+        if self.purpose == Purpose::Measuring {
+            add(
+                &self.sums,
+                |sums| &mut sums.squares,
+                as_rows(&x)?.to_dtype(DType::F32)?.sqr()?.sum_keepdim(0)?,
+            )?;
+        }
+        let y = product(&as_rows(&x)?, &self.weight.t()?)?.reshape(shape)?;
+        let y = add_bias(y, self.original.bias().map(Tensor::detach).as_ref())?;
+        let (weight, sums) = (self.weight.clone(), self.sums.clone());
+        derived(
+            y,
+            [&x, &self.anchor],
+            move |Backward { inputs: [x, _], wanted, gradient, .. }| {
+                let gradient = as_rows(&gradient)?;
+                add(&sums, |sums| &mut sums.gradient, product(&gradient.t()?, &as_rows(&x)?)?)?;
+                Ok([
+                    wanted[0]
+                        .then(|| product(&gradient, &weight)?.reshape(x.shape()))
+                        .transpose()?,
+                    None,
+                ])
+            },
+        )
+    }
+}

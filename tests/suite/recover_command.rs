@@ -1,0 +1,115 @@
+//! `recover`, on tiny models.
+
+use crate::checkpoints::contents;
+use crate::command::Workplace;
+use serde_json::Value;
+use std::process::Stdio;
+
+fn recipes(place: &Workplace, model: &str) -> Vec<[Value; 4]> {
+    let layers = place.json(&format!("inspect {model}"))["layers"].clone();
+    layers
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|layer| {
+            ["name", "pattern", "precision", "input_threshold"].map(|key| layer[key].clone())
+        })
+        .collect()
+}
+
+fn gains(report: &Value) -> bool {
+    let number = |key: &str| report[key].as_f64().unwrap();
+    number("loss") < 0.95 * number("loss_before")
+        && number("agreement") >= number("agreement_before")
+}
+
+#[test]
+fn decoders_recover_on_their_own_text_and_keep_their_recipes() {
+    let flags = [
+        "--pattern *mlp*=2:4 --pattern 0.6 --values *mlp*=int8",
+        "--values int4 --skip-inputs 0.5",
+    ];
+    for (family, flags) in ["mistral", "qwen2"].into_iter().zip(flags) {
+        let place = Workplace::new(family);
+        place.json(&format!(
+            "prune dense {flags} --method magnitude --windows 4 --window 32 --output pruned"
+        ));
+        let report =
+            place.json("recover pruned --teacher dense --steps 40 --output out --plot curve.svg");
+        assert!(gains(&report) && report["steps"] == 40, "{report}");
+        assert_eq!(recipes(&place, "out"), recipes(&place, "pruned"));
+        assert!(std::fs::read_to_string(place.path("curve.svg")).unwrap().contains("step 40"));
+        assert!(
+            !place.path("out.text.safetensors").exists()
+                && place.path("out/tokenizer.json").exists()
+        );
+    }
+}
+
+#[test]
+fn an_encoder_recovers_on_lines_for_a_time() {
+    let place = Workplace::new("bert");
+    place.json("prune dense --pattern 4:16 --values int8 --method magnitude --output pruned");
+    place.refuses("recover pruned --teacher dense --output out", &["--text"]);
+    assert!(gains(
+        &place.json("recover pruned --teacher dense --text text.txt --steps 40 --output out")
+    ));
+    assert_eq!(recipes(&place, "out"), recipes(&place, "pruned"));
+    assert!(
+        place.json("recover pruned --teacher dense --text text.txt --minutes 0.01 --output timed")
+            ["seconds"]
+            .as_f64()
+            >= Some(0.6)
+    );
+}
+
+#[test]
+fn a_killed_run_goes_on_to_the_same_file() {
+    let place = Workplace::new("llama");
+    place.json("prune dense --pattern 2:4 --method magnitude --output pruned");
+    let line = "recover pruned --teacher dense --text text.txt --steps 600 --device cpu --output";
+    let mut run = place.command(&format!("{line} broken")).stderr(Stdio::null()).spawn().unwrap();
+    while !place.path("broken.recovery.safetensors").exists() {
+        assert!(run.try_wait().unwrap().is_none(), "it ended before it saved its state");
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
+    run.kill().and_then(|()| run.wait()).unwrap();
+    place.refuses(&format!("{line} broken"), &["--resume"]);
+    place.refuses(&format!("{line} broken --resume --seed 1"), &["another recovery"]);
+    assert_eq!(
+        place.json(&format!("{line} broken --resume"))["losses"],
+        place.json(&format!("{line} whole"))["losses"]
+    );
+    assert!(contents(&place.path("broken")) == contents(&place.path("whole")));
+}
+
+#[test]
+fn mistakes_are_refused_before_any_training() {
+    let (place, other) = (Workplace::new("llama"), Workplace::new("mistral"));
+    place.json("prune dense --pattern 2:4 --method magnitude --output pruned");
+    let line = "recover pruned --output out --teacher";
+    place.refuses(
+        &format!("{line} {}", other.path("dense").display()),
+        &["teacher of another shape"],
+    );
+    place.refuses("recover dense --teacher dense --output out", &["no compressed layer"]);
+    place.refuses("recover pruned --teacher dense --output pruned --force", &["holds the input"]);
+    place.refuses(&format!("{line} dense --minutes 0"), &["--minutes 0"]);
+    place.refuses(&format!("{line} dense --plot curve.jpg"), &[".svg"]);
+    place.write("short.txt", "w1 w2");
+    place.refuses(&format!("{line} dense --text short.txt"), &["2 tokens"]);
+    place.write("out.recovery.safetensors", "the user's");
+    place.refuses(&format!("{line} dense --force"), &["not the state of a recovery"]);
+    std::fs::remove_file(place.path("out.recovery.safetensors")).unwrap();
+    for model in ["dense", "pruned"] {
+        let config = std::fs::read_to_string(place.path(&format!("{model}/config.json"))).unwrap();
+        let mut config: Value = serde_json::from_str(&config).unwrap();
+        (config["intermediate_size"], config["num_hidden_layers"]) =
+            (10_000_000.into(), 1000.into());
+        place.write(&format!("{model}/config.json"), config.to_string());
+    }
+    if cfg!(target_os = "linux") {
+        place.refuses(&format!("{line} dense"), &["MB of memory"]);
+    }
+    assert!(!place.path("out").exists());
+}
