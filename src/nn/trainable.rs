@@ -151,7 +151,7 @@ impl Module for TrainableSparseLinear {
         if x.elem_count() == 0 || self.values.elem_count() == 0 {
             return add_bias(EmptyProduct::of(x, shape)?, bias);
         }
-        add_bias(self.structure.linear(&self.live_values()?, x, shape)?, bias)
+        self.structure.linear(&self.live_values()?, x, bias, shape)
     }
 }
 

@@ -3,20 +3,30 @@
 use super::dense::{as_rows, product};
 use super::derived::{Backward, derived};
 use super::fused::lent::lend;
+use super::product::add_bias;
 use super::storage::{upload, with_floats};
 use super::structure::Structure;
 use crate::format::check_dense_dims;
-use candle_core::{Device, Result, Shape, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 
 /// The inputs of a panel of tokens stay in the CPU's L2 while all rows pass over them.
 const PANEL_BYTES: usize = 512 << 10;
 
 impl Structure {
-    /// `x Wᵀ` of this shape, with gradients to both. Neither is empty.
-    pub fn linear(&self, values: &Tensor, x: &Tensor, shape: Shape) -> Result<Tensor> {
+    /// `x Wᵀ + bias` of this shape, with gradients to all three. None is empty.
+    pub fn linear(
+        &self,
+        values: &Tensor,
+        x: &Tensor,
+        bias: Option<&Tensor>,
+        shape: Shape,
+    ) -> Result<Tensor> {
         let (rows, structure) = (as_rows(x)?, self.clone());
         if x.device().is_metal() {
-            return self.matmul(values, &x.reshape(rows.shape())?.t()?)?.t()?.reshape(shape);
+            return add_bias(
+                self.matmul(values, &x.reshape(rows.shape())?.t()?)?.t()?.reshape(shape)?,
+                bias,
+            );
         }
         let dense =
             self.dense_wins(values, rows.dim(0)?).then(|| self.spread(values)).transpose()?;
@@ -24,10 +34,12 @@ impl Structure {
             Some(dense) => product(&rows, &dense.t()?),
             None => self.in_panels(&values.detach(), &rows),
         };
+        let (y, has_bias) =
+            (add_bias(y?.reshape(shape)?, bias.map(Tensor::detach).as_ref())?, bias.is_some());
         derived(
-            y?.reshape(shape)?,
-            [x, values],
-            move |Backward { inputs: [x, values], wanted, gradient, .. }| {
+            y,
+            [x, values, bias.unwrap_or(values)],
+            move |Backward { inputs: [x, values, bias], wanted, gradient, .. }| {
                 let (rows, gradient) = (as_rows(&x)?, as_rows(&gradient)?);
                 let of_x = || match &dense {
                     Some(dense) => product(&gradient, dense),
@@ -42,6 +54,9 @@ impl Structure {
                 Ok([
                     wanted[0].then(|| of_x()?.reshape(x.shape())).transpose()?,
                     wanted[1].then(|| of_values()?.to_dtype(values.dtype())).transpose()?,
+                    has_bias
+                        .then(|| gradient.to_dtype(DType::F32)?.sum(0)?.to_dtype(bias.dtype()))
+                        .transpose()?,
                 ])
             },
         )
@@ -116,7 +131,7 @@ impl Structure {
                 &gradient.narrow(0, first, count)?.t()?,
                 &x.narrow(0, first, count)?.t()?,
             )?;
-            part.to_dtype(candle_core::DType::F32)
+            part.to_dtype(DType::F32)
         });
         let first = parts.next().expect("there is a token")?;
         parts.try_fold(first, |sum, part| sum + part?)

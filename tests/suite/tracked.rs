@@ -239,9 +239,9 @@ fn our_decoder_is_compressed_and_saved_with_no_source(device: &Device) -> Result
     let (loaded, layers) = open(&first, false)?;
     std::fs::remove_dir_all(first)?;
     layers.save(&second)?;
-    for other in [loaded, open(&second, false)?.0] {
-        assert_same(&run(&other)?, &run(&model)?, "loaded");
-    }
+    // A decoder that loads narrow keeps its cache in 16 bits.
+    assert_within(&run(&loaded)?, &run(&model)?, 3e-2, "loaded");
+    assert_same(&run(&open(&second, false)?.0)?, &run(&loaded)?, "saved again");
     Ok(())
 }
 
