@@ -46,6 +46,8 @@ template <class T, int BITS> INLINE void gather(const ByInput& w, const T* all_x
   if (rule.ranking != BY_THRESHOLD) {
     Token<T>{x, w.inputs, rule}.select([&](u32 index, T, bool is_kept, u32) { stays[index] = is_kept; });
     __syncthreads();
+  } else {
+    rule.threshold = Token<T>{x, w.inputs, rule}.threshold();
   }
 
   float totals[OUTPUTS] = {};

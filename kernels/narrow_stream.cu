@@ -15,13 +15,11 @@ struct Pipeline {
   int depth, stages, ahead;
 };
 template <class Format, int TOKENS>
-constexpr Pipeline PIPELINE = Format::FIXED_BYTES >= 1024                ? (TOKENS <= 8 ? Pipeline{1, 2, 2} : Pipeline{1, 3, 2})
-                              : Format::FIXED_BYTES < 512 && TOKENS <= 2 ? Pipeline{4, 3, 2}
-                                                                         : Pipeline{2, 2, 1};
+constexpr Pipeline PIPELINE = Format::FIXED_BYTES < 1024 ? Pipeline{2, 2, 1} : TOKENS <= 8 ? Pipeline{1, 2, 2} : Pipeline{1, 3, 2};
 
 template <class Format, class T, int TOKENS, int STRIPS> INLINE void product(const Tiles& w, const Operands& io) {
   constexpr int DEPTH = PIPELINE<Format, TOKENS>.depth, STAGES = PIPELINE<Format, TOKENS>.stages, AHEAD = PIPELINE<Format, TOKENS>.ahead;
-  constexpr u32 GROUPS = (TOKENS + 7) / 8, RUN_BYTES = DEPTH * Format::FIXED_BYTES, RUN_PIECES = RUN_BYTES / 16;
+  constexpr u32 GROUPS = TOKENS / 8, RUN_BYTES = DEPTH * Format::FIXED_BYTES, RUN_PIECES = RUN_BYTES / 16;
   extern __shared__ __align__(128) u8 memory[];
   const u32 lane = threadIdx.x, warp = threadIdx.y, warps = blockDim.y, first_strip = blockIdx.x * STRIPS;
   const u32 runs = div_ceil(w.per_strip, DEPTH), turns = (runs + warps - 1 - warp) / warps;
@@ -133,4 +131,3 @@ template <class Format, class T, int TOKENS, int STRIPS> INLINE void product(con
 #define DEFINE_SIZES(FORMAT, T) DEFINE_STRIPS(FORMAT, T, 8) DEFINE_STRIPS(FORMAT, T, 16) DEFINE_STRIPS(FORMAT, T, 32)
 #define DEFINE(FORMAT) DEFINE_SIZES(FORMAT, f16) DEFINE_SIZES(FORMAT, bf16)
 EACH_REGULAR_FORMAT(DEFINE)
-DEFINE_STRIPS(TwoFourInt4, f16, 2) DEFINE_STRIPS(TwoFourInt4, bf16, 2)

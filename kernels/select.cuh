@@ -12,7 +12,7 @@ enum Ranking : u32 { BY_MAGNITUDE, BY_VALUE, BY_THRESHOLD };
 
 struct Rule {
   Ranking ranking;
-  u32 k;
+  u32 k;  // with a threshold: the 65,536ths of a token that must pass it, or else all stay
   float threshold;
 };
 SHARED_LAYOUT(Rule, 12, AT(ranking, 0) && AT(k, 4) && AT(threshold, 8))
@@ -44,10 +44,27 @@ template <class T> struct Token {
     return values;
   }
 
+  // The rule's, or zero for a token that it spares. All of the block's threads call this.
+  INLINE float threshold() const {
+    __shared__ u32 passing[32];
+    if (rule.k == 0) return rule.threshold;
+    u32 count = 0;
+    for (u32 first = threadIdx.x * EACH; first < width; first += blockDim.x * EACH) {
+      const Pack<T, EACH> values = load(first);
+#pragma unroll
+      for (u32 i = 0; i < EACH; i++) count += first + i < width && !(fabsf(values.at[i]) <= rule.threshold);
+    }
+    count = __reduce_add_sync(ALL_LANES, count);
+    if (lane_id() == 0) passing[threadIdx.x / 32] = count;
+    __syncthreads();
+    count = __reduce_add_sync(ALL_LANES, lane_id() < blockDim.x / 32 ? passing[lane_id()] : 0);
+    return u64(count) << 16 < u64(rule.k) * width ? 0 : rule.threshold;
+  }
+
   // A radix select. Every warp reads each histogram for itself, which saves a barrier.
   INLINE Cut find_cut() const {
     __shared__ __align__(16) u32 counts[DIGITS][BINS];
-    if (rule.ranking == BY_THRESHOLD) return {key(rule.threshold), 0};
+    if (rule.ranking == BY_THRESHOLD) return {key(threshold()), 0};
     if (rule.k == 0) return {~0u, 0};
     for (u32 i = threadIdx.x; i < DIGITS * BINS; i += blockDim.x) counts[i / BINS][i % BINS] = 0;
     __syncthreads();

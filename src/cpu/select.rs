@@ -13,6 +13,36 @@ pub enum Rule {
     Highest(usize),
     /// Those whose magnitude is above this.
     Above(f32),
+    /// The same, unless those are fewer than so many 65,536ths of the token: then all stay that are not zero.
+    AboveOrAll(f32, u32),
+}
+
+impl Rule {
+    /// A threshold that a model was calibrated to skip a share of its inputs by. A token that would keep under a
+    /// third of what is usual keeps all. Attention sinks are such tokens: one huge input shrinks their others in
+    /// the norm, and without those a decoder's perplexity can double.
+    pub fn calibrated(threshold: f32, share: f32) -> Self {
+        Self::AboveOrAll(threshold, ((1.0 - share) / 3.0 * 65_536.0) as u32)
+    }
+
+    pub fn threshold(self) -> Option<f32> {
+        if let Self::Above(threshold) | Self::AboveOrAll(threshold, _) = self {
+            Some(threshold)
+        } else {
+            None
+        }
+    }
+
+    /// Whether a token keeps all its entries in spite of the threshold.
+    #[inline(always)]
+    pub fn spares(self, token: &[f32]) -> bool {
+        let Self::AboveOrAll(threshold, least) = self else { return false };
+        let count: u32 = token
+            .iter()
+            .map(|&value| u32::from(magnitude_key(value) > magnitude_key(threshold)))
+            .sum();
+        u64::from(count) << 16 < u64::from(least) * token.len() as u64
+    }
 }
 
 /// An integer in the order of the magnitudes. No key is `i32::MIN`, which pads a token.
@@ -50,7 +80,10 @@ impl Selector {
             *key = if is_signed { value_key(value) } else { magnitude_key(value) };
         }
         let (lowest, mut ties) = match rule {
-            Rule::Above(threshold) => (magnitude_key(threshold) + 1, usize::MAX),
+            Rule::AboveOrAll(..) if rule.spares(x) => (1, usize::MAX),
+            Rule::Above(threshold) | Rule::AboveOrAll(threshold, _) => {
+                (magnitude_key(threshold) + 1, usize::MAX)
+            }
             Rule::Largest(k) | Rule::Highest(k) => find_cut(keys, k, x.len()),
         };
         kept.clear();

@@ -22,6 +22,7 @@ impl From<Rule> for KernelRule {
             Rule::Largest(k) => Self(0, k as u32, 0.0),
             Rule::Highest(k) => Self(1, k as u32, 0.0),
             Rule::Above(threshold) => Self(2, 0, threshold),
+            Rule::AboveOrAll(threshold, least) => Self(2, least, threshold),
         }
     }
 }

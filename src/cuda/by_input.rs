@@ -141,7 +141,7 @@ impl ByInput {
     fn grid(&self, gpu: &Gpu, tokens: usize, rule: Rule) -> Grid {
         let (chip, bands, inputs) =
             (gpu.chip(), self.view.bands as usize, self.view.inputs as usize);
-        let ranks = !matches!(rule, Rule::Above(_));
+        let ranks = rule.threshold().is_none();
         let warps = if ranks || !chip.is_hopper { 32 } else { 16 }.min(inputs.div_ceil(32));
         let places = if ranks { chip.processors } else { 7 * chip.processors / 4 };
         let wanted = (places / (bands * tokens)).min(inputs.div_ceil(32 * warps));

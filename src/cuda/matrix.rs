@@ -264,7 +264,7 @@ impl Matrix {
     /// Whether `multiply` takes this rule with this many tokens.
     pub fn selects(&self, rule: Rule, tokens: usize) -> bool {
         let fits =
-            matches!(rule, Rule::Above(_)) || self.dims.1 <= super::activations::MOST_FUSED_INPUTS;
+            rule.threshold().is_some() || self.dims.1 <= super::activations::MOST_FUSED_INPUTS;
         matches!(self.layout, Layout::ByInput(_)) && tokens <= MOST_GATHERED_TOKENS && fits
     }
 

@@ -195,8 +195,8 @@ impl Packed {
         let (capacity, mut table) =
             (16 * sizes.iter().flatten().copied().max().unwrap_or(0) as usize, Vec::new());
         if slots.is_some() {
-            // `kernels/narrow_stream.cu` may read three tiles past the last.
-            strips.push(strips[0][..capacity / 4].repeat(3));
+            // `kernels/narrow_stream.cu` may read one tile past the last.
+            strips.push(strips[0][..capacity / 4].to_vec());
         } else {
             table.push(0);
             sizes.iter().flatten().for_each(|size| table.push(table[table.len() - 1] + size));

@@ -110,9 +110,6 @@ impl Problem<'_> {
         let filling =
             |strips: usize| (strips, if strips == 4 || blocks_each(strips) > 2.0 { 8 } else { 16 });
         let (strips, wanted) = match (depth, self.tokens) {
-            // With deep stages, few warps each let all blocks be resident at once.
-            (4, _) if (3.0..8.0).contains(&blocks_each(1)) => (2, 4),
-            (4, _) => filling(1),
             (1, ..=8) => (1 + usize::from((3.0..8.0).contains(&blocks_each(1))), 16),
             (1, 17..) if blocks_each(4) >= 1.5 => (4, 4),
             (_, ..=2) => filling(1 + usize::from(blocks_each(2) >= 1.5)),

@@ -97,6 +97,7 @@ impl CheckpointWriter {
 
     /// Has the dense layer `name` skip the inputs whose magnitude is at most `threshold`, as a
     /// [`SparseInputLinear`](crate::SparseInputLinear) does. `share` is how many that is expected to be.
+    /// A token that would keep under a third of the rest keeps all.
     ///
     /// # Errors
     /// If the source has no such layer, or a number is out of its range.

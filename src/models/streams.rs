@@ -8,6 +8,7 @@ use super::sublayer::{Layer, Sublayer};
 use super::{bert, llama};
 use crate::calibrate::{Statistics, Subject};
 use crate::cpu::Rule;
+use crate::format::checkpoint::levels::Threshold;
 use crate::nn::Linear;
 use crate::ops::fused::Norm;
 use crate::ops::selection::masked;
@@ -47,8 +48,12 @@ fn threshold(pieces: impl ExactSizeIterator<Item = Result<Tensor>>, share: f64) 
 }
 
 /// What a layer with this threshold sees of x.
-fn above(x: Tensor, threshold: f32) -> Result<Tensor> {
-    if threshold > 0.0 { masked(&x, Rule::Above(threshold)) } else { Ok(x) }
+fn above(x: Tensor, threshold: f32, job: &Job) -> Result<Tensor> {
+    if threshold > 0.0 {
+        masked(&x, Rule::calibrated(threshold, job.skipped as f32))
+    } else {
+        Ok(x)
+    }
 }
 
 impl Streams {
@@ -110,7 +115,7 @@ impl Streams {
         let threshold =
             threshold(mixed.iter().cloned().map(Ok), if is_chosen { job.skipped } else { 0.0 })?;
         for (piece, mixed) in mixed.iter().enumerate() {
-            let x = above(rows(mixed)?, threshold)?;
+            let x = above(rows(mixed)?, threshold, job)?;
             if let Some(dense) = &mut self.dense {
                 let sum = (original.out_projection.linear.forward(&mix(
                     &original,
@@ -167,7 +172,7 @@ impl Streams {
             if chosen.is_empty() { 0.0 } else { job.skipped },
         )?;
         for (piece, stream) in self.pruned.iter().enumerate().filter(|_| !chosen.is_empty()) {
-            let x = above(rows(&input(stream)?)?, threshold)?;
+            let x = above(rows(&input(stream)?)?, threshold, job)?;
             let dense =
                 self.dense.as_ref().map(|dense| rows(&input(&dense[piece])?)).transpose()?;
             statistics.add(&x, dense.as_ref())?;
@@ -193,9 +198,9 @@ fn prune_layers(
             if weight.device().is_cpu() { weight.clone() } else { weight.to_dtype(DType::F32)? };
         let bias = layer.linear.bias().cloned();
         layer.linear = match threshold > 0.0 {
-            true => SparseInputLinear::above(
+            true => SparseInputLinear::exact(
                 &candle_nn::Linear::new(runnable.to_dtype(DType::F32)?.to_dense()?, bias),
-                threshold,
+                Threshold { magnitude: threshold, share: job.skipped as f32 }.into(),
             )?
             .into(),
             // A GPU would round these inputs and results to bf16.

@@ -2,7 +2,6 @@
 
 use super::registry::{Entry, Served, locked};
 use super::{load::start_of, tracked::TrackedLayers};
-use crate::cpu::Rule;
 use crate::element::Float;
 use crate::error::{ensure, fail, in_layer};
 use crate::format::checkpoint::Raw;
@@ -69,7 +68,7 @@ fn put_layer(output: &mut Output, entry: &Entry, shared: Option<Served>) -> Resu
         output.add(format!("{start}weight"), raw(layer.to_dense()?.weight())?)?;
     }
     if let Some(selection) = layer.as_sparse_input().map(|layer| layer.selection()) {
-        let Rule::Above(threshold) = selection.0 else {
+        let Some(threshold) = selection.0.threshold() else {
             fail!(
                 "it keeps its largest inputs by rank, which no file records: expected a threshold"
             )

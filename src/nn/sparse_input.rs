@@ -53,7 +53,10 @@ impl Selection {
 
 impl From<Threshold> for Selection {
     fn from(threshold: Threshold) -> Self {
-        Self(Rule::Above(threshold.magnitude), 1.0 - f64::from(threshold.share))
+        Self(
+            Rule::calibrated(threshold.magnitude, threshold.share),
+            1.0 - f64::from(threshold.share),
+        )
     }
 }
 
@@ -166,7 +169,7 @@ impl SparseInputLinear {
 
     /// The threshold, if it has one: keep it to make the layer again without samples.
     pub fn threshold(&self) -> Option<f32> {
-        if let Rule::Above(threshold) = self.rule { Some(threshold) } else { None }
+        self.rule.threshold()
     }
 
     /// The bias, `[outputs]`.

@@ -30,7 +30,11 @@ impl CustomOp1 for SparseMatmul {
         let x = floats(storage, layout)?;
         let multiply = |bias: Option<&[f32]>| match self.rule {
             None => matrix.multiply(&x, bias),
-            Some(Rule::Above(threshold)) => matrix.multiply_above(&x, bias, threshold),
+            Some(rule @ (Rule::Above(threshold) | Rule::AboveOrAll(threshold, _)))
+                if !x.chunks(self.matrix.dims().1).any(|token| rule.spares(token)) =>
+            {
+                matrix.multiply_above(&x, bias, threshold)
+            }
             Some(rule) => {
                 matrix.multiply(&crate::cpu::mask(&x, self.matrix.dims().1, rule, &x), bias)
             }

@@ -65,7 +65,7 @@ impl Structure {
     fn dense_wins(&self, values: &Tensor, tokens: usize) -> bool {
         let (rows, cols) = self.dims();
         let (least_tokens, least_density) =
-            if values.device().is_cpu() { (64, 0.3) } else { (8, 1.0 / 64.0) };
+            if values.device().is_cpu() { (64, 0.3) } else { (8, 1.0 / 256.0) };
         check_dense_dims((rows, cols)).is_ok()
             && tokens >= least_tokens
             && values.elem_count() as f64 >= least_density * (rows * cols) as f64

@@ -10,6 +10,7 @@ use candle_sparse::{
 };
 
 on_every_device!(
+    a_stored_threshold_spares_a_token_that_would_lose_nearly_all,
     rounding_keeps_the_structure,
     narrow_layouts_at_every_batch_size,
     narrow_layers_at_real_sizes,
@@ -369,6 +370,43 @@ fn fitting_beats_rounding_to_nearest(device: &Device) -> Result<()> {
             assert!(
                 got <= nearest * if is_fitted { 0.5 } else { 1.1 },
                 "{case:?}: {got} beside {nearest}"
+            );
+        }
+    }
+    Ok(())
+}
+
+fn a_stored_threshold_spares_a_token_that_would_lose_nearly_all(device: &Device) -> Result<()> {
+    let (rng, dtype) = (&mut seeded(8), if device.is_cpu() { DType::F32 } else { DType::BF16 });
+    let tensors = [
+        ("a.weight", random(rng, &[70, 1000], 1.0, dtype, device)?),
+        ("a.input_threshold", Tensor::new(&[0.25f32, 0.25], device)?),
+    ];
+    let vb = candle_nn::VarBuilder::from_tensors(
+        tensors.map(|(name, tensor)| (name.into(), tensor)).into(),
+        dtype,
+        device,
+    );
+    // Every other token passes the threshold with a sixth of its inputs, and not with three quarters.
+    let sizes = Tensor::from_iter((0..40).map(|token| [0.3f32, 1.0][token % 2]), device)?
+        .to_dtype(dtype)?
+        .unsqueeze(1)?;
+    let x = random(rng, &[40, 1000], 1.0, dtype, device)?.broadcast_mul(&sizes)?;
+    let stays = x.abs()?.gt(0.25)?.broadcast_maximum(&sizes.lt(1.0)?)?.to_dtype(dtype)?;
+    for precision in [Precision::Exact, Precision::Int8, Precision::Int4] {
+        let layer = candle_sparse::nn::linear_no_bias(
+            1000,
+            70,
+            candle_sparse::quantized(vb.clone(), |_| Some(precision)).pp("a"),
+        )?;
+        let expected = reference(&(&x * &stays)?, layer.weight(), None)?;
+        for (first, count) in [(0, 1), (1, 1), (0, 4), (0, 40)] {
+            let y = layer.forward(&x.narrow(0, first, count)?)?;
+            assert_within(
+                &y,
+                &expected.narrow(0, first, count)?,
+                2.5e-2,
+                (precision, first, count),
             );
         }
     }

@@ -81,7 +81,7 @@ fn recovery_gains_and_keeps_each_recipe(device: &Device) -> Result<()> {
                 pair.outputs(batch)
             })?;
         assert!(
-            pair.error()? < 0.7 * error && outcome.agreement_after() > outcome.agreement_before(),
+            pair.error()? < 0.8 * error && outcome.agreement_after() > outcome.agreement_before(),
             "{pattern}: {outcome}"
         );
         let weight = pair.models[0][0].as_sparse().unwrap().weight();

@@ -17,18 +17,11 @@ pub struct NarrowStream {
 }
 
 impl NarrowStream {
-    /// The most tokens of the kernel that takes so many.
-    fn width(tiles: &Tiles, tokens: usize) -> usize {
-        let least = if tiles.format == Format::TwoFourInt4 && tokens <= 2 { 2 } else { 8 };
-        tokens.next_power_of_two().max(least)
-    }
-
     /// The tiles of a strip in one stage, and the stages, as the kernel has them.
     pub(in crate::cuda) fn pipeline(tiles: &Tiles, tokens: usize) -> (usize, usize) {
-        match (tiles.format, Self::width(tiles, tokens)) {
+        match (tiles.format, tokens) {
             (Format::DenseInt8, ..=8) => (1, 2),
             (Format::DenseInt8, _) => (1, 3),
-            (_, ..=2) => (4, 3),
             _ => (2, 2),
         }
     }
@@ -53,8 +46,11 @@ impl NarrowStream {
         let grid = Grid::new([blocks, 1], [32, self.warps, 1]);
         let grid =
             Grid { shared_bytes: self.shared_bytes(tiles, tokens), starts_early: true, ..grid };
-        let name =
-            format!("{}_{}", kernel_name("stream", tiles, Self::width(tiles, tokens)), self.strips);
+        let name = format!(
+            "{}_{}",
+            kernel_name("stream", tiles, tokens.next_power_of_two().max(8)),
+            self.strips
+        );
         // SAFETY: the caller's.
         unsafe { gpu.launch(&KERNELS, name, grid, &[&tiles.view, io]) }
     }
