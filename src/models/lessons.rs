@@ -51,13 +51,7 @@ impl Course<'_> {
                 let tokens =
                     Tensor::from_vec(texts.concat(), (texts.len(), texts[0].len()), self.device)?;
                 let (wanted, own) = (models[1].states(&tokens)?, models[0].states(&tokens)?);
-                let loss =
-                    divergence_through([&own[own.len() - 1], &wanted[own.len() - 1]], heads)?;
-                let weight = crate::recover::knob("HID", 0.0);
-                if weight == 0.0 {
-                    return Ok(loss);
-                }
-                loss + (mean_distance(&own, &wanted)? * weight)?
+                divergence_through([&own, &wanted], heads)
             }
             Models::Encoders(models) => {
                 let texts = Vec::from_iter(
@@ -71,8 +65,7 @@ impl Course<'_> {
                 let pooled = |states: &[Tensor]| {
                     pooling.matmul(&states[states.len() - 1].squeeze(0)?.to_dtype(DType::F32)?)
                 };
-                (mean_distance(&own, &wanted)? * crate::recover::knob("STATES", 1.0))?
-                    + distance(&pooled(&own)?, &pooled(&wanted)?)?
+                mean_distance(&own, &wanted)? + distance(&pooled(&own)?, &pooled(&wanted)?)?
             }
         }
     }
@@ -100,7 +93,7 @@ impl Lesson for Course<'_> {
         for text in texts.iter_mut().filter(|_| matches!(self.models, Models::Encoders(_))) {
             // The first and the last are the tokenizer's marks.
             for token in text.iter_mut().skip(1).rev().skip(1) {
-                if generator.random_bool(crate::recover::knob("SWAP", SWAPPED_SHARE)) {
+                if generator.random_bool(SWAPPED_SHARE) {
                     *token = generator.random_range(0..self.vocabulary);
                 }
             }

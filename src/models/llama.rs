@@ -332,21 +332,15 @@ impl Llama {
         self.head.each_logits(&hidden.get(0)?, each)
     }
 
-    /// With no cache and in one piece, for training: the stream after every few blocks, and then the final states.
+    /// As [`hidden`](Self::hidden), with no cache and in one piece, for training.
     #[cfg(feature = "embed")]
-    pub(super) fn states(&self, tokens: &Tensor) -> Result<Vec<Tensor>> {
-        const TAPS: usize = 6;
+    pub(super) fn states(&self, tokens: &Tensor) -> Result<Tensor> {
         let positions =
             Positions { rotation: Some(self.rotary.at(0..tokens.dim(1)?)), ..Positions::default() };
-        let (mut stream, mut states) = (Stream(self.embedding.look_up(tokens)?, None), Vec::new());
-        for (index, sublayer) in self.sublayers.iter().enumerate() {
-            stream = sublayer.forward(stream, &positions, None)?;
-            if index > 0 && index.is_multiple_of(2 * self.config.blocks.div_ceil(TAPS)) {
-                states.push(stream.0.clone());
-            }
-        }
-        states.push(self.norm.of(&stream.0, stream.1.as_ref())?);
-        Ok(states)
+        let pass = |stream, sublayer: &Sublayer| sublayer.forward(stream, &positions, None);
+        let Stream(stream, pending) =
+            self.sublayers.iter().try_fold(Stream(self.embedding.look_up(tokens)?, None), pass)?;
+        self.norm.of(&stream, pending.as_ref())
     }
 
     #[cfg(feature = "embed")]

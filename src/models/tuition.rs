@@ -7,7 +7,7 @@ use crate::error::ensure;
 use crate::io::Checkpoint;
 use crate::ops::fused::logits::draw;
 use crate::recover::trainer::{Status, Trained};
-use crate::recover::{Recovery, knob, memory};
+use crate::recover::{Recovery, memory};
 use crate::{Pattern, TrackedLayers};
 use candle_core::{DType, Device, Result, Tensor};
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -15,6 +15,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 const LEAST_BATCH_TOKENS: usize = 512;
+const CPU_BATCH_TOKENS: usize = 2048;
+/// Twice the usual rate, at which a decoder does worse.
+const ENCODER_RATE: f64 = 0.006;
 
 /// Texts with their marks. A decoder's are all equally long. Neither list is empty, nor is any text.
 #[derive(Hash)]
@@ -63,11 +66,10 @@ fn batch_tokens(config: &Fields, is_decoder: bool, dtype: DType, device: &Device
         .max(LEAST_BATCH_TOKENS);
     if device.is_cpu() {
         // It does not follow the free memory there, so that a run repeats.
-        let tokens = knob("BATCH", 2048.0) as usize;
-        return memory::check(fixed + tokens * of_token, device).map(|()| tokens);
+        return memory::check(fixed + CPU_BATCH_TOKENS * of_token, device)
+            .map(|()| CPU_BATCH_TOKENS);
     }
-    Ok((knob("BATCH", if is_decoder { 16384.0 } else { 8192.0 }) as usize)
-        .min(1 << fitting.ilog2()))
+    Ok(if is_decoder { 16 << 10 } else { 8 << 10 }.min(1 << fitting.ilog2()))
 }
 
 impl Tuition {
@@ -187,6 +189,10 @@ impl Tuition {
             seed,
             fingerprint: hasher.finish(),
         };
+        let mut recovery = recovery.clone();
+        if matches!(self.models, Models::Encoders(_)) {
+            recovery.rate = ENCODER_RATE;
+        }
         recovery.distil(&self.layers, |name| name != "lm_head", (&mut course, spent), show)
     }
 }

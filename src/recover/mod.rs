@@ -33,7 +33,3 @@ pub(crate) mod trainer;
 
 pub use any_model::{Batch, Outcome};
 pub use settings::Recovery;
-
-pub(crate) fn knob(name: &str, usual: f64) -> f64 {
-    std::env::var(name).map_or(usual, |text| text.parse().unwrap())
-}

@@ -7,6 +7,8 @@ use std::time::Duration;
 #[derive(Debug, Clone)]
 pub struct Recovery {
     pub(crate) budget: Budget,
+    /// How far a step moves a weight at most, as a share of its layer's root mean square.
+    pub(crate) rate: f64,
     pub(super) moves_mask: bool,
     pub(super) on_logits: bool,
     pub(super) state_file: Option<PathBuf>,
@@ -23,7 +25,7 @@ pub enum Budget {
 
 impl Recovery {
     fn new(budget: Budget) -> Self {
-        Self { budget, moves_mask: true, on_logits: false, state_file: None }
+        Self { budget, rate: 0.003, moves_mask: true, on_logits: false, state_file: None }
     }
 
     /// For so many batches. On the CPU, the same batches give the same weights.

@@ -129,14 +129,14 @@ impl Stack {
         let gradient = if regrows { gradient } else { (gradient * &kept)? };
         self.momentum = ((&self.momentum * MOMENTUM)? + &gradient)?;
         // Weights on large inputs take small steps.
-        let damping = self.importance.powf(-super::knob("PRE", 0.5))?;
+        let damping = self.importance.powf(-0.5)?;
         let direction =
             orthogonal(&((&self.momentum * MOMENTUM)? + gradient)?.broadcast_mul(&damping)?)?;
         let length =
             (damping.broadcast_mul(&self.sizes)? * (rate * (rows.max(cols) as f64).sqrt()))?;
         let values = (&self.present.values - direction.broadcast_mul(&length)?)?;
         // A removed weight fades, so it comes back only while its gradient keeps pushing it one way.
-        let fading = if regrows { 1.0 - rate * super::knob("REGROW", 1.0) } else { 0.0 };
+        let fading = if regrows { 1.0 - rate } else { 0.0 };
         self.present.values = (values * kept.affine(1.0 - fading, fading)?)?;
         if chooses_mask && self.members.iter().any(|member| member.pattern.sparsity() > 0.0) {
             let scores = self.present.values.broadcast_mul(&self.importance)?;

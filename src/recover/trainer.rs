@@ -1,10 +1,10 @@
 //! The loop of a recovery: its schedule, its best state, and saving as it goes.
 
+use super::memory;
 use super::settings::{Budget, Recovery};
 use super::stack::Pace;
 use super::state::{self, History};
 use super::student::Student;
-use super::{knob, memory};
 use crate::TrackedLayers;
 use crate::error::ensure;
 use crate::nn::Linear;
@@ -83,11 +83,11 @@ impl Recovery {
     }
 
     fn pace(&self, step: usize, done: f64) -> Pace {
-        let regrows = self.moves_mask && done < knob("UNTIL", MASK_SHARE);
+        let regrows = self.moves_mask && done < MASK_SHARE;
         let share =
             ((step + 1) as f64 / WARM_UP_STEPS).min((1.0 - done) / (1.0 - STEADY_SHARE)).min(1.0);
         Pace {
-            rate: knob("LR", 0.003) * share,
+            rate: self.rate * share,
             regrows,
             chooses_mask: regrows && (step + 1).is_multiple_of(MASK_STEPS),
         }

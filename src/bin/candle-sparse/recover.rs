@@ -169,16 +169,14 @@ fn progress() -> impl FnMut(Status) {
     let (mut bar, mut first) = (Progress::described(), None);
     move |Status { history, done }| {
         let (started, from) = *first.get_or_insert((Instant::now(), done));
-        let seconds = if done > from {
-            started.elapsed().as_secs_f64() / (done - from)
-        } else {
-            history.seconds / done
-        };
-        let left =
-            HumanDuration(Duration::try_from_secs_f64(seconds * (1.0 - done)).unwrap_or_default());
+        // The first step has no pace to go by.
+        let left = Duration::try_from_secs_f64(
+            started.elapsed().as_secs_f64() * (1.0 - done) / (done - from),
+        );
+        let left = left.map(|left| format!(", {} left", HumanDuration(left))).unwrap_or_default();
         let recent = &history.losses[history.losses.len().saturating_sub(20)..];
         let loss = recent.iter().sum::<f64>() / recent.len() as f64;
-        bar.show(done, format!("step {}, loss {loss:.4}, {left} left", history.losses.len()));
+        bar.show(done, format!("step {}, loss {loss:.4}{left}", history.losses.len()));
     }
 }
 
