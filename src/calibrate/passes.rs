@@ -200,10 +200,18 @@ impl Passes {
 
     /// No lock is held over a product, whose threads may run other parts of the model meanwhile.
     fn see(&self, groups: Range<usize>, group: usize, x: &Tensor) -> Result<()> {
-        let has_turn = self.first_pending(groups).is_some_and(|first| group < first + self.width);
+        let first = self.first_pending(groups);
         let (dense, mean) = {
             let mut progress = locked(&self.progress[group]);
-            progress.is_open |= progress.calls == 0 && has_turn && !progress.is_done;
+            let has_turn = first.is_some_and(|first| group < first + self.width);
+            if progress.calls == 0 && has_turn && !progress.is_done {
+                progress.is_open = true;
+                // Groups that share a run do not see each other's fits. If each mended the damage of earlier
+                // layers, the mends would add up, so the first one alone does.
+                if first != Some(group) {
+                    (progress.dense, progress.mean) = (Vec::new(), None);
+                }
+            }
             progress.calls += 1;
             if !progress.is_open {
                 return Ok(());
@@ -218,7 +226,13 @@ impl Passes {
             (_, mean) => mean.map(|_| x.clone()),
         };
         let mut sum = Statistics::default();
-        sum.add(&x, dense.as_ref())?;
+        if self.method == Method::Refit {
+            let importance = importance(&x)?;
+            let dense = dense.map(|dense| dense.broadcast_mul(&importance)).transpose()?;
+            sum.add(&x.broadcast_mul(&importance)?, dense.as_ref())?;
+        } else {
+            sum.add(&x, None)?;
+        }
         while let Some(earlier) = self.deposit(group, &mut sum) {
             sum.merge(earlier)?;
         }
@@ -251,4 +265,14 @@ fn paired(x: &Tensor, dense: &Tensor, mean: &Tensor) -> Result<Tensor> {
     let spread = (energy(x.broadcast_sub(mean)?)? + energy(dense.broadcast_sub(mean)?)?)?;
     let is_same = energy((x - dense)?)?.le(&(spread * (1.0 - LEAST_CORRELATION))?)?;
     is_same.broadcast_as(x.shape())?.where_cond(dense, x)
+}
+
+/// A factor for each token, which shrinks the large ones to the typical size. A few tokens of a transformer are
+/// huge and would take over the fit, although the next norm divides their errors by their size.
+fn importance(x: &Tensor) -> Result<Tensor> {
+    let sizes = x.sqr()?.sum(1)?.sqrt()?.to_vec1::<f32>()?;
+    let logarithms = Vec::from_iter(sizes.iter().filter(|&&size| size > 0.0).map(|size| size.ln()));
+    let typical = (logarithms.iter().sum::<f32>() / logarithms.len() as f32).exp();
+    let factors = sizes.iter().map(|&size| if size > typical { typical / size } else { 1.0 });
+    Tensor::from_iter(factors, x.device())?.unsqueeze(1)
 }

@@ -60,6 +60,12 @@ fn two_four() -> Option<Pattern> {
     "2:4".parse().ok()
 }
 
+/// What takes each token down to the geometric mean of its batch's norms.
+fn shrinking(x: &Tensor, batches: usize) -> Result<Tensor> {
+    let norms = x.sqr()?.sum(1)?.sqrt()?.reshape((batches, ()))?;
+    norms.log()?.mean_keepdim(1)?.exp()?.broadcast_div(&norms)?.minimum(1f32)?.reshape(((), 1))
+}
+
 fn layers_are_fitted_in_the_order_of_their_calls(device: &Device) -> Result<()> {
     let (x, pattern) = (samples(300, 2, device)?, two_four().unwrap());
     for (method, batches) in
@@ -76,9 +82,14 @@ fn layers_are_fitted_in_the_order_of_their_calls(device: &Device) -> Result<()> 
         assert_eq!(Vec::from_iter(report.errors().map(|layer| layer.0)), ["first", "second"]);
 
         let mut calibrations = [Calibration::new(&dense[0])?, Calibration::new(&dense[1])?];
-        calibrations[0].add(&x)?;
+        let weighted = |x: &Tensor, by: &Tensor| match method {
+            Method::Refit => x.broadcast_mul(&shrinking(by, batches)?),
+            _ => Ok(x.clone()),
+        };
+        calibrations[0].add(&weighted(&x, &x)?)?;
         let hidden = calibrations[0].prune(&pattern, method)?.forward(&x)?.tanh()?;
-        calibrations[1].add_with_targets(&hidden, &before)?;
+        let targets = dense[1].forward(&weighted(&dense[0].forward(&x)?.tanh()?, &hidden)?)?;
+        calibrations[1].add_with_targets(&weighted(&hidden, &hidden)?, &targets)?;
         let expected = calibrations[1].prune(&pattern, method)?.forward(&hidden)?;
         assert_within(&run()?, &expected, 2e-2, (method, batches));
         assert_follows(second.as_sparse().unwrap().weight(), &pattern, method);
@@ -122,9 +133,10 @@ fn shared_routed_and_idle_layers_are_handled() -> Result<()> {
 }
 
 #[test]
-fn a_deep_model_needs_few_runs() -> Result<()> {
+fn a_deep_model_needs_few_runs_and_loses_little_by_sharing_them() -> Result<()> {
     let names: Vec<_> = (0..80).map(|index| index.to_string()).collect();
     let names: [&str; 80] = std::array::from_fn(|index| names[index].as_str());
+    let mut changes = Vec::new();
     for (batches, most) in [(1, 22), (2, 43)] {
         let ((chain, layers), x, runs) = (model(names, CPU)?, samples(64, 2, CPU)?, Cell::new(0));
         let forward = |x: &Tensor| {
@@ -134,9 +146,27 @@ fn a_deep_model_needs_few_runs() -> Result<()> {
             runs.set(runs.get() + 1);
             Tensor::cat(&x.chunk(batches, 0)?.iter().map(forward).collect::<Result<Vec<_>>>()?, 0)
         };
-        assert_eq!(layers.prune(|_| two_four(), Method::Refit, run)?.errors().count(), 80);
+        let report = layers.prune(|_| two_four(), Method::Refit, run)?;
+        assert_eq!(report.errors().count(), 80);
         assert!(runs.get() <= most, "{} runs", runs.get());
+        changes.push(report.output_change().unwrap());
     }
+    assert!(changes[1] < 1.5 * changes[0], "{changes:?}");
+    Ok(())
+}
+
+#[test]
+fn a_few_huge_or_empty_tokens_do_not_take_over_a_refit() -> Result<()> {
+    let (x, fresh) = (samples(300, 2, CPU)?, samples(300, 3, CPU)?);
+    let huge = random(&mut seeded(4), &[10, WIDTH], 1.0, DType::F32, CPU)?;
+    let error = |x: Tensor| {
+        let ([layer], layers) = model(["layer"], CPU)?;
+        let wanted = layer.forward(&fresh)?;
+        layers.prune(|_| two_four(), Method::Refit, || layer.forward(&x))?;
+        (layer.forward(&fresh)? - wanted)?.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>()
+    };
+    let mixed = error(Tensor::cat(&[&x, &(&huge * 1000.0)?, &huge.zeros_like()?], 0)?)?;
+    assert!(mixed < 2.0 * error(x)?, "{mixed}");
     Ok(())
 }
 
