@@ -6,6 +6,7 @@ use burn::nn::LinearConfig;
 use burn::prelude::*;
 use burn::tensor::{DeviceKind, Distribution};
 use candle_core::Module as _;
+use candle_sparse::Precision;
 use candle_sparse::burn::SparseLinear;
 use candle_sparse::tuning::copies_for;
 use std::time::{Duration, Instant};
@@ -31,21 +32,27 @@ fn normal(batch: usize, inputs: usize, device: &Device) -> Tensor<2> {
 }
 
 fn on_flex() -> Result<()> {
-    let (device, cpu, pattern) = (Device::flex(), candle_core::Device::Cpu, "0.5".parse()?);
+    let (device, cpu) = (Device::flex(), candle_core::Device::Cpu);
     println!(
-        "Time under Flex over time under Candle, f32 at 50%\n\n| batch | 1 | 16 | 256 |\n|---|---|---|---|"
+        "Time under Flex over time under Candle\n\n| batch | 1 | 16 | 256 |\n|---|---|---|---|"
     );
-    for (outputs, inputs) in [(4096, 4096), (1536, 576)] {
+    let recipes = [("0.5", Precision::Exact), ("2:4", Precision::Int8), ("0", Precision::Int4)];
+    for ((pattern, precision), (outputs, inputs)) in
+        recipes.into_iter().flat_map(|recipe| [(recipe, (4096, 4096)), (recipe, (1536, 576))])
+    {
         let dense = LinearConfig::new(inputs, outputs).with_bias(false).init(&device);
         let random = |rows| candle_core::Tensor::randn(0f32, 1.0, (rows, inputs), &cpu);
-        let (twin, mut layers) = (candle_nn::Linear::new(random(outputs)?, None), Vec::new());
-        for _ in 0..copies_for(2 * outputs * inputs) {
-            layers.push((
-                SparseLinear::prune(&dense, &pattern)?,
-                candle_sparse::SparseLinear::prune(&twin, &pattern)?,
-            ));
-        }
-        print!("| {outputs} x {inputs} |");
+        let twin = candle_nn::Linear::new(random(outputs)?, None);
+        let pair = || {
+            anyhow::Ok((
+                SparseLinear::prune(&dense, &pattern.parse()?)?.quantize(precision)?,
+                candle_sparse::SparseLinear::prune(&twin, &pattern.parse()?)?
+                    .quantize(precision)?,
+            ))
+        };
+        let copies = copies_for(2 * pair()?.0.size_in_bytes());
+        let layers = (0..copies).map(|_| pair()).collect::<Result<Vec<_>>>()?;
+        print!("| {pattern} {precision}, {outputs} x {inputs} |");
         for batch in [1, 16, 256] {
             let (x, twin_x) = (normal(batch, inputs, &device), random(batch)?);
             // Taking turns lets neither suffer more than the other from a machine's slow spells.
@@ -68,7 +75,7 @@ fn on_wgpu() -> Result<()> {
     const CALLS: usize = 48;
     let (device, outputs, inputs) = (Device::wgpu(DeviceKind::DefaultDevice), 14336, 4096);
     println!(
-        "{:?}\n\nMicroseconds, and speed-up over Linear, f32\n\n| batch | 1 | 16 |\n|---|---|---|",
+        "{:?}\n\nMicroseconds, GB/s of packed bytes, and speed-up over Linear, f32\n\n| batch | 1 | 16 |\n|---|---|---|",
         device.identity()
     );
     let dense = LinearConfig::new(inputs, outputs).with_bias(false).init(&device);
@@ -80,13 +87,16 @@ fn on_wgpu() -> Result<()> {
         };
         Ok::<_, anyhow::Error>(1e6 * seconds(round)? / CALLS as f64)
     };
-    for pattern in ["0.9", "0.5"] {
-        let first = SparseLinear::prune(&dense, &pattern.parse()?)?;
+    let exact = ["0.9", "0.5", "2:4"].map(|pattern| (pattern, Precision::Exact));
+    for (pattern, precision) in
+        exact.into_iter().chain(["0.5", "2:4", "0"].map(|own| (own, Precision::Int8)))
+    {
+        let pack =
+            || anyhow::Ok(SparseLinear::prune(&dense, &pattern.parse()?)?.quantize(precision)?);
+        let first = pack()?;
         let (masked, copies) = (first.to_linear()?, copies_for(first.size_in_bytes()));
-        let layers = (0..copies)
-            .map(|_| SparseLinear::from_linear(&masked))
-            .collect::<Result<Vec<_>, _>>()?;
-        print!("| {pattern} |");
+        let layers = (0..copies).map(|_| pack()).collect::<Result<Vec<_>>>()?;
+        print!("| {pattern} {precision} |");
         for x in [1, 16].map(|batch| normal(batch, inputs, &device)) {
             let expected = masked.forward(x.clone());
             let error = (first.forward(x.clone()) - expected.clone()).square().sum()
@@ -94,7 +104,11 @@ fn on_wgpu() -> Result<()> {
             ensure!(error.into_scalar::<f32>() < 1e-5, "a wrong result");
             let theirs = time(&|_| masked.forward(x.clone()))?;
             let ours = time(&|call| layers[call % copies].forward(x.clone()))?;
-            print!(" {ours:.0}, {:.2} |", theirs / ours);
+            print!(
+                " {ours:.0}, {:.0}, {:.2} |",
+                first.size_in_bytes() as f64 / ours / 1e3,
+                theirs / ours
+            );
         }
         println!();
     }

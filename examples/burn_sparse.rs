@@ -1,12 +1,14 @@
-//! Trains a classifier in Burn, prunes it to 90%, and wins the accuracy back by fine-tuning.
+//! Trains a classifier in Burn, prunes it to 90% with calibration, and fine-tunes it.
 
 #[path = "support/spirals.rs"]
 mod spirals;
 
-use burn::nn::{Linear, LinearConfig, loss::CrossEntropyLossConfig};
+use burn::nn::loss::CrossEntropyLossConfig;
 use burn::optim::{AdamWConfig, GradientsParams};
 use burn::{prelude::*, tensor::activation::relu};
-use candle_sparse::{Pattern, burn::SparseLinear};
+use candle_sparse::burn::{Linear, LinearConfig}; // was: burn::nn::{Linear, LinearConfig}
+use candle_sparse::burn::{Method, SparseLinear, calibrate_module};
+use candle_sparse::{Pattern, Precision};
 use std::time::Instant;
 
 const WIDTH: usize = 512;
@@ -16,22 +18,13 @@ const STEPS: u64 = 400;
 #[derive(Module, Debug)]
 struct Classifier {
     first: Linear,
-    hidden: Vec<Hidden>,
+    hidden: Vec<Linear>,
     last: Linear,
-}
-
-#[derive(Module, Debug)]
-enum Hidden {
-    Dense(Linear),
-    Sparse(SparseLinear),
 }
 
 impl Classifier {
     fn logits(&self, x: Tensor<2>) -> Tensor<2> {
-        let through = |x, layer: &Hidden| match layer {
-            Hidden::Dense(layer) => relu(layer.forward(x)),
-            Hidden::Sparse(layer) => relu(layer.forward(x)),
-        };
+        let through = |x, layer: &Linear| relu(layer.forward(x));
         self.last.forward(self.hidden.iter().fold(relu(self.first.forward(x)), through))
     }
 
@@ -52,9 +45,8 @@ impl Classifier {
         let guesses = Tensor::cat(guesses.map(|x| self.logits(x).argmax(1)).collect(), 0);
         let speed = 4096.0 / start.elapsed().as_secs_f64();
         let right: f32 = guesses.squeeze::<1>().equal(labels).float().mean().into_scalar();
-        let size = |layer: &Hidden| match layer {
-            Hidden::Dense(_) => WIDTH * WIDTH * size_of::<f32>(),
-            Hidden::Sparse(layer) => layer.size_in_bytes(),
+        let size = |layer: &Linear| {
+            layer.as_sparse().map_or(WIDTH * WIDTH * size_of::<f32>(), SparseLinear::size_in_bytes)
         };
         let (accuracy, bytes) = (100.0 * right, self.hidden.iter().map(size).sum::<usize>());
         println!(
@@ -71,16 +63,22 @@ fn batch(count: usize, seed: u64, device: &Device) -> (Tensor<2>, Tensor<1, Int>
 
 fn main() -> Result<(), candle_sparse::Error> {
     let linear = |inputs, outputs| LinearConfig::new(inputs, outputs).init(&Device::flex());
-    let hidden = (0..2).map(|_| Hidden::Dense(linear(WIDTH, WIDTH))).collect();
-    let mut model =
+    let hidden = (0..2).map(|_| linear(WIDTH, WIDTH)).collect();
+    let model =
         Classifier { first: linear(2, WIDTH), hidden, last: linear(WIDTH, spirals::CLASSES) }
             .trained();
     model.report("dense");
-    for layer in &mut model.hidden {
-        if let Hidden::Dense(dense) = layer {
-            *layer = Hidden::Sparse(SparseLinear::prune(dense, &Pattern::unstructured(0.9)?)?);
-        }
-    }
+    let (recipe, samples) = (
+        (Pattern::unstructured(0.9)?, Precision::Exact),
+        batch(2048, STEPS + 1, &Device::flex()).0,
+    );
+    let (model, report) = calibrate_module(
+        &model,
+        |name| name.starts_with("hidden").then_some(recipe),
+        Method::Refit,
+        |model| model.logits(samples.clone()),
+    )?;
+    println!("{report}");
     model.report("pruned");
     model.trained().report("fine-tuned");
     Ok(())

@@ -17,10 +17,13 @@
 
 mod element;
 mod error;
+mod lock;
 mod pattern;
 mod precision;
 
 mod cpu;
+#[cfg(any(feature = "candle", feature = "burn"))]
+mod fit;
 mod format;
 mod prune;
 

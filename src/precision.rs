@@ -26,7 +26,7 @@ pub enum Precision {
 }
 
 /// The precisions that are whole numbers, which are called levels.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Bits {
     Eight,
     Four,

@@ -1,6 +1,7 @@
-//! The operations on the CubeCL backends: launches of `kernels`.
+//! The operations on the CubeCL backends: launches of the kernels.
 
 use super::kernels::{self, TEAM, UNITS};
+use super::masked_kernel::{self, Form};
 use super::ops::{SparseOps, product_shape};
 use super::structure::{Arrays, Indices, Structure};
 use burn::backend::TensorMetadata;
@@ -65,6 +66,48 @@ impl SparseOps for CubeBackend {
             span,
             indices.narrow,
             is_transposed,
+            dtype_to_storage_type(y.dtype),
+        );
+        y
+    }
+
+    fn masked_product(
+        x: CubeTensor,
+        places: CubeTensor,
+        values: CubeTensor,
+        scales: CubeTensor,
+        form: Form,
+    ) -> CubeTensor {
+        use masked_kernel::{TEAM, UNITS};
+        let tokens = x.shape()[0];
+        let y = empty(&x, Shape::new([tokens, form.rows]), x.dtype);
+        let span = tokens.next_power_of_two().min(16);
+        // More rows share each load of x, and fewer give more teams to hide the memory's latency.
+        let height = if span <= 2 { 2 } else { 4 };
+        let vector = if form.cols.is_multiple_of(4) { 4 } else { 1 };
+        let cubes = form.rows.div_ceil(UNITS / TEAM * height) * tokens.div_ceil(span);
+        let cube = CubeDim::new_1d(UNITS as u32);
+        masked_kernel::product::launch(
+            &y.client,
+            calculate_cube_count_elemwise(&y.client, cubes * UNITS, cube),
+            cube,
+            vector,
+            places.into_tensor_arg(),
+            values.into_tensor_arg(),
+            scales.into_tensor_arg(),
+            into_contiguous(x).into_tensor_arg(),
+            y.clone().into_tensor_arg(),
+            form.rows,
+            form.cols,
+            tokens,
+            form.row_entries,
+            form.word_entries,
+            form.group,
+            form.places,
+            form.coding,
+            height,
+            span,
+            vector,
             dtype_to_storage_type(y.dtype),
         );
         y

@@ -1,12 +1,13 @@
-//! The operations on Flex, through the CPU kernels for values that change.
+//! The operations on Flex, through the CPU kernels.
 
 use super::host::floats;
 use super::ops::SparseOps;
 use super::structure::Structure;
-use crate::cpu::{self, Rule};
+use crate::cpu::{self, Matrix, Rule};
+use crate::error::{Error, Result};
 use burn::backend::ops::FloatTensorOps;
 use burn::backend::{Flex, TensorMetadata};
-use burn::tensor::{DType, TensorData};
+use burn::tensor::{DType, Tensor, TensorData};
 use burn_flex::FlexTensor;
 use std::borrow::Cow;
 
@@ -23,6 +24,31 @@ fn stored<const D: usize>(values: Vec<f32>, shape: [usize; D], dtype: DType) -> 
     FlexTensor::from_data(TensorData::new(values, shape).convert_dtype(dtype))
 }
 
+fn primitive<const D: usize>(tensor: Tensor<D>) -> Result<FlexTensor> {
+    let refused = |error| Error::new(format!("an operand of another backend than Flex: {error:?}"));
+    tensor.try_into_primitive::<Flex>().map_err(refused)
+}
+
+/// `[tokens, inputs]` to `[tokens, outputs]`, without autodiff.
+pub fn packed_product(
+    matrix: &Matrix,
+    x: Tensor<2>,
+    bias: Option<Tensor<1>>,
+    rule: Option<Rule>,
+) -> Result<Tensor<2>> {
+    let (x, bias) = (primitive(x)?, bias.map(primitive).transpose()?);
+    let (tokens, dtype, bias) = (x.shape()[0], x.dtype(), bias.as_ref().map(lent));
+    Ok(Tensor::from_primitive::<Flex>(if matrix.takes_columns() {
+        let y = matrix.multiply(&transposed(x), bias.as_deref())?;
+        let shape = [y.len() / tokens, tokens];
+        Flex::float_transpose(stored(y, shape, dtype))
+    } else {
+        let y = matrix.multiply_by(rule, &lent(&x), bias.as_deref())?;
+        let shape = [tokens, y.len() / tokens];
+        stored(y, shape, dtype)
+    }))
+}
+
 impl SparseOps for Flex {
     fn sparse_product(
         x: FlexTensor,
@@ -30,9 +56,14 @@ impl SparseOps for Flex {
         structure: Structure,
         is_transposed: bool,
     ) -> FlexTensor {
-        let ((places, order), tokens, dtype) =
-            (structure.on_cpu(is_transposed), x.shape()[0], x.dtype());
-        let all = lent(&values);
+        let (tokens, dtype, all) = (x.shape()[0], x.dtype(), lent(&values));
+        if let Some(tiled) = structure.on_cpu(false).0.tiled(is_transposed, tokens) {
+            let y =
+                tiled.multiply(&all[..structure.nnz()], &lent(&x)).expect("memory for the result");
+            let shape = [tokens, y.len() / tokens];
+            return stored(y, shape, dtype);
+        }
+        let (places, order) = structure.on_cpu(is_transposed);
         let values = match is_transposed {
             true => order.iter().map(|&at| all[at as usize]).collect(),
             false => Cow::Borrowed(&all[..structure.nnz()]),
@@ -50,11 +81,13 @@ impl SparseOps for Flex {
         count: usize,
     ) -> FlexTensor {
         let (tokens, dtype) = (left.shape()[0], left.dtype());
-        let mut sums = structure.on_cpu(false).0.sampled_product(
-            &transposed(left),
-            &transposed(right),
-            tokens,
-        );
+        let places = &structure.on_cpu(false).0;
+        let mut sums = match places.tiled(false, tokens) {
+            Some(tiled) => {
+                tiled.sampled_product(&lent(&left), &lent(&right)).expect("memory for the result")
+            }
+            None => places.sampled_product(&transposed(left), &transposed(right), tokens),
+        };
         sums.resize(count, 0.0);
         stored(sums, [count], dtype)
     }

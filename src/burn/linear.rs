@@ -1,10 +1,11 @@
-//! The layer that replaces `burn::nn::Linear`.
+//! The layer whose weights are packed.
 
-use super::host::{Transposed, is_flex};
+use super::host::{Transposed, check_bias, float, is_flex};
 use super::weight::Weight;
-use crate::Pattern;
 use crate::error::{self, ensure};
-use crate::format::{Bitmask, Host};
+use crate::format::{Bitmask, Host, Mask, Stored};
+use crate::prune::round::round;
+use crate::{Pattern, Precision};
 use burn::config::Config;
 use burn::module::{Content, DisplaySettings, Module, ModuleDisplay, Param};
 use burn::nn::{Linear, LinearConfig};
@@ -39,11 +40,11 @@ impl SparseLinearConfig {
     }
 }
 
-/// `y = x W + b` with a sparse weight. Its parameters are the kept values and the bias, so an
-/// optimiser leaves it pruned.
+/// `y = x W + b` with a sparse or narrow weight. Its parameters are the kept values and the bias, so an
+/// optimiser leaves it pruned. Narrow values are constants.
 ///
-/// On Flex without autodiff it holds only the packed layout of the fastest kernels: call `valid()`
-/// after training. A record loads into a layer of the same sizes and pattern, whatever its mask.
+/// Without autodiff it holds only the packed layout of the fastest kernels: call `valid()` after
+/// training. A record loads into a layer of the same sizes, pattern and precision, whatever its mask.
 #[derive(Module, Debug)]
 #[module(custom_display)]
 pub struct SparseLinear {
@@ -67,17 +68,57 @@ impl SparseLinear {
     }
 
     fn masked(linear: &Linear, pattern: Option<&Pattern>) -> error::Result<Self> {
-        let dense = linear.weight.val();
-        let (transposed, device) = (Transposed::of(dense.clone())?, dense.device());
-        if let Some(bias) = &linear.bias {
-            let ([got], outputs) = (bias.dims(), transposed.dims.0);
-            ensure!(got == outputs, "a bias of shape [{got}]: expected [{outputs}]");
-        }
+        let transposed = Transposed::of(linear.weight.val())?;
+        check_bias(linear, transposed.dims.0)?;
         let keep = pattern.map(|pattern| transposed.mask(pattern));
         let matrix = Bitmask::from_dense(&transposed.values, transposed.dims, keep.as_deref())?;
         let capacity = pattern.map_or(0, |pattern| pattern.most_kept(transposed.dims));
-        let weight = Weight::new(Host::Bitmask(matrix), capacity, dense.dtype(), &device)?;
+        Self::in_place_of(linear, Stored::Exact(Host::Bitmask(matrix)), capacity)
+    }
+
+    /// With a dense layer's bias, type and device.
+    pub(super) fn in_place_of(
+        linear: &Linear,
+        matrix: Stored,
+        capacity: usize,
+    ) -> error::Result<Self> {
+        let dense = linear.weight.val();
+        let weight = Weight::new(matrix, (capacity, None), dense.dtype(), &dense.device())?;
         Ok(Self { weight, bias: linear.bias.clone() })
+    }
+
+    /// The layer with its kept weights rounded to the nearest levels, or with exact values, which train. The
+    /// pattern `0` gives a dense one. On Flex, a narrow layer also rounds its inputs, each token by itself.
+    ///
+    /// # Errors
+    /// For [`Precision::Fp8`], and if a weight is not finite or a loaded record was damaged.
+    pub fn quantize(&self, precision: Precision) -> error::Result<Self> {
+        let (bits, own) = (precision.bits()?, &self.weight);
+        if precision == own.precision() {
+            return Ok(self.clone());
+        }
+        let (float, stored) = (float(own.dtype())?, own.to_stored()?);
+        let matrix = match bits {
+            None => Stored::Exact(stored.into_host().rounded(float)?),
+            Some(bits) => {
+                let dense =
+                    Vec::from_iter(stored.to_dense()?.into_iter().map(|own| float.round(own)));
+                crate::prune::check_finite(&dense, own.dims.1, "the weights")?;
+                let entries = match stored {
+                    Stored::Levels(levels) => levels.mask().clone(),
+                    Stored::Exact(_) => Mask::of(&dense, own.dims, |&value| value != 0.0)?.into(),
+                };
+                Stored::Levels(round(&dense, entries, bits, float)?)
+            }
+        };
+        let weight =
+            Weight::new(matrix, (own.capacity(), own.threshold()?), own.dtype(), &own.device())?;
+        Ok(Self { weight, bias: self.bias.clone() })
+    }
+
+    /// How its kept weights are stored.
+    pub fn precision(&self) -> Precision {
+        self.weight.precision()
     }
 
     /// Applies the layer.
@@ -95,7 +136,7 @@ impl SparseLinear {
     /// As [`forward`](Self::forward). On Flex the input may always be f32.
     ///
     /// # Errors
-    /// If the input has another width, device or dtype, or a loaded record had a damaged mask.
+    /// If the input has another width, device or dtype, or a loaded record was damaged.
     pub fn try_forward<const D: usize>(&self, input: Tensor<D>) -> error::Result<Tensor<D>> {
         let ((outputs, inputs), mut dims) = (self.weight.dims, input.dims());
         let (device, dtype, own_device, own) =
@@ -120,14 +161,14 @@ impl SparseLinear {
         Ok(self.weight.multiply(input.reshape([tokens, inputs]), bias)?.reshape(dims))
     }
 
-    /// The same layer with its zeros.
+    /// The weights that the kernels use, with their zeros, in a layer that skips no input.
     ///
     /// # Errors
-    /// If a loaded record had a damaged mask.
+    /// If a loaded record was damaged.
     pub fn to_linear(&self) -> error::Result<Linear> {
         let ((outputs, inputs), device) = (self.weight.dims, self.weight.device());
-        let data =
-            TensorData::new(self.weight.to_csr()?.transpose()?.to_dense()?, [inputs, outputs]);
+        let columns = self.weight.to_stored()?.into_host().into_csr().transpose()?;
+        let data = TensorData::new(columns.to_dense()?, [inputs, outputs]);
         let weight = Param::from_tensor(Tensor::from_data(data, (&device, self.weight.dtype())));
         Ok(Linear { weight, bias: self.bias.clone() })
     }
@@ -137,7 +178,8 @@ impl SparseLinear {
         self.weight.nnz()
     }
 
-    /// The bytes of its weight on its device. A backward pass adds the indices of the transpose.
+    /// The bytes of its weight on its device. An input that takes gradients adds a list of the
+    /// entries, and a backward pass the indices of the transpose.
     pub fn size_in_bytes(&self) -> usize {
         self.weight.size_in_bytes()
     }
@@ -151,6 +193,11 @@ impl ModuleDisplay for SparseLinear {
     fn custom_content(&self, content: Content) -> Option<Content> {
         let (outputs, inputs) = self.weight.dims;
         let sizes = content.add("d_input", &inputs).add("d_output", &outputs);
-        sizes.add("bias", &self.bias.is_some()).add("nnz", &self.nnz()).optional()
+        let content = sizes.add("bias", &self.bias.is_some()).add("nnz", &self.nnz());
+        match self.precision() {
+            Precision::Exact => content,
+            narrow => content.add("precision", &narrow.to_string()),
+        }
+        .optional()
     }
 }

@@ -1,23 +1,34 @@
 //! Prunes the linear layers of any module, where they are.
 
+use super::SparseLinear;
 use super::host::Transposed;
+use super::walk::map_layers;
 use crate::Pattern;
 use crate::error::{Error, Result};
 use burn::module::{Module, ModuleMapper, Param};
 use burn::tensor::{Tensor, TensorData};
+use std::collections::HashSet;
 
-/// Writes zeros into the weight of each `Linear` that `pattern_of` gives a pattern for. It gets the
-/// layer's path, such as `blocks.0.up`.
+/// Prunes by magnitude each linear layer that `pattern_of` gives a pattern for. It gets the layer's
+/// path, such as `blocks.0.up`.
 ///
-/// A module's types cannot change, so these layers stay dense:
-/// [`SparseLinear::from_linear`](super::SparseLinear::from_linear) then makes one smaller and faster.
+/// Our [`Linear`](super::Linear) is then packed. Burn's own gets zeros and stays dense, since a module's
+/// types cannot change: [`SparseLinear::from_linear`] then makes one smaller and faster.
 ///
 /// # Errors
 /// If a chosen weight cannot be pruned. The message names the layer.
 pub fn prune_module<M: Module>(
     module: M,
-    pattern_of: impl FnMut(&str) -> Option<Pattern>,
+    mut pattern_of: impl FnMut(&str) -> Option<Pattern>,
 ) -> Result<M> {
+    let mut ours = HashSet::new();
+    let module = map_layers(module, |name, layer| {
+        ours.insert(name.to_string());
+        let Some(pattern) = pattern_of(name) else { return Ok(None) };
+        let precision = layer.as_sparse().map(SparseLinear::precision).unwrap_or_default();
+        Ok(Some(SparseLinear::prune(&layer.to_linear()?, &pattern)?.quantize(precision)?.into()))
+    })?;
+    let pattern_of = |name: &str| if ours.contains(name) { None } else { pattern_of(name) };
     let mut pruner = Pruner { pattern_of, path: Vec::new(), in_linear: false, fault: None };
     let module = module.map(&mut pruner);
     pruner.fault.map_or(Ok(module), Err)

@@ -1,5 +1,7 @@
 //! The same sparse layers for Burn, on Flex and on the CubeCL backends.
 //!
+//! For a whole model, import [`Linear`] and [`LinearConfig`] from here, and see [`calibrate_module`]. For one layer:
+//!
 //! ```
 //! use burn::{nn::LinearConfig, prelude::*};
 //! use candle_sparse::{Pattern, burn::SparseLinear};
@@ -13,17 +15,31 @@
 
 mod activations;
 mod autodiff;
+mod calibration;
 mod checkpoint;
 mod cube;
+mod exact;
 mod flex;
 mod host;
 mod kernels;
 mod linear;
 mod mapper;
+mod masked;
+mod masked_kernel;
+mod model;
+mod narrow;
 mod ops;
+mod packed;
+mod shown;
 mod structure;
+mod swap;
+mod walk;
 mod weight;
 
+pub use crate::fit::{Method, Report};
 pub use activations::SparseActivations;
+pub use calibration::Calibration;
 pub use linear::{SparseLinear, SparseLinearConfig};
 pub use mapper::prune_module;
+pub use model::{calibrate_module, compress_module, expand_module};
+pub use swap::{Linear, LinearConfig};

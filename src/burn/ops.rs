@@ -1,9 +1,10 @@
 //! The operations that each backend provides. No size is zero, and all tensors share a dtype.
 
+use super::masked_kernel::Form;
 use super::structure::Structure;
 use burn::backend::tensor::{FloatTensor, IntTensor};
-use burn::backend::{Backend, backend_extension};
-use burn::tensor::{DType, Shape};
+use burn::backend::{Backend, Dispatch, backend_extension};
+use burn::tensor::{DType, Shape, Tensor};
 
 #[backend_extension(Flex, Cube, Fusion, Autodiff)]
 pub trait SparseOps: Backend {
@@ -16,6 +17,19 @@ pub trait SparseOps: Backend {
         structure: Structure,
         is_transposed: bool,
     ) -> FloatTensor<Self>;
+
+    /// `[tokens, inputs]` to `[tokens, outputs]`, for the words of a packed matrix. Only CubeCL has it.
+    #[fusion(dtype = x, shape = Shape::new([x[0], form.rows]))]
+    fn masked_product(
+        x: FloatTensor<Self>,
+        places: IntTensor<Self>,
+        values: IntTensor<Self>,
+        scales: IntTensor<Self>,
+        form: Form,
+    ) -> FloatTensor<Self> {
+        let _ = (x, places, values, scales, form);
+        unreachable!("Flex has a layout of its own, and autodiff takes a list")
+    }
 
     /// `[tokens, outputs]` and `[tokens, inputs]` to their product at each place, with zeros
     /// after those up to `[count]`.
@@ -35,4 +49,10 @@ pub trait SparseOps: Backend {
 pub fn product_shape(x: &Shape, structure: &Structure, is_transposed: bool) -> Shape {
     let (outputs, inputs) = structure.dims();
     Shape::new([x[0], if is_transposed { inputs } else { outputs }])
+}
+
+/// `[tokens, inputs]` to `[tokens, outputs]`, with gradients to both operands.
+pub fn listed_product(x: Tensor<2>, values: Tensor<1>, structure: Structure) -> Tensor<2> {
+    let values = values.cast(x.dtype()).into_dispatch();
+    Tensor::from_dispatch(Dispatch::sparse_product(x.into_dispatch(), values, structure, false))
 }

@@ -1,95 +1,134 @@
-//! A layer's one copy of its weights, which shows itself to Burn as two parameters: the kept
-//! `values` in row-major order, and a `mask` of one bit for each weight.
+//! A layer's one copy of its weights, whichever their precision, and the inputs that it skips.
 
-use super::host::{check_backend, floats, is_flex};
-use super::ops::SparseOps;
-use super::structure::{Arrays, Structure};
-use crate::cpu::Matrix;
-use crate::error::{Error, Result, ensure};
-use crate::format::{Csr, Host};
-use burn::backend::Dispatch;
+use super::exact::Exact;
+use super::host::{check_backend, is_flex};
+use super::narrow::Narrow;
+use super::shown::Shown;
+use crate::Precision;
+use crate::cpu::Rule;
+use crate::error::Result;
+use crate::format::Stored;
+use crate::format::checkpoint::levels::Threshold;
 use burn::module::{Devices, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::{DType, Device, Int, Shape, Tensor, TensorData};
-use std::sync::Arc;
-
-const CONTAINER: &str = "Struct:SparseWeight";
+use burn::tensor::{DType, Device, Tensor};
 
 #[derive(Clone)]
 pub struct Weight {
     /// Outputs and inputs.
     pub dims: (usize, usize),
-    /// The length of `values`. It is the same for any weights of one pattern and shape, since Burn
-    /// loads a record only into parameters of its own shapes.
-    capacity: usize,
-    mask_id: ParamId,
-    state: State,
+    values: Values,
+    /// It is an error once a bad record has been loaded.
+    threshold: Option<(Result<Threshold>, ParamId)>,
 }
 
 #[derive(Clone)]
-enum State {
-    /// On Flex without autodiff, where the values cannot change.
-    Packed {
-        matrix: Arc<Matrix>,
-        nnz: usize,
-        dtype: DType,
-        values_id: ParamId,
-        trains: bool,
-    },
-    Listed(Listed),
-}
-
-#[derive(Clone)]
-struct Listed {
-    values: Param<Tensor<1>>,
-    structure: Structure,
-    /// Loading cannot fail, so a bad mask is reported when the layer is used.
-    fault: Option<Error>,
+enum Values {
+    Exact(Exact),
+    Narrow(Narrow),
 }
 
 impl Weight {
-    pub fn new(matrix: Host, capacity: usize, dtype: DType, device: &Device) -> Result<Self> {
+    /// `capacity` is the most weights that its pattern keeps. A record has room for so many, since Burn loads one
+    /// only into parameters of its own shapes.
+    pub fn new(
+        matrix: Stored,
+        (capacity, threshold): (usize, Option<Threshold>),
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Self> {
         check_backend(device)?;
-        let (dims, nnz, values_id) = (matrix.dims(), matrix.values().len(), ParamId::new());
-        let capacity = capacity.max(nnz).max(1);
-        let state = match packs_on(device) {
-            true => State::Packed {
-                matrix: Matrix::new(matrix).into(),
-                nnz,
-                dtype,
-                values_id,
-                trains: true,
-            },
-            false => {
-                State::Listed(Listed::new(matrix.into_csr(), capacity, values_id, dtype, device))
+        let dims = matrix.dims();
+        let values = match matrix {
+            Stored::Exact(matrix) => Values::Exact(Exact::new(matrix, capacity, dtype, device)?),
+            Stored::Levels(matrix) => {
+                Values::Narrow(Narrow::new(matrix, (capacity, threshold.is_some()), dtype, device)?)
             }
         };
-        Ok(Self { dims, capacity, mask_id: ParamId::new(), state })
+        Ok(Self { dims, values, threshold: threshold.map(|own| (Ok(own), ParamId::new())) })
     }
 
-    fn listed(&self) -> Listed {
-        match &self.state {
-            &State::Packed { ref matrix, dtype, values_id, trains, .. } => {
-                let rows = matrix.to_csr().expect("only a narrow matrix fails, and this is exact");
-                Listed::new(rows, self.capacity, values_id, dtype, &Device::flex())
-                    .mapped(|values| values.set_require_grad(trains))
-            }
-            State::Listed(listed) => listed.clone(),
+    pub fn device(&self) -> Device {
+        match &self.values {
+            Values::Exact(values) => values.device(),
+            Values::Narrow(values) => values.device(),
         }
     }
 
-    /// Packs the weights again where that is faster.
-    fn with(&self, listed: Listed) -> Self {
-        let state = match listed.to_csr_if(packs_on(&listed.values.lazy_device())) {
-            Some(rows) => State::Packed {
-                nnz: rows.values().len(),
-                matrix: Matrix::new(Host::Csr(rows)).into(),
-                dtype: listed.values.val().dtype(),
-                values_id: listed.values.id,
-                trains: listed.values.train().val().is_require_grad(),
-            },
-            None => State::Listed(listed),
+    pub fn dtype(&self) -> DType {
+        match &self.values {
+            Values::Exact(values) => values.dtype(),
+            Values::Narrow(values) => values.packed.dtype,
+        }
+    }
+
+    pub fn precision(&self) -> Precision {
+        match &self.values {
+            Values::Exact(_) => Precision::Exact,
+            Values::Narrow(values) => values.bits.into(),
+        }
+    }
+
+    pub fn nnz(&self) -> usize {
+        match &self.values {
+            Values::Exact(values) => values.nnz(),
+            Values::Narrow(values) => values.packed.nnz,
+        }
+    }
+
+    pub fn capacity(&self) -> usize {
+        match &self.values {
+            Values::Exact(values) => values.capacity,
+            Values::Narrow(values) => values.capacity,
+        }
+    }
+
+    pub fn size_in_bytes(&self) -> usize {
+        match &self.values {
+            Values::Exact(values) => values.size_in_bytes(),
+            Values::Narrow(values) => values.packed.size_in_bytes(),
+        }
+    }
+
+    pub fn threshold(&self) -> Result<Option<Threshold>> {
+        self.threshold.clone().map(|own| own.0).transpose()
+    }
+
+    pub fn to_stored(&self) -> Result<Stored> {
+        match &self.values {
+            Values::Exact(values) => values.to_stored(),
+            Values::Narrow(values) => values.check()?.to_stored(),
+        }
+    }
+
+    /// `[tokens, inputs]` to `[tokens, outputs]`, for at least one token.
+    pub fn multiply(&self, x: Tensor<2>, bias: Option<Tensor<1>>) -> Result<Tensor<2>> {
+        let rule = self.threshold()?.map(|own| Rule::calibrated(own.magnitude, own.share));
+        match &self.values {
+            Values::Exact(values) => values.multiply(selected(x, rule), bias),
+            Values::Narrow(values) if !x.is_autodiff() && is_flex(&values.packed.device) => {
+                values.check()?.multiply(x, bias, rule)
+            }
+            Values::Narrow(values) => values.check()?.multiply(selected(x, rule), bias, None),
+        }
+    }
+
+    fn shown_threshold(&self) -> Option<Shown<1>> {
+        let (own, id) = self.threshold.clone()?;
+        let numbers = own.map_or([f32::NAN; 2], |own| [own.magnitude, own.share]);
+        let words = move || bytemuck::cast_slice(&numbers).to_vec();
+        Some(Shown::new(("input_threshold", id), [2], &self.device(), words))
+    }
+
+    fn with(
+        self,
+        exact: impl FnOnce(Exact) -> Exact,
+        narrow: impl FnOnce(Narrow) -> Narrow,
+    ) -> Self {
+        let values = match self.values {
+            Values::Exact(values) => Values::Exact(exact(values)),
+            Values::Narrow(values) => Values::Narrow(narrow(values)),
         };
-        Self { state, ..*self }
+        Self { values, ..self }
     }
 
     fn moved(
@@ -97,133 +136,17 @@ impl Weight {
         device: &Device,
         carry: fn(Param<Tensor<1>>, &Device) -> Param<Tensor<1>>,
     ) -> Self {
-        if matches!(self.state, State::Packed { .. }) && packs_on(device) {
-            return self;
-        }
-        let listed = self.listed().mapped(|values| carry(values, device));
-        let structure = Structure::new(self.dims, listed.structure.bits().to_vec());
-        self.with(Listed { structure: structure.expect("it was checked before"), ..listed })
-    }
-
-    pub fn device(&self) -> Device {
-        match &self.state {
-            State::Packed { .. } => Device::flex(),
-            State::Listed(listed) => listed.values.lazy_device(),
-        }
-    }
-
-    pub fn dtype(&self) -> DType {
-        match &self.state {
-            State::Packed { dtype, .. } => *dtype,
-            State::Listed(listed) => listed.values.val().dtype(),
-        }
-    }
-
-    pub fn nnz(&self) -> usize {
-        match &self.state {
-            State::Packed { nnz, .. } => *nnz,
-            State::Listed(listed) => listed.structure.nnz(),
-        }
-    }
-
-    pub fn size_in_bytes(&self) -> usize {
-        match &self.state {
-            State::Packed { matrix, .. } => matrix.size_in_bytes(),
-            State::Listed(listed) => {
-                self.capacity * self.dtype().size()
-                    + listed.structure.size_in_bytes(is_flex(&self.device()))
-            }
-        }
-    }
-
-    pub fn to_csr(&self) -> Result<Csr> {
-        let listed = self.listed();
-        listed.fault.clone().map_or_else(|| Ok(listed.to_csr()), Err)
-    }
-
-    /// `[tokens, inputs]` to `[tokens, outputs]`, for at least one token.
-    pub fn multiply(&self, x: Tensor<2>, bias: Option<Tensor<1>>) -> Result<Tensor<2>> {
-        let ([tokens, _], dtype, device) = (x.dims(), x.dtype(), x.device());
-        if let (State::Packed { matrix, .. }, false) = (&self.state, x.is_autodiff()) {
-            let bias = bias.map(|bias| floats(bias.into_data()));
-            let is_transposed = matrix.takes_columns();
-            let turn = |tensor: Tensor<2>| if is_transposed { tensor.transpose() } else { tensor };
-            let y = matrix.multiply(&floats(turn(x).into_data()), bias.as_deref())?;
-            let shape = if is_transposed { [self.dims.0, tokens] } else { [tokens, self.dims.0] };
-            return Ok(turn(Tensor::from_data(TensorData::new(y, shape), (&device, dtype))));
-        }
-        let Listed { values, structure, fault } = self.listed();
-        fault.map_or_else(|| check_backend(&device), Err)?;
-        let values = values.val().cast(dtype).into_dispatch();
-        let y = Tensor::from_dispatch(Dispatch::sparse_product(
-            x.into_dispatch(),
-            values,
-            structure,
-            false,
-        ));
-        Ok(match bias {
-            Some(bias) => y + bias.cast(dtype).unsqueeze::<2>(),
-            None => y,
-        })
-    }
-
-    /// It is built only if somebody looks at it, which optimisers do not.
-    fn mask(&self, listed: &Listed) -> Param<Tensor<2, Int>> {
-        let (structure, shape) =
-            (listed.structure.clone(), [self.dims.0, self.dims.1.div_ceil(32)]);
-        let build = move |device: &Device, _| {
-            Tensor::from_data(
-                TensorData::new(structure.bits().to_vec(), shape),
-                (device, DType::I32),
-            )
-        };
-        Param::uninitialized(self.mask_id, build, self.device(), false, Shape::new(shape))
-    }
-
-    fn structure_from(&self, mask: Tensor<2, Int>) -> Result<Structure> {
-        let bits: Vec<_> = mask.into_data().iter::<i64>().map(|word| word as i32).collect();
-        let (got, words) = (bits.len(), self.dims.0 * self.dims.1.div_ceil(32));
-        ensure!(got == words, "a mask of {got} words: expected {words}");
-        let structure = Structure::new(self.dims, bits)?;
-        let (set, most) = (structure.nnz(), self.capacity);
-        ensure!(
-            set <= most,
-            "a mask with {set} bits set: expected at most {most}, one for each value"
-        );
-        Ok(structure)
+        self.with(|values| values.moved(device, carry), |values| values.moved(device))
     }
 }
 
-fn packs_on(device: &Device) -> bool {
-    is_flex(device) && !device.is_autodiff()
-}
-
-impl Listed {
-    fn new(matrix: Csr, capacity: usize, id: ParamId, dtype: DType, device: &Device) -> Self {
-        let (structure, mut values) = (Structure::of(&matrix), matrix.into_parts().2);
-        values.resize(capacity, 0.0);
-        let values = Tensor::from_data(TensorData::new(values, [capacity]), (device, dtype));
-        Self {
-            values: Param::initialized(id, values).set_require_grad(true),
-            structure,
-            fault: None,
-        }
-    }
-
-    fn mapped(self, change: impl FnOnce(Param<Tensor<1>>) -> Param<Tensor<1>>) -> Self {
-        Self { values: change(self.values), ..self }
-    }
-
-    fn to_csr(&self) -> Csr {
-        let Arrays { cols, starts, columns, .. } = self.structure.arrays(false);
-        let mut values = floats(self.values.val().into_data());
-        values.truncate(columns.len());
-        Csr::from_places(cols, starts, columns, values)
-    }
-
-    fn to_csr_if(&self, is_wanted: bool) -> Option<Csr> {
-        (is_wanted && self.fault.is_none()).then(|| self.to_csr())
-    }
+/// With zeros for the inputs that a calibrated rule skips.
+fn selected(x: Tensor<2>, rule: Option<Rule>) -> Tensor<2> {
+    let Some(Rule::AboveOrAll(threshold, least)) = rule else { return x };
+    let (dims, is_small) = (x.dims(), x.clone().cast(DType::F32).abs().lower_equal_elem(threshold));
+    let most_small = dims[1] - (least as usize * dims[1]).div_ceil(1 << 16);
+    let skips = is_small.clone().int().sum_dim(1).lower_equal_elem(most_small as i64);
+    x.mask_fill(is_small.bool_and(skips.expand(dims)), 0.0)
 }
 
 impl Module for Weight {
@@ -241,14 +164,11 @@ impl Module for Weight {
     }
 
     fn train(self) -> Self {
-        self.with(self.listed().mapped(Module::train))
+        self.with(Exact::train, |values| values.with_autodiff(true))
     }
 
     fn valid(&self) -> Self {
-        match &self.state {
-            State::Packed { .. } => self.clone(),
-            State::Listed(listed) => self.with(listed.clone().mapped(|values| values.valid())),
-        }
+        self.clone().with(Exact::valid, |values| values.with_autodiff(false))
     }
 
     fn materialize(self) -> Self {
@@ -256,32 +176,28 @@ impl Module for Weight {
     }
 
     fn num_params(&self) -> usize {
-        self.capacity
+        self.capacity()
     }
 
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
-        let listed = self.listed();
-        visitor.enter_module("values", CONTAINER);
-        listed.values.visit(visitor);
-        visitor.exit_module("values", CONTAINER);
-        visitor.enter_module("mask", CONTAINER);
-        self.mask(&listed).visit(visitor);
-        visitor.exit_module("mask", CONTAINER);
+        match &self.values {
+            Values::Exact(values) => values.visit(visitor),
+            Values::Narrow(values) => values.visit(visitor),
+        }
+        self.shown_threshold().iter().for_each(|shown| shown.visit(visitor));
     }
 
     fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
-        mapper.enter_module("values", CONTAINER);
-        let mut listed = self.listed().mapped(|values| Module::map(values, mapper));
-        mapper.exit_module("values", CONTAINER);
-        mapper.enter_module("mask", CONTAINER);
-        let mask = Module::map(self.mask(&listed), mapper);
-        mapper.exit_module("mask", CONTAINER);
-        if mask.is_initialized() {
-            self.mask_id = mask.id;
-            listed.fault =
-                self.structure_from(mask.val()).map(|loaded| listed.structure = loaded).err();
+        let shown = self.shown_threshold();
+        self.values = match self.values {
+            Values::Exact(values) => Values::Exact(values.map(mapper)),
+            Values::Narrow(values) => Values::Narrow(values.map(mapper)),
+        };
+        if let Some(shown) = shown.map(|shown| shown.map(mapper)).filter(Shown::was_touched) {
+            let read = |words: Vec<i32>| Threshold::new(bytemuck::cast_slice(&words));
+            self.threshold = Some((shown.words().and_then(read), shown.id()));
         }
-        self.with(listed)
+        self
     }
 }
 

@@ -1,16 +1,18 @@
 //! Pruning the layers of a tracked model.
 
-use super::method::{Method, output_error};
-use super::passes::{Member, Passes};
-use super::problem::Recipe;
-use super::report::{Movement, Report};
 use super::trace::{Diversion, trace};
+use crate::element::Float;
 use crate::error::{ensure, in_layer};
-use crate::nn::registry::locked;
+use crate::fit::{Member, Method, Movement, Passes, Recipe, Report, Subject};
+use crate::fit::{Version, Watches, output_error};
+use crate::lock::locked;
+use crate::nn::Linear;
+use crate::nn::registry::Entry;
 use crate::nn::request::IMPORT_ADVICE;
-use crate::{Pattern, Precision, SparseMatrix, TrackedLayers};
-use candle_core::{Module, Result, Tensor};
-use std::sync::Arc;
+use crate::ops::storage::with_floats;
+use crate::{Pattern, Precision, SparseLinear, SparseMatrix, TrackedLayers};
+use candle_core::{DType, Module, Result, Tensor};
+use std::sync::{Arc, Mutex};
 
 /// From a layer's name and its present precision.
 type RecipeOf<'a> = &'a mut dyn FnMut(&str, Precision) -> Option<(Pattern, Precision)>;
@@ -65,49 +67,45 @@ impl TrackedLayers {
         let members: Arc<[_]> = self.members(recipe_of)?.into();
         let entries: Vec<_> = members.iter().map(|member| member.entry.clone()).collect();
         let (before, groups) = trace(&entries, run)?;
-        let mut order: Vec<_> = groups.iter().flat_map(|group| group.members.clone()).collect();
-        let called = order.len();
-        let mut is_called = vec![false; members.len()];
-        order.iter().for_each(|&index| is_called[index] = true);
-        order.extend((0..members.len()).filter(|&index| !is_called[index]));
+        let mut run_on = |version: Version, watches: Watches<Tensor>| {
+            let _diversion = Diversion::new(&entries, |index| {
+                let (members, watch) = (members.clone(), watches(index));
+                Arc::new(move |x| {
+                    let (member, inputs) = (&members[index], members[index].entry.form.dims.1);
+                    let has_tokens = x.elem_count() > 0 && x.dims().last() == Some(&inputs);
+                    if let Some(watch) = watch.as_ref().filter(|_| has_tokens) {
+                        watch(&x.detach().reshape(((), inputs))?)?;
+                    }
+                    Ok(member.layer(version).forward(x)?.detach())
+                })
+            });
+            run()
+        };
         if method == Method::Magnitude {
             members.iter().try_for_each(|member| {
-                by_magnitude(member).map_err(in_layer(&member.entry.name))
+                member.by_magnitude().map_err(in_layer(&member.entry.name))
             })?;
         } else {
-            ensure!(
-                called > 0,
-                "the forward function called none of the {} chosen layers: expected samples for {method}",
-                members.len()
-            );
-            Passes::fit(method, members.clone(), groups, run)?;
+            Passes::fit(method, members.clone(), groups.clone(), &mut |version, watches| {
+                run_on(version, watches).map(drop)
+            })?;
         }
-        let diversion = Diversion::new(&entries, |index| {
-            let layer = members[index].latest();
-            Arc::new(move |x| layer.forward(x))
-        });
-        let movement = Movement::between(&before, &run()?.detach())?;
-        drop(diversion);
-        let mut report = Report { method, errors: Vec::new(), uncalled: Vec::new(), movement };
-        for (index, Member { entry, recipe, fitted, .. }) in
-            order.into_iter().map(|index| (index, &members[index]))
-        {
-            let fitted = locked(fitted).take();
-            report
-                .uncalled
-                .extend((!is_called[index] || fitted.is_none()).then(|| entry.name.clone()));
-            if let Some((layer, error)) = fitted {
+        let movement = Movement::between(&before, &run_on(Version::Latest, &|_| None)?.detach())?;
+        let mut layers = Vec::new();
+        for Chosen { entry, recipe, fitted, .. } in members.iter() {
+            let (layer, error) = locked(fitted).take().unzip();
+            if let Some(layer) = layer {
                 // Rounding alone leaves the zeros of an earlier pattern.
                 let mut pattern = locked(&entry.pattern);
                 *pattern = Some(recipe.pattern).filter(|new| new.sparsity() > 0.0).or(*pattern);
                 entry.slot.replace(layer);
-                report.errors.push((entry.name.clone(), error));
             }
+            layers.push((entry.name.as_str(), error));
         }
-        Ok(report)
+        Ok(Report::new(method, &layers, &groups, movement))
     }
 
-    fn members(&self, recipe_of: RecipeOf) -> Result<Vec<Member>> {
+    fn members(&self, recipe_of: RecipeOf) -> Result<Vec<Chosen>> {
         let (entries, mut members) = (self.frozen_entries()?, Vec::new());
         for entry in &entries {
             let original = entry.slot.current();
@@ -120,7 +118,7 @@ impl TrackedLayers {
                 entry.name
             );
             let recipe = Recipe { pattern, bits: precision.bits()? };
-            members.push(Member {
+            members.push(Chosen {
                 entry: entry.clone(),
                 original,
                 recipe,
@@ -137,10 +135,45 @@ impl TrackedLayers {
     }
 }
 
-fn by_magnitude(member: &Member) -> Result<()> {
-    let subject = member.subject()?;
-    let weight =
-        SparseMatrix::prune(&subject.weight.to_dtype(subject.dtype)?, &member.recipe.pattern)?;
-    let weight = weight.quantize(member.recipe.precision())?;
-    member.settle(&weight, output_error(&subject.weight, &weight, None)?)
+struct Chosen {
+    entry: Arc<Entry>,
+    original: Arc<Linear>,
+    recipe: Recipe,
+    /// With its error.
+    fitted: Mutex<Option<(Arc<Linear>, f64)>>,
+}
+
+impl Chosen {
+    fn layer(&self, version: Version) -> Arc<Linear> {
+        let fitted = locked(&self.fitted).clone().filter(|_| version == Version::Latest);
+        fitted.map_or(self.original.clone(), |fitted| fitted.0)
+    }
+
+    fn by_magnitude(&self) -> Result<()> {
+        let Subject { weight: dense, float, .. } = self.subject()?;
+        let weight = SparseMatrix::prune(&dense.to_dtype(float.into())?, &self.recipe.pattern)?;
+        let weight = weight.quantize(self.recipe.precision())?;
+        let error = output_error(&dense, &weight, None)?;
+        self.settle(weight, error)
+    }
+}
+
+impl Member<Tensor> for Chosen {
+    fn subject(&self) -> Result<Subject<'_, Tensor>> {
+        let weight = self.original.to_dense()?.weight().detach().contiguous()?;
+        // Weights that came from a 16-bit file stay in 16 bits, which halves what the CPU reads.
+        let float = match weight.dtype() {
+            DType::F32 => with_floats(&weight, |values| Ok(Float::narrowest(values)))?,
+            other => other.try_into()?,
+        };
+        let (name, recipe) = (&self.entry.name, self.recipe);
+        Ok(Subject { name, weight: weight.to_dtype(DType::F32)?, float, recipe })
+    }
+
+    fn settle(&self, weight: SparseMatrix, error: f64) -> Result<()> {
+        let bias = self.original.bias().map(Tensor::detach);
+        let layer = SparseLinear::new(weight.to_dtype(self.entry.form.dtype)?, bias)?;
+        *locked(&self.fitted) = Some((Arc::new(layer.into()), error));
+        Ok(())
+    }
 }

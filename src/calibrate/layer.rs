@@ -1,8 +1,7 @@
 //! Calibration of one layer of any model.
 
-use super::algebra::{Sum, gram, product};
-use super::{Method, Problem, Recipe};
-use crate::error::{ensure, fail};
+use crate::error::ensure;
+use crate::fit::{Method, Recipe, Samples};
 use crate::ops::mask::check_matrix;
 use crate::ops::storage::{check_device, output_shape};
 use crate::{Pattern, Precision, SparseLinear};
@@ -13,10 +12,7 @@ use candle_nn::Linear;
 #[derive(Debug, Clone)]
 pub struct Calibration {
     linear: Linear,
-    weight: Tensor,
-    gram: Sum,
-    /// `(Y - X Wᵀ)ᵀ X`, over the samples that came with targets `Y`.
-    drift: Sum,
+    samples: Samples<Tensor>,
 }
 
 impl Calibration {
@@ -33,7 +29,7 @@ impl Calibration {
             weight.dims()
         );
         let weight = weight.to_dtype(DType::F32)?.contiguous()?;
-        Ok(Self { linear: linear.clone(), weight, gram: Sum::default(), drift: Sum::default() })
+        Ok(Self { linear: linear.clone(), samples: Samples::new(weight) })
     }
 
     /// Adds sample inputs, `[.., inputs]`, on which the layer should give what it gives now.
@@ -41,7 +37,7 @@ impl Calibration {
     /// # Errors
     /// If they have another width or device, or are not finite. They are then not added.
     pub fn add(&mut self, inputs: &Tensor) -> Result<()> {
-        self.tokens("sample inputs", inputs, 1)?.map_or(Ok(()), |x| self.gram.add(gram(&x)?))
+        self.tokens("sample inputs", inputs, 1)?.map_or(Ok(()), |x| self.samples.add(&x))
     }
 
     /// Adds sample inputs with the outputs that are wanted for them, `[.., outputs]`. Give the inputs
@@ -51,7 +47,7 @@ impl Calibration {
     /// # Errors
     /// As for [`add`](Self::add), and if the two differ in their tokens.
     pub fn add_with_targets(&mut self, inputs: &Tensor, targets: &Tensor) -> Result<()> {
-        let expected = output_shape(inputs, self.weight.dims2()?)?;
+        let expected = output_shape(inputs, self.samples.weight.dims2()?)?;
         ensure!(
             targets.shape() == &expected,
             "targets of shape {:?}: expected {:?}",
@@ -63,12 +59,9 @@ impl Calibration {
         else {
             return Ok(());
         };
-        let mut missed = (y - product(&x, &self.weight.t()?)?)?;
-        if let Some(bias) = self.linear.bias() {
-            missed = missed.broadcast_sub(&bias.detach().to_dtype(DType::F32)?)?;
-        }
-        self.drift.add(product(&missed.t()?, &x)?)?;
-        self.gram.add(gram(&x)?)
+        let bias =
+            self.linear.bias().map(|bias| bias.detach().to_dtype(DType::F32)?.reshape((1, ())));
+        self.samples.add_with_targets(&x, &y, bias.transpose()?)
     }
 
     /// The layer pruned to exactly the pattern, in its own dtype. Any number of samples will do, but
@@ -93,32 +86,22 @@ impl Calibration {
         method: Method,
     ) -> Result<SparseLinear> {
         let recipe = Recipe { pattern: *pattern, bits: precision.bits()? };
-        let gram = match &self.gram.0 {
-            _ if method == Method::Magnitude => {
-                return SparseLinear::prune(&self.linear, pattern)?.quantize(precision);
-            }
-            Some(gram) => gram,
-            None => fail!("0 sample tokens: expected at least 1 for {method}"),
-        };
-        let cross =
-            self.drift.0.as_ref().map(|drift| product(&self.weight, gram)? + drift).transpose()?;
-        let problem =
-            Problem { weight: self.weight.clone(), cross, dtype: self.linear.weight().dtype() };
-        SparseLinear::new(
-            method.prune(gram, &[problem], &recipe)?.remove(0),
-            self.linear.bias().cloned(),
-        )
+        if method == Method::Magnitude {
+            return SparseLinear::prune(&self.linear, pattern)?.quantize(precision);
+        }
+        let weight = self.samples.fit(method, &recipe, self.linear.weight().dtype().try_into()?)?;
+        SparseLinear::new(weight, self.linear.bias().cloned())
     }
 
     /// `[tokens, size]` in f32, where the weight has that size along `axis`, unless there are no tokens.
     fn tokens(&self, what: &str, tensor: &Tensor, axis: usize) -> Result<Option<Tensor>> {
-        let size = self.weight.dim(axis)?;
+        let size = self.samples.weight.dim(axis)?;
         ensure!(
             tensor.dims().last() == Some(&size),
             "{what} of shape {:?}: expected [.., {size}]",
             tensor.dims()
         );
-        check_device(what, tensor, self.weight.device())?;
+        check_device(what, tensor, self.samples.weight.device())?;
         if tensor.elem_count() == 0 {
             return Ok(None);
         }

@@ -13,26 +13,11 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
-pub(crate) mod algebra;
 mod in_place;
 mod layer;
-mod levels;
-mod method;
-mod passes;
-mod problem;
-mod refit;
-mod report;
-mod sparsegpt;
-mod statistics;
+mod tensors;
 mod trace;
 
+pub use crate::fit::{Method, Report};
 pub use layer::Calibration;
-pub use method::Method;
-pub use report::Report;
-pub(crate) use {
-    method::output_error,
-    problem::{Problem, Recipe},
-    report::Movement,
-    statistics::{Statistics, Subject},
-    trace::Diversion,
-};
+pub(crate) use trace::Diversion;

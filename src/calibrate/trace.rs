@@ -1,9 +1,10 @@
 //! Watches a model's own forward function call its tracked layers.
 
-use crate::nn::registry::{Entry, locked};
+use crate::fit::{Call, Group};
+use crate::lock::locked;
+use crate::nn::registry::Entry;
 use crate::nn::slot::StandIn;
-use candle_core::{Module, Result, Tensor, TensorId};
-use std::collections::HashMap;
+use candle_core::{Module, Result, Tensor};
 use std::sync::{Arc, Mutex};
 
 /// Stand-ins that leave their layers when this is dropped, even by a panic.
@@ -26,15 +27,6 @@ impl Drop for Diversion<'_> {
     }
 }
 
-/// Layers that get the same tensor in each of their calls, as q, k and v do.
-pub(super) struct Group {
-    /// Indices of entries. The first is the first to be called.
-    pub members: Vec<usize>,
-    pub calls: usize,
-    /// Of all its inputs in one run.
-    pub bytes: usize,
-}
-
 /// Runs the model once. Returns its output, and the layers that got a token, in the order of their first calls.
 pub(super) fn trace(
     entries: &[Arc<Entry>],
@@ -45,27 +37,14 @@ pub(super) fn trace(
         let (log, layer) = (log.clone(), entries[index].slot.current());
         Arc::new(move |x| {
             if x.elem_count() > 0 {
-                locked(&log).push((index, x.id(), crate::ops::storage::bytes_of(x)));
+                let bytes = crate::ops::storage::bytes_of(x);
+                locked(&log).push(Call { layer: index, input: x.id(), bytes });
             }
             Ok(layer.forward(x)?.detach())
         })
     });
     let output = run()?.detach();
     drop(diversion);
-    let (mut order, mut inputs) = (Vec::new(), vec![(Vec::new(), 0); entries.len()]);
-    for &(index, id, bytes) in locked(&log).iter() {
-        order.extend(inputs[index].0.is_empty().then_some(index));
-        inputs[index].0.push(id);
-        inputs[index].1 += bytes;
-    }
-    let (mut groups, mut by_inputs) = (Vec::new(), HashMap::<&[TensorId], usize>::new());
-    for index in order {
-        let (ids, bytes) = &inputs[index];
-        let group = *by_inputs.entry(ids).or_insert_with(|| {
-            groups.push(Group { members: Vec::new(), calls: ids.len(), bytes: *bytes });
-            groups.len() - 1
-        });
-        groups[group].members.push(index);
-    }
+    let groups = Group::all(&locked(&log), entries.len());
     Ok((output, groups))
 }

@@ -4,10 +4,12 @@ use super::dense::dot;
 use super::panels::with_constant;
 use super::simd::{InstructionSet, LANES, Lanes, prefetch, vectorized};
 use super::threads::{self, Shared};
+use super::tiled::Tiled;
 use crate::element::Element;
 use crate::error::{Result, filled};
 use crate::format::{Partition, TASK_ENTRIES, WHOLE_ROWS};
 use std::ops::Range;
+use std::sync::OnceLock;
 
 /// How many entries ahead a kernel asks for rows of the dense matrix.
 const LOOKAHEAD: usize = 16;
@@ -18,6 +20,8 @@ pub struct Places {
     starts: Vec<u32>,
     columns: Vec<u32>,
     partition: Partition,
+    /// The matrix and its transpose, each built when training first asks for it.
+    tiled: [OnceLock<Option<Box<Tiled>>>; 2],
 }
 
 /// A row, or a piece of a long one.
@@ -49,7 +53,32 @@ impl Places {
     pub fn new(cols: usize, mut starts: Vec<u32>, mut columns: Vec<u32>) -> Self {
         starts.shrink_to_fit();
         columns.shrink_to_fit();
-        Self { cols, partition: Partition::new(&starts), starts, columns }
+        Self {
+            cols,
+            partition: Partition::new(&starts),
+            starts,
+            columns,
+            tiled: Default::default(),
+        }
+    }
+
+    /// The matrix or its transpose in tiles, if those are faster for so many tokens, and there is memory for them.
+    pub fn tiled(&self, is_transposed: bool, tokens: usize) -> Option<&Tiled> {
+        // With fewer entries, most of a tile's rows would be empty.
+        const LEAST_DENSITY: f64 = 1.0 / 64.0;
+        let (rows, cols) = (self.starts.len() - 1, self.cols);
+        let is_dense_enough = self.columns.len() as f64 > LEAST_DENSITY * rows as f64 * cols as f64;
+        let build = || {
+            let entries = self.starts.windows(2).enumerate().flat_map(|(row, span)| {
+                let columns = self.columns[span[0] as usize..span[1] as usize].iter();
+                columns.map(move |&column| (row, column as usize))
+            });
+            let ordered = |(row, column)| if is_transposed { (column, row) } else { (row, column) };
+            Tiled::new(ordered((rows, cols)), entries.map(ordered)).ok().map(Box::new)
+        };
+        let own = (is_dense_enough && tokens >= LANES / 2)
+            .then_some(&self.tiled[usize::from(is_transposed)]);
+        own?.get_or_init(build).as_deref()
     }
 
     pub fn arrays(&self) -> (Vec<u32>, Vec<u32>) {

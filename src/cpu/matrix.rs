@@ -3,6 +3,7 @@
 use super::exact::Exact;
 use super::narrow::Narrow;
 use super::panels::GemmArgs;
+use super::select::{Rule, mask};
 use super::simd::InstructionSet;
 use super::threads::Shared;
 use crate::error::{Result, reserved};
@@ -73,8 +74,24 @@ impl Matrix {
         self.multiply_above(x, bias, 0.0)
     }
 
-    /// The same, where a matrix that lies by input skips the inputs of no more than a magnitude.
-    pub fn multiply_above(
+    /// The same, with zeros for the inputs that a rule leaves out. With a rule, the matrix lies by input.
+    pub fn multiply_by(
+        &self,
+        rule: Option<Rule>,
+        x: &[f32],
+        bias: Option<&[f32]>,
+    ) -> Result<Vec<f32>> {
+        let Some(rule) = rule else { return self.multiply(x, bias) };
+        match rule.threshold() {
+            Some(threshold) if !x.chunks(self.dims.1).any(|token| rule.spares(token)) => {
+                self.multiply_above(x, bias, threshold)
+            }
+            _ => self.multiply(&mask(x, self.dims.1, rule, x), bias),
+        }
+    }
+
+    /// A matrix that lies by input skips the inputs of no more than a magnitude.
+    pub(super) fn multiply_above(
         &self,
         x: &[f32],
         bias: Option<&[f32]>,

@@ -19,6 +19,7 @@ mod steps;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod tiled;
 pub(crate) mod training;
 
 pub(crate) use csr::Places;
@@ -29,6 +30,7 @@ pub(crate) use select::{Rule, kept_entries, mask, top_k};
 pub use simd::InstructionSet;
 #[cfg(feature = "embed")]
 pub(crate) use threads::alone;
+pub(crate) use tiled::Tiled;
 
 use crate::error::{Error, Result};
 

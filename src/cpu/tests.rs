@@ -147,6 +147,26 @@ fn compressed_rows_equal_the_dense_products() {
 }
 
 #[test]
+fn the_tiles_of_training_equal_the_dense_products() {
+    for (pattern, tokens) in [("0.5", 8), ("0.9", 33), ("0.97", 64), ("2:4", 100), ("0.8", 530)] {
+        let dims @ (rows, cols) = (45, 141);
+        let weights = random(dims, pattern, Float::F32);
+        let (starts, columns, values) = host(&weights, dims).into_csr().into_parts();
+        let places = Places::new(cols, starts, columns);
+        let [tiled, transpose] = [false, true].map(|is| places.tiled(is, tokens).unwrap());
+        let [left, right] = [rows, cols].map(|size| random((tokens, size), "0", Float::F32));
+        let expected = reference(&right, &weights, cols);
+        assert_on_every_set(&expected, pattern, || tiled.multiply(&values, &right).unwrap());
+        let expected = reference(&left, &transposed(&weights, cols), rows);
+        assert_on_every_set(&expected, pattern, || transpose.multiply(&values, &left).unwrap());
+        let all = reference(&transposed(&left, rows), &transposed(&right, cols), tokens);
+        let kept = all.into_iter().zip(&weights).filter(|place| *place.1 != 0.0);
+        let expected = Vec::from_iter(kept.map(|place| place.0));
+        assert_on_every_set(&expected, pattern, || tiled.sampled_product(&left, &right).unwrap());
+    }
+}
+
+#[test]
 fn dense_weights_equal_the_dense_product_whole_and_gathered() {
     let (dims @ (rows, cols), tokens) = ((149, 53), 3);
     let x = random((tokens, cols), "0.5", Float::F32);

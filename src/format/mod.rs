@@ -15,6 +15,8 @@ mod mask;
 mod partition;
 mod rounded;
 mod slots;
+#[cfg(feature = "burn")]
+mod stored;
 mod strides;
 
 #[cfg(feature = "cuda")]
@@ -30,4 +32,6 @@ pub(crate) use mask::{Mask, padded_to, visit_bits};
 pub(crate) use partition::{Partition, TASK_ENTRIES, WHOLE_ROWS};
 pub(crate) use rounded::{Band, GROUP_UNIT, Rounded, Scales};
 pub(crate) use slots::Slots;
+#[cfg(feature = "burn")]
+pub(crate) use stored::Stored;
 pub(crate) use strides::row_stride;

@@ -104,6 +104,33 @@ impl Rounded {
         Ok(Self { bits, mask, levels, scales })
     }
 
+    /// From what `packed_levels` gives, which more bytes may follow.
+    pub fn from_packed(bits: Bits, mask: Mask, bytes: Vec<u8>, scales: Scales) -> Result<Self> {
+        let mut levels: Vec<i8> = match bits {
+            Bits::Eight => bytemuck::cast_vec(bytes),
+            Bits::Four => {
+                let pairs: Vec<_> =
+                    bytes.iter().map(|&byte| [(byte << 4) as i8 >> 4, byte as i8 >> 4]).collect();
+                pairs.into_flattened()
+            }
+        };
+        levels.truncate(mask.count());
+        let levels = if mask.is_full() { levels } else { mask.scatter(&levels)? };
+        Self::new(bits, mask.into(), levels, scales)
+    }
+
+    /// The levels of its entries, row-major. Of two in a byte, the first is in the low half.
+    pub fn packed_levels(&self) -> Vec<u8> {
+        let levels: Vec<u8> = bytemuck::cast_vec(self.mask.gather(&self.levels));
+        match self.bits {
+            Bits::Eight => levels,
+            Bits::Four => levels
+                .chunks(2)
+                .map(|pair| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4))
+                .collect(),
+        }
+    }
+
     pub fn dims(&self) -> (usize, usize) {
         self.mask.dims()
     }

@@ -1,7 +1,7 @@
 //! A pruning run, as its sublayers see it.
 
 use crate::SparseMatrix;
-use crate::calibrate::{Method, Recipe};
+use crate::fit::{Method, Recipe};
 use candle_core::{DType, Result};
 use std::collections::BTreeMap;
 

@@ -6,8 +6,8 @@ use super::config::Config;
 use super::job::Job;
 use super::sublayer::{Layer, Sublayer};
 use super::{bert, llama};
-use crate::calibrate::{Statistics, Subject};
 use crate::cpu::Rule;
+use crate::fit::{Statistics, Subject};
 use crate::format::checkpoint::levels::Threshold;
 use crate::nn::Linear;
 use crate::ops::fused::Norm;
@@ -184,13 +184,18 @@ impl Streams {
 /// Replaces dense layers that share an input by pruned ones, unless there are no samples.
 fn prune_layers(
     layers: Vec<&mut Layer>,
-    (statistics, threshold): (Statistics, f32),
+    (statistics, threshold): (Statistics<Tensor>, f32),
     job: &mut Job,
 ) -> Result<()> {
     let mut subjects = Vec::new();
     for Layer { name, linear } in layers.iter().map(|layer| &**layer) {
         let (dtype, recipe) = job.pending[name];
-        subjects.push(Subject { name, weight: linear.to_dense()?.weight().clone(), dtype, recipe });
+        subjects.push(Subject {
+            name,
+            weight: linear.to_dense()?.weight().clone(),
+            float: dtype.try_into()?,
+            recipe,
+        });
     }
     let fitted = statistics.fit(job.method, &subjects)?;
     for (layer, (weight, error)) in layers.into_iter().zip(fitted) {

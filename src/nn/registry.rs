@@ -5,14 +5,11 @@ use super::slot::Slot;
 use super::trainee::Trainee;
 use crate::error::ensure;
 use crate::io::Checkpoint;
+use crate::lock::locked;
 use crate::{Pattern, SparseMatrix};
 use candle_core::{DType, Device, Result, Tensor};
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
-pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use std::sync::{Arc, Mutex};
 
 pub(crate) struct Entry {
     pub name: String,

@@ -1,11 +1,12 @@
 //! A tracked model as a checkpoint.
 
-use super::registry::{Entry, Served, locked};
+use super::registry::{Entry, Served};
 use super::{load::start_of, tracked::TrackedLayers};
 use crate::element::Float;
 use crate::error::{ensure, fail, in_layer};
 use crate::format::checkpoint::Raw;
 use crate::io::output::{Output, Stored};
+use crate::lock::locked;
 use crate::ops::storage::{bytes_in, with_floats};
 use crate::{Pattern, SparseMatrix};
 use candle_core::{Result, Tensor};

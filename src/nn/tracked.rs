@@ -1,10 +1,11 @@
 //! One handle on every swapped layer of a model.
 
 use super::Linear;
-use super::registry::{Entry, Registry, Served, locked};
+use super::registry::{Entry, Registry, Served};
 use super::request::{IMPORT_ADVICE, Request, requesting};
 use super::trainee::Trainee;
 use crate::error::{ensure, in_layer};
+use crate::lock::locked;
 use crate::{Pattern, Precision};
 use candle_core::{Module, Result, Var};
 use candle_nn::VarBuilder;

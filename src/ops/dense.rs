@@ -2,8 +2,7 @@
 
 use super::storage::with_floats;
 use candle_core::{Device, Result, Tensor};
-use faer::linalg::matmul::matmul;
-use faer::{Accum, MatMut, MatRef, Par};
+use faer::MatRef;
 
 pub fn with_matrix<R>(tensor: &Tensor, using: impl FnOnce(MatRef<f32>) -> Result<R>) -> Result<R> {
     let (rows, cols) = tensor.dims2()?;
@@ -17,13 +16,6 @@ pub fn with_matrix<R>(tensor: &Tensor, using: impl FnOnce(MatRef<f32>) -> Result
     }
 }
 
-/// A matrix on the CPU that starts as zeros and is then filled.
-pub fn build((rows, cols): (usize, usize), fill: impl FnOnce(MatMut<f32>)) -> Result<Tensor> {
-    let mut values = crate::error::filled(0f32, rows * cols)?;
-    fill(MatMut::from_row_major_slice_mut(&mut values, rows, cols));
-    Tensor::from_vec(values, (rows, cols), &Device::Cpu)
-}
-
 /// Of two matrices, or of each pair in two stacks, in the type of `left`. No gradient passes through it.
 pub fn product(left: &Tensor, right: &Tensor) -> Result<Tensor> {
     if !left.device().is_cpu() {
@@ -33,14 +25,10 @@ pub fn product(left: &Tensor, right: &Tensor) -> Result<Tensor> {
         let each = (0..left.dim(0)?).map(|index| product(&left.get(index)?, &right.get(index)?));
         return Tensor::stack(&each.collect::<Result<Vec<_>>>()?, 0);
     }
-    let result = with_matrix(left, |left| {
-        with_matrix(right, |right| {
-            build((left.nrows(), right.ncols()), |result| {
-                matmul(result, Accum::Replace, left, right, 1.0, Par::rayon(0))
-            })
-        })
-    });
-    result?.to_dtype(left.dtype())
+    let values = with_matrix(left, |left| {
+        with_matrix(right, |right| Ok(crate::fit::multiplied(left, right)?))
+    })?;
+    Tensor::from_vec(values, (left.dim(0)?, right.dim(1)?), &Device::Cpu)?.to_dtype(left.dtype())
 }
 
 /// `[.., size]` as `[rows, size]`, with no gradient.

@@ -14,6 +14,10 @@ pub struct Backward<const N: usize> {
     pub inputs: [Tensor; N],
     /// Which of them must get a gradient.
     pub wanted: [bool; N],
+    #[cfg_attr(
+        not(feature = "cuda"),
+        expect(dead_code, reason = "only CUDA's attention reads it")
+    )]
     pub result: Tensor,
     /// That of the result. It is contiguous.
     pub gradient: Tensor,

@@ -28,17 +28,7 @@ impl CustomOp1 for SparseMatmul {
             fail!("an input on cpu for {:?}", self.matrix)
         };
         let x = floats(storage, layout)?;
-        let multiply = |bias: Option<&[f32]>| match self.rule {
-            None => matrix.multiply(&x, bias),
-            Some(rule @ (Rule::Above(threshold) | Rule::AboveOrAll(threshold, _)))
-                if !x.chunks(self.matrix.dims().1).any(|token| rule.spares(token)) =>
-            {
-                matrix.multiply_above(&x, bias, threshold)
-            }
-            Some(rule) => {
-                matrix.multiply(&crate::cpu::mask(&x, self.matrix.dims().1, rule, &x), bias)
-            }
-        };
+        let multiply = |bias: Option<&[f32]>| matrix.multiply_by(self.rule, &x, bias);
         let y = match &self.bias {
             Some(bias) => with_floats(bias, |bias| Ok(multiply(Some(bias))?))?,
             None => multiply(None)?,

@@ -107,7 +107,7 @@ impl Structure {
         Ok(self.0.transpose.get_or_init(|| (transpose, order)))
     }
 
-    fn on_cpu(&self) -> Result<&crate::cpu::Places> {
+    pub fn on_cpu(&self) -> Result<&crate::cpu::Places> {
         match &self.0.places {
             Places::Cpu(places) => Ok(places),
             #[cfg(feature = "cuda")]

@@ -6,11 +6,9 @@ use super::fused::lent::lend;
 use super::product::add_bias;
 use super::storage::{upload, with_floats};
 use super::structure::Structure;
+use crate::cpu::Tiled;
 use crate::format::check_dense_dims;
 use candle_core::{DType, Device, Result, Shape, Tensor};
-
-/// The inputs of a panel of tokens stay in the CPU's L2 while all rows pass over them.
-const PANEL_BYTES: usize = 512 << 10;
 
 impl Structure {
     /// `x Wᵀ + bias` of this shape, with gradients to all three. None is empty.
@@ -32,7 +30,7 @@ impl Structure {
             self.dense_wins(values, rows.dim(0)?).then(|| self.spread(values)).transpose()?;
         let y = match &dense {
             Some(dense) => product(&rows, &dense.t()?),
-            None => self.in_panels(&values.detach(), &rows),
+            None => self.sparse_product(&values.detach(), &rows, false),
         };
         let (y, has_bias) =
             (add_bias(y?.reshape(shape)?, bias.map(Tensor::detach).as_ref())?, bias.is_some());
@@ -43,13 +41,11 @@ impl Structure {
                 let (rows, gradient) = (as_rows(&x)?, as_rows(&gradient)?);
                 let of_x = || match &dense {
                     Some(dense) => product(&gradient, dense),
-                    None => structure
-                        .transposed(&values)
-                        .and_then(|(transpose, values)| transpose.in_panels(&values, &gradient)),
+                    None => structure.sparse_product(&values, &gradient, true),
                 };
                 let of_values = || match &dense {
                     Some(_) => structure.collect(&product(&gradient.t()?, &rows)?),
-                    None => structure.sampled_in_panels(&gradient, &rows),
+                    None => structure.sampled_product(&gradient, &rows),
                 };
                 Ok([
                     wanted[0].then(|| of_x()?.reshape(x.shape())).transpose()?,
@@ -65,7 +61,7 @@ impl Structure {
     fn dense_wins(&self, values: &Tensor, tokens: usize) -> bool {
         let (rows, cols) = self.dims();
         let (least_tokens, least_density) =
-            if values.device().is_cpu() { (64, 0.3) } else { (8, 1.0 / 256.0) };
+            if values.device().is_cpu() { (64, 0.8) } else { (8, 1.0 / 256.0) };
         check_dense_dims((rows, cols)).is_ok()
             && tokens >= least_tokens
             && values.elem_count() as f64 >= least_density * (rows * cols) as f64
@@ -106,34 +102,31 @@ impl Structure {
         dense.flatten_all()?.index_select(indices, 0)
     }
 
-    /// The first token of each panel, and how many it has.
-    fn panels(&self, x: &Tensor) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let tokens = x.dims()[0];
-        let most = if x.device().is_cpu() {
-            (PANEL_BYTES / 4 / self.dims().1).clamp(32, 256) / 16 * 16
-        } else {
-            tokens
-        };
-        (0..tokens).step_by(most).map(move |first| (first, most.min(tokens - first)))
+    fn tiled(&self, is_transposed: bool, x: &Tensor) -> Option<&Tiled> {
+        self.on_cpu().ok()?.tiled(is_transposed, x.dims()[0])
     }
 
-    fn in_panels(&self, values: &Tensor, x: &Tensor) -> Result<Tensor> {
-        let of_panel = |(first, count)| {
-            self.matmul(values, &x.narrow(0, first, count)?.t()?)?.t()?.force_contiguous()
-        };
-        Tensor::cat(&self.panels(x).map(of_panel).collect::<Result<Vec<_>>>()?, 0)
+    /// `x Wᵀ`, or `x W`.
+    fn sparse_product(&self, values: &Tensor, x: &Tensor, is_transposed: bool) -> Result<Tensor> {
+        if let Some(tiled) = self.tiled(is_transposed, x) {
+            let y =
+                with_floats(values, |values| with_floats(x, |x| Ok(tiled.multiply(values, x)?)))?;
+            let dims = (x.dim(0)?, y.len() / x.dim(0)?);
+            return upload(y, dims, x.dtype(), &Device::Cpu);
+        }
+        let (matrix, values) =
+            if is_transposed { self.transposed(values)? } else { (self, values.clone()) };
+        matrix.matmul(&values, &x.t()?)?.t()?.force_contiguous()
     }
 
     /// `gradientᵀ x`, at the places only.
-    fn sampled_in_panels(&self, gradient: &Tensor, x: &Tensor) -> Result<Tensor> {
-        let mut parts = self.panels(x).map(|(first, count)| {
-            let part = self.sampled(
-                &gradient.narrow(0, first, count)?.t()?,
-                &x.narrow(0, first, count)?.t()?,
-            )?;
-            part.to_dtype(DType::F32)
-        });
-        let first = parts.next().expect("there is a token")?;
-        parts.try_fold(first, |sum, part| sum + part?)
+    fn sampled_product(&self, gradient: &Tensor, x: &Tensor) -> Result<Tensor> {
+        let Some(tiled) = self.tiled(false, x) else {
+            return self.sampled(&gradient.t()?, &x.t()?);
+        };
+        let sums =
+            with_floats(gradient, |left| with_floats(x, |x| Ok(tiled.sampled_product(left, x)?)))?;
+        let count = sums.len();
+        Tensor::from_vec(sums, count, &Device::Cpu)
     }
 }

@@ -26,6 +26,15 @@ pub fn level(value: f32, scale: f32, (lowest, highest): (f32, f32)) -> f32 {
     if scale == 0.0 { 0.0 } else { nearest((value / scale).clamp(lowest, highest)) }
 }
 
+/// The columns that share a scale, in a matrix with so many entries.
+pub fn group_width((rows, cols): (usize, usize), entries: usize, bits: Bits) -> usize {
+    let thinning = (0.99 * (rows * cols) as f64 / entries.max(1) as f64).ceil() as usize;
+    match bits {
+        Bits::Eight => Scales::whole_rows(cols),
+        Bits::Four => (LEAST_SHARING * thinning.next_power_of_two()).min(Scales::whole_rows(cols)),
+    }
+}
+
 /// The scales for row-major weights, which are finite, and zero outside the mask. With the `importance`
 /// of each column, large weights may be clipped to serve the others. Without, none is off by more than
 /// a fourteenth of its group's largest.
@@ -35,12 +44,7 @@ pub fn fit_scales(
     (bits, float): (Bits, Float),
     importance: Option<&[f32]>,
 ) -> Scales {
-    let (rows, cols) = mask.dims();
-    let thinning = (0.99 * (rows * cols) as f64 / mask.count().max(1) as f64).ceil() as usize;
-    let group = match bits {
-        Bits::Eight => Scales::whole_rows(cols),
-        Bits::Four => (LEAST_SHARING * thinning.next_power_of_two()).min(Scales::whole_rows(cols)),
-    };
+    let (cols, group) = (mask.dims().1, group_width(mask.dims(), mask.count(), bits));
     let evenly = vec![1.0; cols];
     let columns = importance.unwrap_or(&evenly);
     let of_group = |(weights, columns): (&[f32], &[f32])| {

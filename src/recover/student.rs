@@ -3,8 +3,9 @@
 use super::stack::{Pace, Stack};
 use crate::calibrate::Diversion;
 use crate::error::{ensure, in_layer};
+use crate::lock::locked;
 use crate::nn::Linear;
-use crate::nn::registry::{Entry, locked};
+use crate::nn::registry::Entry;
 use crate::nn::slot::StandIn;
 use crate::ops::dense::{as_rows, product};
 use crate::ops::derived::{Backward, derived};

@@ -5,4 +5,6 @@ mod activations;
 mod beside_candle;
 mod layer;
 mod module;
+mod narrow;
 mod support;
+mod swap;

@@ -13,12 +13,6 @@ on_every_backend!(
     the_mapper_prunes_linear_layers_by_name,
 );
 
-const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
-
-fn weights(layer: &SparseLinear) -> Vec<f32> {
-    values(layer.to_linear().unwrap().weight.val())
-}
-
 fn a_record_is_small_and_loads_into_another_mask(device: Device) -> Result {
     let folder = tempfile::tempdir()?;
     let (sparse_path, dense_path) =

@@ -1,6 +1,7 @@
 use burn::module::Param;
 use burn::nn::Linear;
 use burn::prelude::*;
+use candle_sparse::burn::SparseLinear;
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 pub type Result = std::result::Result<(), Box<dyn std::error::Error>>;
@@ -26,6 +27,9 @@ macro_rules! on_every_backend {
 }
 pub(crate) use on_every_backend;
 
+pub const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");
+pub const WIDTH: usize = 32;
+
 pub const PATTERNS: [&str; 9] = [
     "0",
     "0.5",
@@ -49,16 +53,37 @@ pub fn dense(inputs: usize, outputs: usize, seed: u64, device: &Device) -> Linea
     Linear { weight, bias: Some(Param::from_tensor(random([outputs], seed + 1, device))) }
 }
 
+/// With outputs about as large as its inputs.
+pub fn scaled(mut layer: Linear) -> Linear {
+    layer.weight = layer.weight.map(|weight| weight * 0.3);
+    layer
+}
+
+/// Inputs that are correlated, so that calibration has something to find.
+pub fn samples(seed: u64, device: &Device) -> Tensor<3> {
+    let mixed = random([300, 8], seed + 100, device).matmul(random([8, WIDTH], 100, device));
+    (mixed * 0.5 + random([300, WIDTH], seed + 200, device) * 0.02).reshape([3, 100, WIDTH])
+}
+
+pub fn weights(layer: &SparseLinear) -> Vec<f32> {
+    values(layer.to_linear().unwrap().weight.val())
+}
+
 pub fn values<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
     tensor.into_data().iter().collect()
 }
 
 #[track_caller]
 pub fn assert_close(got: &[f32], expected: &[f32], case: impl std::fmt::Debug) {
+    assert_within(got, expected, 1e-5, case);
+}
+
+#[track_caller]
+pub fn assert_within(got: &[f32], expected: &[f32], share: f32, case: impl std::fmt::Debug) {
     assert_eq!(got.len(), expected.len(), "{case:?}");
     let error = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
     let norm = expected.iter().map(|value| value * value).sum::<f32>().sqrt();
-    assert!(error <= 1e-5 * norm, "{case:?}: an error of {error} against a norm of {norm}");
+    assert!(error <= share * norm, "{case:?}: an error of {error} against a norm of {norm}");
 }
 
 #[track_caller]

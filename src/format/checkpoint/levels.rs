@@ -2,7 +2,7 @@
 
 use super::raw::{Raw, Tensors};
 use crate::element::Float;
-use crate::error::{Result, ensure, fail};
+use crate::error::{Error, Result, ensure, fail};
 use crate::format::{Mask, Rounded, Scales};
 use crate::precision::Bits;
 use safetensors::Dtype;
@@ -49,36 +49,17 @@ pub fn read(source: &dyn Tensors, start: &str, header: &Header) -> Result<Rounde
         (source.bytes(&part("levels"))?, mask.as_ref().map_or(dims.0 * dims.1, Mask::count));
     let expected = (count * header.bits.count()).div_ceil(8);
     ensure!(bytes.len() == expected, "{} bytes of levels: expected {expected}", bytes.len());
-    let mut levels: Vec<i8> = match header.bits {
-        Bits::Eight => bytemuck::cast_vec(bytes),
-        Bits::Four => {
-            let pairs: Vec<_> =
-                bytes.iter().map(|&byte| [(byte << 4) as i8 >> 4, byte as i8 >> 4]).collect();
-            pairs.into_flattened()
-        }
-    };
-    levels.truncate(count);
-    let (levels, mask) = match mask {
-        Some(mask) => (mask.scatter(&levels)?, mask),
-        None => (levels, Mask::full(dims)?),
-    };
+    let mask = mask.map_or_else(|| Mask::full(dims), Ok)?;
     let values = source.read(&part("level_scales"), Dtype::F32)?.floats()?;
     let matrix =
-        Rounded::new(header.bits, mask.into(), levels, Scales { group: header.group, values })?;
+        Rounded::from_packed(header.bits, mask, bytes, Scales { group: header.group, values })?;
     matrix.check_range(header.float).map(|()| matrix)
 }
 
 /// The parts that `read` takes, by the ends of their names.
 pub fn parts_of(matrix: &Rounded, float: Float, shape: &[usize]) -> Vec<(&'static str, Raw)> {
     let (mask, scales, rows) = (matrix.mask(), matrix.scales(), matrix.dims().0);
-    let levels: Vec<u8> = bytemuck::cast_vec(mask.gather(matrix.levels()));
-    let levels = match matrix.bits() {
-        Bits::Eight => levels,
-        Bits::Four => levels
-            .chunks(2)
-            .map(|pair| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4))
-            .collect(),
-    };
+    let levels = matrix.packed_levels();
     let code = FLOATS.iter().position(|&other| other == float).unwrap_or(0);
     let bytes = |shape, bytes| Raw { dtype: Dtype::U8, shape, bytes };
     let places = || bytes(vec![rows, mask.bytes().len() / rows], mask.bytes().to_vec());
@@ -109,9 +90,15 @@ impl Threshold {
         if !source.has(&name) {
             return Ok(None);
         }
-        match source.read(&name, Dtype::F32)?.floats()?[..] {
-            [magnitude @ 0.0..=f32::MAX, share @ 0.0..=1.0] => Ok(Some(Self { magnitude, share })),
-            _ => fail!("{name:?}: expected a finite threshold from 0, and a share from 0 to 1"),
+        let threshold = Self::new(&source.read(&name, Dtype::F32)?.floats()?);
+        threshold.map(Some).map_err(|error| Error::new(format!("{name:?}: {error}")))
+    }
+
+    /// From its magnitude and its share.
+    pub fn new(numbers: &[f32]) -> Result<Self> {
+        match *numbers {
+            [magnitude @ 0.0..=f32::MAX, share @ 0.0..=1.0] => Ok(Self { magnitude, share }),
+            _ => fail!("expected a finite threshold from 0, and a share from 0 to 1"),
         }
     }
 

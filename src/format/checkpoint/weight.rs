@@ -7,7 +7,10 @@ use crate::format::{Host, Rounded};
 #[cfg(feature = "burn")]
 use {
     super::raw::{as_matrix, float_of},
-    crate::{error::fail, format::Bitmask},
+    crate::{
+        error::ensure,
+        format::{Bitmask, Stored},
+    },
 };
 
 pub struct Weight {
@@ -36,23 +39,25 @@ impl Weight {
         })
     }
 
-    /// Its non-zeros as exact values, and their type in the file.
+    /// Its non-zeros or its levels.
     #[cfg(feature = "burn")]
-    pub fn into_host(self) -> Result<(Host, Float)> {
+    pub fn into_stored(self) -> Result<Stored> {
         match self.values {
             Values::Dense(raw) => {
-                let Some(float) = float_of(raw.dtype) else {
-                    fail!("values of {:?}: expected f32, f16 or bf16", raw.dtype)
-                };
+                ensure!(
+                    float_of(raw.dtype).is_some(),
+                    "values of {:?}: expected f32, f16 or bf16",
+                    raw.dtype
+                );
                 let host = Host::Bitmask(Bitmask::from_dense(
                     &raw.floats()?,
                     as_matrix(&raw.shape),
                     None,
                 )?);
-                host.check_finite().map(|()| (host, float))
+                host.check_finite().map(|()| Stored::Exact(host))
             }
-            Values::Sparse(host, float) => Ok((host, float)),
-            Values::Rounded(matrix, float) => Ok((matrix.to_host().rounded(float)?, float)),
+            Values::Sparse(host, _) => Ok(Stored::Exact(host)),
+            Values::Rounded(matrix, _) => Ok(Stored::Levels(matrix)),
         }
     }
 }

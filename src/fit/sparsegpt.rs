@@ -1,14 +1,13 @@
 //! SparseGPT (Frantar and Alistarh, 2023). The products between panels of columns run on the
 //! weights' device, and the short sweep inside a panel on the host.
 
-use super::algebra::{inverse_root, product};
+use super::algebra::inverse_root;
+use super::dense::{Dense, Fallible, Unary};
 use super::levels::Grid;
-use crate::ops::storage::with_floats;
 use crate::pattern::{Contest, Pattern};
 use crate::precision::Bits;
 use crate::prune::round::level;
 use crate::prune::{self, Ranking};
-use candle_core::{DType, Result, Tensor};
 use rayon::prelude::*;
 
 const PANEL: usize = 128;
@@ -27,21 +26,21 @@ enum Choice {
     Levels(Vec<f32>, Bits),
 }
 
-pub fn prune<'a>(
-    gram: &Tensor,
-    weights: impl Iterator<Item = &'a Tensor>,
+pub fn prune<'a, M: Dense>(
+    gram: &M,
+    weights: impl Iterator<Item = &'a M>,
     pattern: &Pattern,
-) -> Result<Vec<Tensor>> {
+) -> Fallible<M, Vec<M>> {
     let root = inverse_root(gram, DAMPING)?;
     weights.map(|weight| prune_one(weight, &root, pattern)).collect()
 }
 
 /// A second sweep from the dense weights, which pushes on both the removals of the first and the rounding.
-pub fn round<'a>(
-    gram: &Tensor,
-    weights: impl Iterator<Item = &'a Tensor>,
+pub fn round<'a, M: Dense>(
+    gram: &M,
+    weights: impl Iterator<Item = &'a M>,
     grids: &[Grid],
-) -> Result<Vec<Tensor>> {
+) -> Fallible<M, Vec<M>> {
     let (root, unused) = (inverse_root(gram, DAMPING)?, Pattern::unstructured(0.0)?);
     weights
         .zip(grids)
@@ -51,19 +50,19 @@ pub fn round<'a>(
         .collect()
 }
 
-fn prune_one(weight: &Tensor, root: &Tensor, pattern: &Pattern) -> Result<Tensor> {
-    let choice = match pattern.contest(weight.dims2()?) {
+fn prune_one<M: Dense>(weight: &M, root: &M, pattern: &Pattern) -> Fallible<M> {
+    let choice = match pattern.contest(weight.size()) {
         Contest::Weights => (Choice::ByPanel, PANEL),
         Contest::InsideTiles(height, width) if width <= PANEL => {
             (Choice::ByTile(height, width), PANEL / width * width)
         }
         _ => {
-            let costs = weight.sqr()?.broadcast_div(&root.sqr()?.sum_keepdim(0)?)?;
+            let costs =
+                weight.mapped(Unary::Square)?.over(&root.mapped(Unary::Square)?.sums(0)?)?;
+            let keep = costs.mask(Ranking::Signed, pattern)?;
             (
                 Choice::Fixed(
-                    crate::ops::mask::mask(&costs, Ranking::Signed, pattern)?
-                        .flatten_all()?
-                        .to_vec1()?,
+                    keep.with_values(|keep| Ok(keep.iter().map(|&kept| kept as u8).collect()))?,
                 ),
                 PANEL,
             )
@@ -72,39 +71,32 @@ fn prune_one(weight: &Tensor, root: &Tensor, pattern: &Pattern) -> Result<Tensor
     sweep(weight, root, choice, pattern)
 }
 
-fn sweep(
-    weight: &Tensor,
-    root: &Tensor,
+fn sweep<M: Dense>(
+    weight: &M,
+    root: &M,
     (choice, panel_width): (Choice, usize),
     pattern: &Pattern,
-) -> Result<Tensor> {
-    let ((rows, cols), device) = (weight.dims2()?, weight.device());
+) -> Fallible<M> {
+    let (rows, cols) = weight.size();
     // Transposed, so that the finished columns' errors are one contiguous piece.
-    let (errors, mut finished) = (Tensor::zeros((cols, rows), DType::F32, device)?, Vec::new());
+    let (mut errors, mut finished) = (weight.zeros_beside((cols, rows))?, Vec::new());
     for left in (0..cols).step_by(panel_width) {
         let width = panel_width.min(cols - left);
-        let (mut values, band) = (weight.narrow(1, left, width)?, root.narrow(1, left, width)?);
+        let columns = || left..left + width;
+        let mut values = weight.part(0..rows, columns())?;
+        let original = values.listed()?;
         if left > 0 {
-            values = (values
-                - product(
-                    &errors.narrow(0, 0, left)?.t()?,
-                    &band.narrow(0, 0, left)?.contiguous()?,
-                )?)?;
+            let earlier = errors.part(0..left, 0..rows)?.transposed()?;
+            values = values.minus(&earlier.product(&root.part(0..left, columns())?)?)?;
         }
-        let on_host = |tensor: &Tensor| with_floats(tensor, |values| Ok(values.to_vec()));
-        let (mut values, mut pushed) = (on_host(&values)?, vec![0.0; rows * width]);
-        let (root, original) =
-            (on_host(&band.narrow(0, left, width)?)?, on_host(&weight.narrow(1, left, width)?)?);
+        let (mut values, mut pushed) = (values.listed()?, vec![0.0; rows * width]);
+        let root = root.part(columns(), columns())?.listed()?;
         let panel = Panel { root: &root, original: &original, width, left, cols };
         panel.sweep(&mut values, &mut pushed, &choice, pattern);
-        errors.slice_set(
-            &Tensor::from_vec(pushed, (rows, width), device)?.t()?.contiguous()?,
-            0,
-            left,
-        )?;
-        finished.push(Tensor::from_vec(values, (rows, width), device)?);
+        errors.set_rows(left, &weight.beside(pushed, (rows, width))?.transposed()?)?;
+        finished.push(weight.beside(values, (rows, width))?);
     }
-    Tensor::cat(&finished, 1)
+    M::joined(&finished, 1)
 }
 
 struct Panel<'a> {

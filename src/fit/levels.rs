@@ -1,11 +1,10 @@
-//! The levels that a layer's kept weights may take, as tensors for the methods to project on.
+//! The levels that a layer's kept weights may take, for the methods to project on.
 
+use super::dense::{Dense, Fallible};
 use crate::element::Float;
 use crate::format::{Mask, Rounded, Scales};
-use crate::ops::storage::with_floats;
 use crate::precision::Bits;
 use crate::prune::round::{fit_scales, round_to};
-use candle_core::{Result, Tensor};
 use std::sync::Arc;
 
 pub struct Grid {
@@ -15,17 +14,16 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// For the non-zeros of `weight`. `importance` is `[1, inputs]`: how much each column's error costs.
-    pub fn fit(
-        weight: &Tensor,
+    /// For the non-zeros of `weight`. `importance` is how much each column's error costs.
+    pub fn fit<M: Dense>(
+        weight: &M,
         values: (Bits, Float),
-        importance: Option<&Tensor>,
-    ) -> Result<Self> {
-        let importance = importance.map(|row| row.flatten_all()?.to_vec1::<f32>()).transpose()?;
-        with_floats(weight, |dense| {
-            crate::prune::check_finite(dense, weight.dim(1)?, "the fitted weights")?;
-            let mask = Mask::of(dense, weight.dims2()?, |&value| value != 0.0)?;
-            let scales = fit_scales(dense, &mask, values, importance.as_deref());
+        importance: Option<&[f32]>,
+    ) -> Fallible<M, Self> {
+        weight.with_values(|dense| {
+            crate::prune::check_finite(dense, weight.size().1, "the fitted weights")?;
+            let mask = Mask::of(dense, weight.size(), |&value| value != 0.0)?;
+            let scales = fit_scales(dense, &mask, values, importance);
             Ok(Self { bits: values.0, mask: mask.into(), scales })
         })
     }
@@ -43,7 +41,7 @@ impl Grid {
     }
 
     /// The nearest levels of a weight that is zero outside the mask.
-    pub fn round(self, weight: &Tensor) -> Result<Rounded> {
-        with_floats(weight, |dense| Ok(round_to(dense, self.mask, self.bits, self.scales)?))
+    pub fn round<M: Dense>(self, weight: &M) -> Fallible<M, Rounded> {
+        weight.with_values(|dense| Ok(round_to(dense, self.mask, self.bits, self.scales)?))
     }
 }

@@ -1,15 +1,15 @@
 //! The methods, over layers that share an input.
 
-use super::algebra::{diagonal, product, total};
+use super::algebra::total;
+use super::dense::{Dense, Fallible, Unary};
 use super::levels::Grid;
-use super::problem::{Problem, Recipe, kept};
+use super::problem::{Problem, Recipe};
 use super::{refit, sparsegpt};
+use crate::Pattern;
+use crate::element::Float;
 use crate::error::{ensure, fail};
-use crate::ops::mask::mask;
 use crate::pattern::Contest;
 use crate::prune::Ranking;
-use crate::{Pattern, SparseMatrix};
-use candle_core::{DType, Result, Tensor};
 use std::{fmt, str::FromStr};
 
 /// How the weights that go are chosen, and the others adjusted. As text, its name in lower case.
@@ -32,20 +32,21 @@ impl Method {
     const ALL: [Self; 4] = [Self::Magnitude, Self::Wanda, Self::SparseGpt, Self::Refit];
 
     /// `gram` is `Xᵀ X`.
-    pub(crate) fn prune(
+    pub(crate) fn prune<M: Dense>(
         self,
-        gram: &Tensor,
-        problems: &[Problem],
+        gram: &M,
+        problems: &[Problem<M>],
         Recipe { pattern, bits }: &Recipe,
-    ) -> Result<Vec<SparseMatrix>> {
-        let mean = total(&diagonal(gram)?)? / gram.dim(0)? as f64;
+    ) -> Fallible<M, Vec<M::Packed>> {
+        let mean = total(&gram.diagonal()?)? / gram.size().0 as f64;
         ensure!(
             mean.is_finite(),
             "the sample inputs hold NaN or infinity, or their squares overflow f32: expected finite numbers"
         );
         // Inputs that are all zero say nothing, and then every method comes down to magnitude.
         let (method, unit) = if mean > 1e-30 { (self, 1.0 / mean) } else { (Self::Magnitude, 1.0) };
-        let (gram, weights) = ((gram * unit)?, || problems.iter().map(|problem| &problem.weight));
+        let (gram, weights) =
+            (gram.scaled(unit)?, || problems.iter().map(|problem| &problem.weight));
         let mut refit = (method == Self::Refit)
             .then(|| refit::Refit::new(&gram, unit, problems))
             .transpose()?;
@@ -54,64 +55,67 @@ impl Method {
             (None, Self::Wanda) => weights().map(|weight| wanda(weight, &gram, pattern)).collect(),
             (None, Self::SparseGpt) => sparsegpt::prune(&gram, weights(), pattern),
             (None, _) => weights()
-                .map(|weight| kept(weight, &mask(weight, Ranking::Magnitude, pattern)?))
+                .map(|weight| weight.times(&weight.mask(Ranking::Magnitude, pattern)?))
                 .collect(),
         }?;
         let Some(bits) = *bits else {
             return pruned
                 .iter()
                 .zip(problems)
-                .map(|(weight, problem)| rounded(weight, problem.dtype))
+                .map(|(weight, problem)| rounded(weight, problem.float))
                 .collect();
         };
-        let importance =
-            (method != Self::Magnitude).then(|| diagonal(&gram)? + 1e-6).transpose()?;
-        let fit = |(weight, problem): (&Tensor, &Problem)| {
-            Grid::fit(weight, (bits, problem.dtype.try_into()?), importance.as_ref())
+        let importance = (method != Self::Magnitude)
+            .then(|| gram.diagonal()?.shifted(1e-6)?.listed())
+            .transpose()?;
+        let fit = |(weight, problem): (&M, &Problem<M>)| {
+            Grid::fit(weight, (bits, problem.float), importance.as_deref())
         };
-        let grids = pruned.iter().zip(problems).map(fit).collect::<Result<Vec<_>>>()?;
+        let grids = pruned.iter().zip(problems).map(fit).collect::<Fallible<M, Vec<_>>>()?;
         let on_levels = match (refit, method) {
             (Some(refit), _) => refit.round(&grids)?,
             (None, Self::SparseGpt) => sparsegpt::round(&gram, weights(), &grids)?,
             (None, _) => pruned,
         };
-        let pack = |((grid, weight), problem): ((Grid, Tensor), &Problem)| {
-            SparseMatrix::from_rounded(&grid.round(&weight)?, problem.dtype, weight.device())
+        let pack = |((grid, weight), problem): ((Grid, M), &Problem<M>)| {
+            weight.pack_beside(grid.round(&weight)?, problem.float)
         };
         grids.into_iter().zip(on_levels).zip(problems).map(pack).collect()
     }
 }
 
-fn wanda(weight: &Tensor, gram: &Tensor, pattern: &Pattern) -> Result<Tensor> {
+fn wanda<M: Dense>(weight: &M, gram: &M, pattern: &Pattern) -> Fallible<M> {
     // The small term ranks the weights of inputs that were always zero among themselves.
-    let mut scores = weight.abs()?.broadcast_mul(&(diagonal(gram)? + 1e-20)?.sqrt()?)?;
-    if pattern.contest(weight.dims2()?) == Contest::Weights {
+    let norms = gram.diagonal()?.shifted(1e-20)?.mapped(Unary::Root)?;
+    let mut scores = weight.mapped(Unary::Abs)?.times(&norms)?;
+    if pattern.contest(weight.size()) == Contest::Weights {
         // Each row rounds its count down, so the last few to go are ranked over the whole matrix.
-        scores = kept(
-            &scores,
-            &mask(&scores, Ranking::Signed, &Pattern::per_row(pattern.sparsity())?)?,
-        )?;
+        let by_row = Pattern::per_row(pattern.sparsity())?;
+        scores = scores.times(&scores.mask(Ranking::Signed, &by_row)?)?;
     }
-    kept(weight, &mask(&scores, Ranking::Signed, pattern)?)
+    weight.times(&scores.mask(Ranking::Signed, pattern)?)
 }
 
 /// A fitted weight stays finite and non-zero, even at the ends of the range of f16.
-fn rounded(weight: &Tensor, dtype: DType) -> Result<SparseMatrix> {
-    if dtype != DType::F16 {
-        return SparseMatrix::from_dense(&weight.to_dtype(dtype)?);
+fn rounded<M: Dense>(weight: &M, float: Float) -> Fallible<M, M::Packed> {
+    if float != Float::F16 {
+        return weight.pack(float);
     }
-    let sizes =
-        weight.abs()?.clamp(half::f16::MIN_POSITIVE_SUBNORMAL.to_f32(), half::f16::MAX.to_f32())?;
-    SparseMatrix::from_dense(&(sizes * weight.sign()?)?.to_dtype(dtype)?)
+    let range = Unary::Clamp(half::f16::MIN_POSITIVE_SUBNORMAL.to_f32(), half::f16::MAX.to_f32());
+    weight.mapped(Unary::Abs)?.mapped(range)?.times(&weight.mapped(Unary::Sign)?)?.pack(float)
 }
 
 /// How far pruning moved a layer's outputs on the inputs of `gram`, relative to their norm. Without
 /// a `gram`, how far it moved the weights.
-pub fn output_error(weight: &Tensor, pruned: &SparseMatrix, gram: Option<&Tensor>) -> Result<f64> {
-    let energy = |weight: &Tensor| {
-        total(&gram.map_or(Ok(weight.clone()), |gram| product(weight, gram))?.mul(weight)?)
+pub fn output_error<M: Dense>(
+    weight: &M,
+    pruned: &M::Packed,
+    gram: Option<&M>,
+) -> Fallible<M, f64> {
+    let energy = |weight: &M| {
+        total(&gram.map_or(Ok(weight.clone()), |gram| weight.product(gram))?.times(weight)?)
     };
-    let change = energy(&(pruned.to_dense()?.to_dtype(DType::F32)? - weight)?)?;
+    let change = energy(&M::unpacked(pruned)?.minus(weight)?)?;
     Ok((change.max(0.0) / energy(weight)?.max(1e-30)).sqrt())
 }
 

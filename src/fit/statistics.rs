@@ -1,49 +1,53 @@
 //! What layers that share an input have seen of their samples, and their fit to that. Pruning a checkpoint and
 //! pruning a tracked model differ only in how they gather this.
 
-use super::algebra::{Sum, gram, product};
+use super::algebra::{Sum, gram};
+use super::dense::{Dense, Fallible};
 use super::method::{Method, output_error};
 use super::problem::{Problem, Recipe};
-use crate::SparseMatrix;
+use crate::element::Float;
 use crate::error::in_layer;
-use crate::ops::mask::check_matrix;
-use candle_core::{DType, Result, Tensor};
 
-/// Sums over samples `X`, which are `[tokens, inputs]` in f32. All samples of one set are added in one way.
-#[derive(Default)]
-pub struct Statistics {
+/// Sums over samples `X`, which are `[tokens, inputs]`. All samples of one set are added in one way.
+pub struct Statistics<M> {
     /// `Xᵀ X`.
-    gram: Sum,
+    gram: Sum<M>,
     /// `Dᵀ X`, for the inputs `D` of the dense model. One product then serves all the layers.
-    overlap: Sum,
+    overlap: Sum<M>,
     /// `Yᵀ X`, for the wanted outputs `Y` of one layer.
-    cross: Sum,
+    cross: Sum<M>,
 }
 
 /// A layer that is to be fitted.
-pub struct Subject<'a> {
+pub struct Subject<'a, M> {
     pub name: &'a str,
-    /// `[outputs, inputs]` in f32.
-    pub weight: Tensor,
+    /// `[outputs, inputs]`.
+    pub weight: M,
     /// The type of the result.
-    pub dtype: DType,
+    pub float: Float,
     pub recipe: Recipe,
 }
 
-impl Statistics {
+impl<M> Default for Statistics<M> {
+    fn default() -> Self {
+        Self { gram: Sum::default(), overlap: Sum::default(), cross: Sum::default() }
+    }
+}
+
+impl<M: Dense> Statistics<M> {
     /// The layers are to give for `x` what they give for `dense`, or else for `x` itself.
-    pub fn add(&mut self, x: &Tensor, dense: Option<&Tensor>) -> Result<()> {
-        dense.map_or(Ok(()), |dense| self.overlap.add(product(&dense.t()?, x)?))?;
+    pub fn add(&mut self, x: &M, dense: Option<&M>) -> Fallible<M, ()> {
+        dense.map_or(Ok(()), |dense| self.overlap.add(dense.transposed()?.product(x)?))?;
         self.gram.add(gram(x)?)
     }
 
     /// The layer's product is to be `wanted`.
-    pub fn add_with_outputs(&mut self, x: &Tensor, wanted: &Tensor) -> Result<()> {
-        self.cross.add(product(&wanted.t()?, x)?)?;
+    pub fn add_with_outputs(&mut self, x: &M, wanted: &M) -> Fallible<M, ()> {
+        self.cross.add(wanted.transposed()?.product(x)?)?;
         self.gram.add(gram(x)?)
     }
 
-    pub fn merge(&mut self, other: Self) -> Result<()> {
+    pub fn merge(&mut self, other: Self) -> Fallible<M, ()> {
         let pairs = [
             (&mut self.gram, other.gram),
             (&mut self.overlap, other.overlap),
@@ -53,21 +57,25 @@ impl Statistics {
     }
 
     /// Each layer's weight and the relative error of its outputs, in their order. Without samples there are none.
-    pub fn fit(&self, method: Method, subjects: &[Subject]) -> Result<Vec<(SparseMatrix, f64)>> {
+    pub fn fit(
+        &self,
+        method: Method,
+        subjects: &[Subject<M>],
+    ) -> Fallible<M, Vec<(M::Packed, f64)>> {
         let Some(gram) = &self.gram.0 else { return Ok(Vec::new()) };
-        let problem = |Subject { name, weight, dtype, .. }: &Subject| {
-            check_matrix("weights", weight).map_err(in_layer(name))?;
+        let problem = |Subject { name, weight, float, .. }: &Subject<M>| {
+            weight.check("weights").map_err(in_layer(name))?;
             let cross =
-                self.overlap.0.as_ref().map(|overlap| product(weight, overlap)).transpose()?;
+                self.overlap.0.as_ref().map(|overlap| weight.product(overlap)).transpose()?;
             Ok(Problem {
                 cross: cross.or(self.cross.0.clone()),
                 weight: weight.clone(),
-                dtype: *dtype,
+                float: *float,
             })
         };
         let mut fitted = Vec::new();
         for alike in subjects.chunk_by(|a, b| a.recipe == b.recipe) {
-            let problems = alike.iter().map(problem).collect::<Result<Vec<_>>>()?;
+            let problems = alike.iter().map(problem).collect::<Fallible<M, Vec<_>>>()?;
             let weights =
                 method.prune(gram, &problems, &alike[0].recipe).map_err(in_layer(alike[0].name))?;
             for (subject, weight) in alike.iter().zip(weights) {

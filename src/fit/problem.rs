@@ -1,22 +1,17 @@
 //! What the methods are given for one layer.
 
+use crate::element::Float;
 use crate::precision::Bits;
 use crate::{Pattern, Precision};
-use candle_core::{DType, Result, Tensor};
 
 /// One layer's part of the least-squares problem.
-pub struct Problem {
-    /// `[outputs, inputs]`, finite and in f32.
-    pub weight: Tensor,
+pub struct Problem<M> {
+    /// `[outputs, inputs]`, and finite.
+    pub weight: M,
     /// `Yᵀ X` for the wanted outputs `Y`, if those are not the layer's own.
-    pub cross: Option<Tensor>,
+    pub cross: Option<M>,
     /// The type of the result.
-    pub dtype: DType,
-}
-
-/// `values` where the byte of `keep` is not zero, and zero elsewhere.
-pub(super) fn kept(values: &Tensor, keep: &Tensor) -> Result<Tensor> {
-    values * keep.to_dtype(DType::F32)?
+    pub float: Float,
 }
 
 /// What is to become of a layer.

@@ -1,7 +1,7 @@
-//! What pruning did to a tracked model.
+//! What pruning did to a whole model.
 
+use super::calls::Group;
 use super::method::Method;
-use candle_core::{DType, Device, Result, Tensor};
 use std::fmt;
 
 /// Each layer's error, and how far the model's output moved. Print it for a table.
@@ -9,10 +9,10 @@ use std::fmt;
 /// All figures are on the samples that the layers were fitted to, so other inputs move further.
 #[derive(Debug, Clone)]
 pub struct Report {
-    pub(super) method: Method,
-    pub(super) errors: Vec<(String, f64)>,
-    pub(super) uncalled: Vec<String>,
-    pub(super) movement: Option<Movement>,
+    method: Method,
+    errors: Vec<(String, f64)>,
+    uncalled: Vec<String>,
+    movement: Option<Movement>,
 }
 
 /// From one output of a model to another.
@@ -22,50 +22,61 @@ pub(crate) struct Movement {
     pub agreement: f64,
 }
 
-impl Movement {
-    /// There is none between outputs of different shapes.
-    pub fn between(before: &Tensor, after: &Tensor) -> Result<Option<Self>> {
-        if before.shape() != after.shape() || before.elem_count() == 0 {
-            return Ok(None);
-        }
-        let width =
-            if before.dtype().is_float() { before.dims().last().copied().unwrap_or(1) } else { 1 };
-        let rows = before.elem_count() / width;
-        let (step, all) = (
-            (1usize << 20).div_ceil(width),
-            [before.reshape((rows, width))?, after.reshape((rows, width))?],
-        );
-        let (mut moved, mut size, mut staying) = (0.0, 0.0, 0);
+/// Sums over the rows of two outputs.
+#[derive(Default)]
+pub(crate) struct Tally {
+    moved: f64,
+    size: f64,
+    staying: usize,
+    rows: usize,
+}
+
+impl Tally {
+    pub fn add_row(&mut self, old: &[f64], new: &[f64], is_float: bool) {
         let best = |row: &[f64]| {
-            (0..width).fold(0, |best, at| if row[at] > row[best] { at } else { best })
+            (0..row.len()).fold(0, |best, at| if row[at] > row[best] { at } else { best })
         };
-        for first in (0..rows).step_by(step) {
-            let listed = |tensor: &Tensor| {
-                let part = tensor.narrow(0, first, step.min(rows - first))?.force_contiguous()?;
-                part.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1::<f64>()
-            };
-            for (old, new) in listed(&all[0])?.chunks(width).zip(listed(&all[1])?.chunks(width)) {
-                // A logit that is masked in both has not moved.
-                for (old, new) in
-                    old.iter().zip(new).filter(|(old, new)| old.is_finite() || old != new)
-                {
-                    (moved, size) = (moved + (new - old).powi(2), size + old * old);
-                }
-                staying += usize::from(match before.dtype().is_float() {
-                    true if width > 1 => best(old) == best(new) && !new[0].is_nan(),
-                    true => (old[0] > 0.0) == (new[0] > 0.0),
-                    false => old == new,
-                });
-            }
+        // A logit that is masked in both has not moved.
+        for (old, new) in old.iter().zip(new).filter(|(old, new)| old.is_finite() || old != new) {
+            (self.moved, self.size) = (self.moved + (new - old).powi(2), self.size + old * old);
         }
-        Ok(Some(Self {
-            change: (moved / f64::max(size, 1e-300)).sqrt(),
-            agreement: staying as f64 / rows as f64,
-        }))
+        self.rows += 1;
+        self.staying += usize::from(match is_float {
+            true if old.len() > 1 => best(old) == best(new) && !new[0].is_nan(),
+            true => (old[0] > 0.0) == (new[0] > 0.0),
+            false => old == new,
+        });
+    }
+
+    pub fn movement(&self) -> Movement {
+        Movement {
+            change: (self.moved / self.size.max(1e-300)).sqrt(),
+            agreement: self.staying as f64 / self.rows as f64,
+        }
     }
 }
 
 impl Report {
+    /// Each of the chosen layers has its name and, if it changed, its error.
+    pub(crate) fn new(
+        method: Method,
+        layers: &[(&str, Option<f64>)],
+        groups: &[Group],
+        movement: Option<Movement>,
+    ) -> Self {
+        let called = Vec::from_iter(groups.iter().flat_map(|group| group.members.clone()));
+        let mut is_called = vec![false; layers.len()];
+        called.iter().for_each(|&index| is_called[index] = true);
+        let mut report = Self { method, errors: Vec::new(), uncalled: Vec::new(), movement };
+        for index in called.into_iter().chain((0..layers.len()).filter(|&index| !is_called[index]))
+        {
+            let (name, error) = layers[index];
+            report.uncalled.extend((!is_called[index] || error.is_none()).then(|| name.into()));
+            report.errors.extend(error.map(|error| (name.into(), error)));
+        }
+        report
+    }
+
     /// The layers that changed, in the order of their calls. Each has the relative change of its outputs or, by
     /// magnitude, of its weights.
     pub fn errors(&self) -> impl Iterator<Item = (&str, f64)> {

@@ -4,16 +4,12 @@
 //! their inputs. Runs of the model as pruned so far then gather statistics, each for the groups whose
 //! turn it is. A group that is called once is fitted on the spot, so the same run serves the next one too.
 
+use super::calls::Group;
+use super::dense::{Dense, Fallible, Unary};
 use super::method::Method;
-use super::problem::Recipe;
 use super::statistics::{Statistics, Subject};
-use super::trace::{Diversion, Group};
-use crate::element::Float;
-use crate::nn::Linear;
-use crate::nn::registry::{Entry, locked};
-use crate::ops::storage::with_floats;
-use crate::{SparseLinear, SparseMatrix};
-use candle_core::{DType, Module, Result, Tensor};
+use crate::error::ensure;
+use crate::lock::locked;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -23,78 +19,71 @@ const ROUND_BYTES: usize = 1 << 30;
 /// Where more groups than this need a run each, neighbours share one, as the layers of a block do in SparseGPT.
 const MOST_RUNS: usize = 32;
 /// Below this correlation, a token's inputs in the two models are taken to be those of different tokens.
-const LEAST_CORRELATION: f64 = 0.4;
+const LEAST_CORRELATION: f32 = 0.4;
 
 /// One layer's part of the job.
-pub(super) struct Member {
-    pub entry: Arc<Entry>,
-    pub original: Arc<Linear>,
-    pub recipe: Recipe,
-    /// With its error.
-    pub fitted: Mutex<Option<(Arc<Linear>, f64)>>,
+pub trait Member<M: Dense>: Send + Sync + 'static {
+    fn subject(&self) -> Fallible<M, Subject<'_, M>>;
+    /// Takes its fitted weight, with that one's error.
+    fn settle(&self, weight: M::Packed, error: f64) -> Fallible<M, ()>;
 }
 
-impl Member {
-    pub fn subject(&self) -> Result<Subject<'_>> {
-        let weight = self.original.to_dense()?.weight().detach().contiguous()?;
-        // Weights that came from a 16-bit file stay in 16 bits, which halves what the CPU reads.
-        let dtype = match weight.dtype() {
-            DType::F32 => with_floats(&weight, |values| Ok(Float::narrowest(values).into()))?,
-            other => Float::try_from(other)?.into(),
-        };
-        Ok(Subject {
-            name: &self.entry.name,
-            weight: weight.to_dtype(DType::F32)?,
-            dtype,
-            recipe: self.recipe,
-        })
-    }
-
-    pub fn settle(&self, weight: &SparseMatrix, error: f64) -> Result<()> {
-        let bias = self.original.bias().map(Tensor::detach);
-        let layer = SparseLinear::new(weight.to_dtype(self.entry.form.dtype)?, bias)?;
-        *locked(&self.fitted) = Some((Arc::new(layer.into()), error));
-        Ok(())
-    }
-
-    /// The layer as pruned so far.
-    pub fn latest(&self) -> Arc<Linear> {
-        locked(&self.fitted).as_ref().map_or(self.original.clone(), |fitted| fitted.0.clone())
-    }
+/// Which of its layers a member is in a run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Version {
+    Original,
+    /// The fitted one, from the moment that there is one.
+    Latest,
 }
 
-#[derive(Default)]
-struct Progress {
+/// Sees a layer's input before the layer does: `[tokens, inputs]`, with at least one token.
+pub type Watch<M> = Arc<dyn Fn(&M) -> Fallible<M, ()> + Send + Sync>;
+/// From a member's index.
+pub type Watches<'a, M> = &'a dyn Fn(usize) -> Option<Watch<M>>;
+type Run<'a, M> = &'a mut dyn FnMut(Version, Watches<M>) -> Fallible<M, ()>;
+
+struct Progress<M> {
     /// The dense model's input in each call, and their mean token.
-    dense: Vec<Tensor>,
-    mean: Option<Tensor>,
+    dense: Vec<M>,
+    mean: Option<M>,
     calls: usize,
     is_open: bool,
     is_done: bool,
-    statistics: Option<Statistics>,
+    statistics: Option<Statistics<M>>,
 }
 
-pub(super) struct Passes {
+impl<M> Progress<M> {
+    fn new(is_done: bool) -> Self {
+        Self { dense: Vec::new(), mean: None, calls: 0, is_open: false, is_done, statistics: None }
+    }
+}
+
+pub struct Passes<M, T> {
     method: Method,
-    members: Arc<[Member]>,
+    members: Arc<[T]>,
     groups: Vec<Group>,
-    progress: Vec<Mutex<Progress>>,
+    progress: Vec<Mutex<Progress<M>>>,
     /// How many groups may gather in one run.
     width: usize,
 }
 
-impl Passes {
-    /// Gives `fitted` to each member that gets samples. The model's own layers stay as they are.
+impl<M: Dense, T: Member<M>> Passes<M, T> {
+    /// Settles each member that gets samples.
     pub fn fit(
         method: Method,
-        members: Arc<[Member]>,
+        members: Arc<[T]>,
         groups: Vec<Group>,
-        run: &mut dyn FnMut() -> Result<Tensor>,
-    ) -> Result<()> {
+        run: Run<M>,
+    ) -> Fallible<M, ()> {
+        ensure!(
+            !groups.is_empty(),
+            "the forward function called none of the {} chosen layers: expected samples for {method}",
+            members.len()
+        );
         let repeated = groups.iter().filter(|group| group.calls > 1).count();
         let (width, progress) = (
             repeated.div_ceil(MOST_RUNS).clamp(1, ROUND_GROUPS),
-            groups.iter().map(|_| Mutex::default()),
+            groups.iter().map(|_| Mutex::new(Progress::new(false))),
         );
         let passes =
             Arc::new(Self { method, members, progress: progress.collect(), groups, width });
@@ -128,67 +117,48 @@ impl Passes {
         groups.find(|&group| !locked(&self.progress[group]).is_done)
     }
 
-    /// Runs the model on the layers that `layer_of` gives, after `watch` has seen the inputs of some groups.
+    /// Runs the model, with `watch` on the inputs of some groups.
     fn watched(
         self: &Arc<Self>,
         groups: Range<usize>,
-        layer_of: fn(&Member) -> Arc<Linear>,
-        watch: impl Fn(&Self, usize, &Tensor) -> Result<()> + Clone + Send + Sync + 'static,
-        run: &mut dyn FnMut() -> Result<Tensor>,
-    ) -> Result<()> {
-        let entries: Vec<_> = self.members.iter().map(|member| member.entry.clone()).collect();
-        let _diversion = Diversion::new(&entries, |index| {
-            let led = groups.clone().find(|&group| self.groups[group].members[0] == index);
-            let (passes, watch, inputs) = (self.clone(), watch.clone(), entries[index].form.dims.1);
-            Arc::new(move |x| {
-                if let Some(group) =
-                    led.filter(|_| x.elem_count() > 0 && x.dims().last() == Some(&inputs))
-                {
-                    watch(&passes, group, &x.detach().reshape(((), inputs))?)?;
-                }
-                Ok(layer_of(&passes.members[index]).forward(x)?.detach())
-            })
-        });
-        run().map(drop)
+        version: Version,
+        watch: impl Fn(&Self, usize, &M) -> Fallible<M, ()> + Clone + Send + Sync + 'static,
+        run: Run<M>,
+    ) -> Fallible<M, ()> {
+        run(version, &|member| {
+            let group = groups.clone().find(|&group| self.groups[group].members[0] == member)?;
+            let (passes, watch) = (self.clone(), watch.clone());
+            Some(Arc::new(move |x| watch(&passes, group, x)))
+        })
     }
 
-    fn record(
-        self: &Arc<Self>,
-        round: Range<usize>,
-        run: &mut dyn FnMut() -> Result<Tensor>,
-    ) -> Result<()> {
+    fn record(self: &Arc<Self>, round: Range<usize>, run: Run<M>) -> Fallible<M, ()> {
         // A copy, since the model may write to its tensor later, or it may be a small part of a large one.
-        let keep = |passes: &Self, group: usize, x: &Tensor| {
-            x.force_contiguous().map(|x| locked(&passes.progress[group]).dense.push(x))
+        let keep = |passes: &Self, group: usize, x: &M| {
+            x.copied().map(|x| locked(&passes.progress[group]).dense.push(x))
         };
-        self.watched(round.clone(), |member| member.original.clone(), keep, run)?;
+        self.watched(round.clone(), Version::Original, keep, run)?;
         for progress in &self.progress[round] {
             let dense = locked(progress).dense.clone();
-            let sums = dense
-                .iter()
-                .map(|x| x.to_dtype(DType::F32)?.sum_keepdim(0))
-                .collect::<Result<Vec<_>>>()?;
-            let tokens: usize = dense.iter().map(|x| x.dims()[0]).sum();
+            let sums =
+                dense.iter().map(|x| x.widened()?.sums(0)).collect::<Fallible<M, Vec<_>>>()?;
+            let tokens: usize = dense.iter().map(|x| x.size().0).sum();
             if tokens > 0 {
-                locked(progress).mean =
-                    Some((Tensor::cat(&sums, 0)?.sum_keepdim(0)? / tokens as f64)?);
+                let mean = M::joined(&sums, 0)?.sums(0)?.scaled(1.0 / tokens as f64)?;
+                locked(progress).mean = Some(mean);
             }
         }
         Ok(())
     }
 
     /// One run, which finishes at least the first of the groups.
-    fn gather(
-        self: &Arc<Self>,
-        groups: Range<usize>,
-        run: &mut dyn FnMut() -> Result<Tensor>,
-    ) -> Result<()> {
+    fn gather(self: &Arc<Self>, groups: Range<usize>, run: Run<M>) -> Fallible<M, ()> {
         for progress in &self.progress[groups.clone()] {
             locked(progress).calls = 0;
         }
         let own = groups.clone();
-        let see = move |passes: &Self, group: usize, x: &Tensor| passes.see(own.clone(), group, x);
-        self.watched(groups.clone(), Member::latest, see, run)?;
+        let see = move |passes: &Self, group: usize, x: &M| passes.see(own.clone(), group, x);
+        self.watched(groups.clone(), Version::Latest, see, run)?;
         for group in groups.clone() {
             // A group whose turn came, and which this run did not call, has no samples to wait for.
             if locked(&self.progress[group]).is_open || group == groups.start {
@@ -199,7 +169,7 @@ impl Passes {
     }
 
     /// No lock is held over a product, whose threads may run other parts of the model meanwhile.
-    fn see(&self, groups: Range<usize>, group: usize, x: &Tensor) -> Result<()> {
+    fn see(&self, groups: Range<usize>, group: usize, x: &M) -> Fallible<M, ()> {
         let first = self.first_pending(groups);
         let (dense, mean) = {
             let mut progress = locked(&self.progress[group]);
@@ -218,18 +188,18 @@ impl Passes {
             }
             (progress.dense.get(progress.calls - 1).cloned(), progress.mean.clone())
         };
-        let x = x.to_dtype(DType::F32)?.contiguous()?;
+        let x = x.widened()?;
         let dense = match (dense, mean) {
-            (Some(dense), Some(mean)) if dense.shape() == x.shape() => {
-                Some(paired(&x, &dense.to_dtype(DType::F32)?, &mean)?)
+            (Some(dense), Some(mean)) if dense.size() == x.size() => {
+                Some(paired(&x, &dense.widened()?, &mean)?)
             }
             (_, mean) => mean.map(|_| x.clone()),
         };
         let mut sum = Statistics::default();
         if self.method == Method::Refit {
             let importance = importance(&x)?;
-            let dense = dense.map(|dense| dense.broadcast_mul(&importance)).transpose()?;
-            sum.add(&x.broadcast_mul(&importance)?, dense.as_ref())?;
+            let dense = dense.map(|dense| dense.times(&importance)).transpose()?;
+            sum.add(&x.times(&importance)?, dense.as_ref())?;
         } else {
             sum.add(&x, None)?;
         }
@@ -240,39 +210,45 @@ impl Passes {
     }
 
     /// Leaves `sum` with the group, unless one is there: that is taken out instead.
-    fn deposit(&self, group: usize, sum: &mut Statistics) -> Option<Statistics> {
+    fn deposit(&self, group: usize, sum: &mut Statistics<M>) -> Option<Statistics<M>> {
         let place = &mut locked(&self.progress[group]).statistics;
         place.take().or_else(|| place.replace(std::mem::take(sum)))
     }
 
-    fn finish(&self, group: usize) -> Result<()> {
-        let done = Progress { is_done: true, ..Progress::default() };
+    fn finish(&self, group: usize) -> Fallible<M, ()> {
+        let done = Progress::new(true);
         let statistics = std::mem::replace(&mut *locked(&self.progress[group]), done).statistics;
         let Some(statistics) = statistics else { return Ok(()) };
         let members = || self.groups[group].members.iter().map(|&index| &self.members[index]);
-        let subjects = members().map(Member::subject).collect::<Result<Vec<_>>>()?;
+        let subjects = members().map(T::subject).collect::<Fallible<M, Vec<_>>>()?;
         let fitted = statistics.fit(self.method, &subjects)?;
-        members()
-            .zip(fitted)
-            .try_for_each(|(member, (weight, error))| member.settle(&weight, error))
+        members().zip(fitted).try_for_each(|(member, (weight, error))| member.settle(weight, error))
     }
 }
 
 /// Each token's dense input, or its own where the two models have gone apart: a router chose other tokens, or a
 /// decoding loop other words.
-fn paired(x: &Tensor, dense: &Tensor, mean: &Tensor) -> Result<Tensor> {
-    let energy = |tokens: Tensor| tokens.sqr()?.sum_keepdim(1);
-    let spread = (energy(x.broadcast_sub(mean)?)? + energy(dense.broadcast_sub(mean)?)?)?;
-    let is_same = energy((x - dense)?)?.le(&(spread * (1.0 - LEAST_CORRELATION))?)?;
-    is_same.broadcast_as(x.shape())?.where_cond(dense, x)
+fn paired<M: Dense>(x: &M, dense: &M, mean: &M) -> Fallible<M> {
+    let apart = |left: &M, right: &M| energies(&left.minus(right)?);
+    let spreads =
+        apart(x, mean)?.into_iter().zip(apart(dense, mean)?).map(|(own, other)| own + other);
+    let is_same = |(gap, spread): (f32, f32)| f32::from(gap <= spread * (1.0 - LEAST_CORRELATION));
+    let same = apart(x, dense)?.into_iter().zip(spreads).map(is_same).collect();
+    let same = x.beside(same, (x.size().0, 1))?;
+    dense.times(&same)?.plus(&x.times(&same.mapped(Unary::Affine(-1.0, 1.0))?)?)
+}
+
+/// The square of each token's norm.
+fn energies<M: Dense>(x: &M) -> Fallible<M, Vec<f32>> {
+    x.mapped(Unary::Square)?.sums(1)?.listed()
 }
 
 /// A factor for each token, which shrinks the large ones to the typical size. A few tokens of a transformer are
 /// huge and would take over the fit, although the next norm divides their errors by their size.
-fn importance(x: &Tensor) -> Result<Tensor> {
-    let sizes = x.sqr()?.sum(1)?.sqrt()?.to_vec1::<f32>()?;
+fn importance<M: Dense>(x: &M) -> Fallible<M> {
+    let sizes = Vec::from_iter(energies(x)?.into_iter().map(f32::sqrt));
     let logarithms = Vec::from_iter(sizes.iter().filter(|&&size| size > 0.0).map(|size| size.ln()));
     let typical = (logarithms.iter().sum::<f32>() / logarithms.len() as f32).exp();
     let factors = sizes.iter().map(|&size| if size > typical { typical / size } else { 1.0 });
-    Tensor::from_iter(factors, x.device())?.unsqueeze(1)
+    x.beside(factors.collect(), (sizes.len(), 1))
 }
