@@ -1,7 +1,7 @@
 //! A layer's exact weights, which show themselves to Burn as two parameters: the kept `values` in row-major
 //! order, and a `mask` of one bit for each weight.
 
-use super::host::{check_backend, floats, is_flex, with_bias};
+use super::host::{check_backend, floats, is_flex, trains, with_bias};
 use super::ops::listed_product;
 use super::packed::Packed;
 use super::shown::{CONTAINER, Shown};
@@ -44,7 +44,7 @@ struct Listed {
 
 fn packs_on(device: &Device, (rows, cols): (usize, usize), nnz: usize) -> bool {
     let is_dense_enough = nnz as f64 >= LEAST_MASKED_DENSITY * rows as f64 * cols as f64;
-    !device.is_autodiff() && (is_flex(device) || is_dense_enough && check_backend(device).is_ok())
+    !device.is_autodiff() && (is_flex(device) || is_dense_enough)
 }
 
 impl Exact {
@@ -75,12 +75,19 @@ impl Exact {
     fn with(&self, listed: Listed) -> Self {
         let (device, dtype) = (listed.values.lazy_device(), listed.values.val().dtype());
         let packs = listed.fault.is_none() && packs_on(&device, self.dims, listed.structure.nnz());
-        let pack = || Packed::new(listed.to_stored(), false, dtype, &device).ok();
+        let pack = || {
+            let matrix = listed.to_stored().into_host();
+            // A GPU's packed layout would lose the place of a zero, and has no infinity or NaN in 16 bits.
+            let is_whole =
+                || matrix.values().len() == listed.structure.nnz() && matrix.check_finite().is_ok();
+            (is_flex(&device) || is_whole())
+                .then(|| Packed::new(Stored::Exact(matrix), false, dtype, &device).ok())?
+        };
         let state = match packs.then(pack).flatten() {
             Some(matrix) => State::Packed {
                 matrix,
                 values_id: listed.values.id,
-                trains: listed.values.train().val().is_require_grad(),
+                trains: trains(&listed.values),
             },
             None => State::Listed(listed),
         };
@@ -123,6 +130,13 @@ impl Exact {
         match &self.state {
             State::Packed { matrix, .. } => matrix.dtype,
             State::Listed(listed) => listed.values.val().dtype(),
+        }
+    }
+
+    pub fn trains(&self) -> bool {
+        match &self.state {
+            State::Packed { trains, .. } => *trains,
+            State::Listed(listed) => trains(&listed.values),
         }
     }
 

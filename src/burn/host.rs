@@ -7,6 +7,7 @@ use crate::format::{Bitmask, Host, Mask, Stored};
 use crate::prune::{Ranking, check_finite, round::round};
 use crate::{Pattern, format};
 use burn::backend::DispatchDevice;
+use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 pub fn floats(data: TensorData) -> Vec<f32> {
@@ -52,6 +53,12 @@ pub fn mask_from_words(dims: (usize, usize), words: &[i32], row_words: usize) ->
     let rows = words.chunks(row_words).take(dims.0);
     let bytes = rows.flat_map(|row| &bytemuck::cast_slice::<_, u8>(row)[..dims.1.div_ceil(8)]);
     Mask::from_bytes(dims, bytes.copied().collect())
+}
+
+/// Whether it takes gradients, now or after `train`.
+pub fn trains<const D: usize>(param: &Param<Tensor<D>>) -> bool {
+    let is_training = param.lazy_device().is_autodiff();
+    if is_training { param.val() } else { param.clone().train().val() }.is_require_grad()
 }
 
 pub fn with_bias(y: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {

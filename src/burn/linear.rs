@@ -133,7 +133,7 @@ impl SparseLinear {
         self.try_forward(input).unwrap_or_else(|error| panic!("SparseLinear got {error}"))
     }
 
-    /// As [`forward`](Self::forward). On Flex the input may always be f32.
+    /// As [`forward`](Self::forward). On Flex the input may always be f32, and for a narrow layer any float type.
     ///
     /// # Errors
     /// If the input has another width, device or dtype, or a loaded record was damaged.
@@ -147,7 +147,9 @@ impl SparseLinear {
         );
         ensure!(device == own_device, "an input on {device:?}: expected {own_device:?}");
         ensure!(
-            dtype == own || dtype == DType::F32 && is_flex(&device),
+            dtype == own
+                || dtype == DType::F32 && is_flex(&device)
+                || self.precision() != Precision::Exact && float(dtype).is_ok(),
             "an input of dtype {}: expected {}",
             dtype.name(),
             own.name()

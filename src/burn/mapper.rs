@@ -2,6 +2,7 @@
 
 use super::SparseLinear;
 use super::host::Transposed;
+use super::swap::Linear;
 use super::walk::map_layers;
 use crate::Pattern;
 use crate::error::{Error, Result};
@@ -12,7 +13,7 @@ use std::collections::HashSet;
 /// Prunes by magnitude each linear layer that `pattern_of` gives a pattern for. It gets the layer's
 /// path, such as `blocks.0.up`.
 ///
-/// Our [`Linear`](super::Linear) is then packed. Burn's own gets zeros and stays dense, since a module's
+/// Our [`Linear`] is then packed. Burn's own gets zeros and stays dense, since a module's
 /// types cannot change: [`SparseLinear::from_linear`] then makes one smaller and faster.
 ///
 /// # Errors
@@ -26,7 +27,9 @@ pub fn prune_module<M: Module>(
         ours.insert(name.to_string());
         let Some(pattern) = pattern_of(name) else { return Ok(None) };
         let precision = layer.as_sparse().map(SparseLinear::precision).unwrap_or_default();
-        Ok(Some(SparseLinear::prune(&layer.to_linear()?, &pattern)?.quantize(precision)?.into()))
+        let dense = layer.to_prunable()?;
+        let packed = SparseLinear::prune(&dense, &pattern)?.quantize(precision)?;
+        Ok(Some(Linear::in_place_of(dense, packed)))
     })?;
     let pattern_of = |name: &str| if ours.contains(name) { None } else { pattern_of(name) };
     let mut pruner = Pruner { pattern_of, path: Vec::new(), in_linear: false, fault: None };

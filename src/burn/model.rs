@@ -5,7 +5,7 @@ use super::host::{Transposed, check_bias, float, tokens_of};
 use super::swap::Linear;
 use super::walk::map_layers;
 use crate::element::Float;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, in_layer};
 use crate::fit::{
     Call, Dense, Group, HostMatrix, Member, Method, Movement, Passes, Recipe, Report,
 };
@@ -97,7 +97,7 @@ pub fn calibrate_module<M: Module, const D: usize>(
     })?;
     let groups = Group::all(&locked(&calls), chosen.len());
     if method == Method::Magnitude {
-        with_fits(&plain, &chosen, Chosen::by_magnitude)?;
+        chosen.iter().try_for_each(|own| own.by_magnitude().map_err(in_layer(&own.name)))?;
     } else {
         Passes::fit(method, chosen.clone(), groups.clone(), &mut |version, watches| {
             run_on(version, watches).map(drop)
@@ -124,7 +124,7 @@ struct Chosen {
     dims: (usize, usize),
     recipe: Recipe,
     /// With its error.
-    fitted: Mutex<Option<(Linear, f64)>>,
+    fitted: Mutex<Option<(SparseLinear, f64)>>,
 }
 
 fn choose<M: Module>(
@@ -135,17 +135,8 @@ fn choose<M: Module>(
     map_layers(model.clone(), |name, layer| {
         names.push(name.to_string());
         let Some((pattern, precision)) = recipe_of(name) else { return Ok(None) };
-        let dims = match (layer.as_sparse(), layer.as_dense()) {
-            (Some(sparse), _) => {
-                let skips = sparse.weight.threshold()?.is_some();
-                ensure!(!skips, "it skips inputs: expected a layer that takes all");
-                sparse.weight.dims
-            }
-            (_, dense) => dense.map_or((0, 0), |dense| {
-                let [inputs, outputs] = dense.weight.val().dims();
-                (outputs, inputs)
-            }),
-        };
+        let [inputs, outputs] = layer.to_prunable()?.weight.val().dims();
+        let dims = (outputs, inputs);
         let recipe = Recipe { pattern, bits: precision.bits()? };
         let (name, original) = (name.into(), layer.valid());
         chosen.push(Chosen { name, original, dims, recipe, fitted: Mutex::default() });
@@ -177,16 +168,23 @@ fn map_chosen<M: Module>(
 fn with_fits<M: Module>(model: &M, chosen: &[Chosen], fit: fn(&Chosen) -> Result<()>) -> Result<M> {
     map_chosen(model, chosen, |index, layer| {
         fit(&chosen[index])?;
-        let trains = layer.devices().iter().any(|device| device.is_autodiff());
-        let fitted = locked(&chosen[index].fitted).clone();
-        Ok(fitted.map(|(layer, _)| if trains { layer.train() } else { layer }))
+        let Some((mut fitted, _)) = locked(&chosen[index].fitted).clone() else { return Ok(None) };
+        let dense = layer.to_linear()?;
+        if dense.weight.lazy_device().is_autodiff() {
+            fitted = SparseLinear::in_place_of(
+                &dense,
+                fitted.weight.to_stored()?,
+                fitted.weight.capacity(),
+            )?;
+        }
+        Ok(Some(Linear::in_place_of(dense, fitted)))
     })
 }
 
 impl Chosen {
     fn layer(&self, version: Version) -> Linear {
         let fitted = locked(&self.fitted).clone().filter(|_| version == Version::Latest);
-        fitted.map_or_else(|| self.original.clone(), |fitted| fitted.0)
+        fitted.map_or_else(|| self.original.clone(), |fitted| fitted.0.into())
     }
 
     fn by_magnitude(&self) -> Result<()> {
@@ -219,7 +217,7 @@ impl Member<HostMatrix> for Chosen {
         let earlier = self.original.as_sparse().map_or(usize::MAX, |own| own.weight.capacity());
         let capacity = self.recipe.pattern.most_kept(self.dims).min(earlier);
         let layer = SparseLinear::in_place_of(&self.original.to_linear()?, matrix, capacity)?;
-        *locked(&self.fitted) = Some((layer.into(), error));
+        *locked(&self.fitted) = Some((layer, error));
         Ok(())
     }
 }

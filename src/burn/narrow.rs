@@ -20,7 +20,8 @@ pub struct Narrow {
     pub capacity: usize,
     scale_capacity: usize,
     by_input: bool,
-    is_autodiff: bool,
+    /// With its autodiff, if the layer trains.
+    pub device: Device,
     ids: [ParamId; 4],
     /// Loading cannot fail, so a bad record is reported when the layer is used.
     fault: Option<Error>,
@@ -47,7 +48,7 @@ impl Narrow {
             capacity,
             scale_capacity: dims.0 * groups,
             by_input,
-            is_autodiff: device.is_autodiff(),
+            device: device.clone(),
             ids: std::array::from_fn(|_| ParamId::new()),
             fault: None,
         })
@@ -57,21 +58,18 @@ impl Narrow {
         self.fault.clone().map_or(Ok(&self.packed), Err)
     }
 
-    pub fn device(&self) -> Device {
-        let device = self.packed.device.clone();
-        if self.is_autodiff { device.autodiff() } else { device }
-    }
-
     pub fn with_autodiff(self, is_autodiff: bool) -> Self {
-        Self { is_autodiff, ..self }
+        let device =
+            if is_autodiff { self.device.autodiff() } else { self.device.without_autodiff() };
+        Self { device, ..self }
     }
 
     pub fn moved(self, device: &Device) -> Self {
-        if *device == self.packed.device {
+        if *device == self.device {
             return self;
         }
-        let matrix = self.packed.to_stored();
-        self.holding(matrix, device)
+        let (matrix, is_autodiff) = (self.packed.to_stored(), self.device.is_autodiff());
+        Self { device: device.clone(), ..self }.with_autodiff(is_autodiff).holding(matrix, device)
     }
 
     fn holding(self, matrix: Result<Stored>, device: &Device) -> Self {

@@ -1,7 +1,7 @@
 //! Weights that do not change, in the layout of their device's fastest kernels.
 
 use super::flex;
-use super::host::{is_flex, with_bias};
+use super::host::{check_backend, is_flex, with_bias};
 use super::masked::Masked;
 use super::ops::listed_product;
 use super::structure::Structure;
@@ -26,12 +26,13 @@ pub struct Packed {
     /// Without autodiff.
     pub device: Device,
     /// For inputs that take gradients. It is built for the first of them.
-    listed: Arc<OnceLock<Result<(Structure, Tensor<1>)>>>,
+    listed: Arc<OnceLock<(Structure, Tensor<1>)>>,
 }
 
 impl Packed {
     /// `by_input` is for levels of which all are entries, in a layer that skips inputs.
     pub fn new(matrix: Stored, by_input: bool, dtype: DType, device: &Device) -> Result<Self> {
+        check_backend(device)?;
         let (dims, nnz, device) = (matrix.dims(), matrix.nnz(), device.clone().without_autodiff());
         let layout = match matrix {
             matrix if !is_flex(&device) => Layout::Cube(Masked::new(matrix, &device)?.into()),
@@ -68,7 +69,7 @@ impl Packed {
     ) -> Result<Tensor<2>> {
         let y = match &self.layout {
             _ if x.is_autodiff() => {
-                let (structure, values) = self.listed.get_or_init(|| self.list()).clone()?;
+                let (structure, values) = self.listed()?;
                 listed_product(x, values, structure)
             }
             Layout::Flex(matrix) if bias.as_ref().is_none_or(|bias| !bias.is_autodiff()) => {
@@ -80,13 +81,18 @@ impl Packed {
         Ok(with_bias(y, bias))
     }
 
-    fn list(&self) -> Result<(Structure, Tensor<1>)> {
+    /// It is built outside the cell, since the threads that unpack it may run another forward pass meanwhile.
+    fn listed(&self) -> Result<(Structure, Tensor<1>)> {
+        if let Some(listed) = self.listed.get() {
+            return Ok(listed.clone());
+        }
         let rows = self.to_stored()?.into_host().into_csr();
         let (structure, mut values) = (Structure::of(&rows), rows.into_parts().2);
         // A tensor on a GPU cannot be empty.
         values.push(0.0);
         let (shape, dtype) =
             ([values.len()], if is_flex(&self.device) { DType::F32 } else { self.dtype });
-        Ok((structure, Tensor::from_data(TensorData::new(values, shape), (&self.device, dtype))))
+        let values = Tensor::from_data(TensorData::new(values, shape), (&self.device, dtype));
+        Ok(self.listed.get_or_init(|| (structure, values)).clone())
     }
 }

@@ -1,10 +1,11 @@
 //! The `Linear` that a model takes in place of Burn's, with one changed import.
 
 use super::SparseLinear;
-use crate::error;
+use super::host::trains;
+use crate::error::{self, ensure};
 use burn::config::Config;
 use burn::module::{Content, Devices, DisplaySettings, Module, ModuleDisplay};
-use burn::module::{ModuleDisplayDefault, ModuleMapper, ModuleVisitor};
+use burn::module::{ModuleDisplayDefault, ModuleMapper, ModuleVisitor, Param};
 use burn::nn::{self, Initializer, LinearLayout};
 use burn::tensor::{Device, Tensor};
 use std::cell::Cell;
@@ -43,8 +44,12 @@ impl LinearConfig {
 pub struct Linear {
     inner: Inner,
     /// It answers for the layer while a model is calibrated.
-    stand_in: Option<Arc<dyn Fn(Tensor<2>) -> Tensor<2> + Send + Sync>>,
+    stand_in: Option<OfMatrix<Tensor<2>>>,
+    /// Makes a parameter like the dense weight that it once had, which a `LinearLayout::Col` transposes in records.
+    like_dense: Option<OfMatrix<Param<Tensor<2>>>>,
 }
+
+type OfMatrix<T> = Arc<dyn Fn(Tensor<2>) -> T + Send + Sync>;
 
 #[derive(Clone)]
 enum Inner {
@@ -111,8 +116,31 @@ impl Linear {
     pub fn to_linear(&self) -> error::Result<nn::Linear> {
         match &self.inner {
             Inner::Dense(layer) => Ok(layer.clone()),
-            Inner::Sparse(layer) => layer.to_linear(),
+            Inner::Sparse(layer) => {
+                let nn::Linear { mut weight, bias } = layer.to_linear()?;
+                if let Some(like_dense) = &self.like_dense {
+                    weight = like_dense(weight.val());
+                }
+                Ok(nn::Linear { weight: weight.set_require_grad(!layer.weight.is_frozen()), bias })
+            }
         }
+    }
+
+    /// As `to_linear`, for a layer that is to be pruned.
+    pub(super) fn to_prunable(&self) -> error::Result<nn::Linear> {
+        let threshold = self.as_sparse().map(|layer| layer.weight.threshold()).transpose()?;
+        ensure!(threshold.flatten().is_none(), "it skips inputs: expected a layer that takes all");
+        self.to_linear()
+    }
+
+    /// A packed layer in the place of a dense one, which trains if that did.
+    pub(super) fn in_place_of(dense: nn::Linear, mut layer: SparseLinear) -> Self {
+        if !trains(&dense.weight) {
+            layer.weight = layer.weight.no_grad();
+        }
+        let (id, _, mapper) = dense.weight.consume();
+        let like_dense = move |weight| Param::from_mapped_value(id, weight, mapper.clone());
+        Self { like_dense: Some(Arc::new(like_dense)), ..layer.into() }
     }
 
     pub(super) fn diverted(
@@ -125,21 +153,21 @@ impl Linear {
 
 impl From<nn::Linear> for Linear {
     fn from(layer: nn::Linear) -> Self {
-        Self { inner: Inner::Dense(layer), stand_in: None }
+        Self { inner: Inner::Dense(layer), stand_in: None, like_dense: None }
     }
 }
 
 impl From<SparseLinear> for Linear {
     fn from(layer: SparseLinear) -> Self {
-        Self { inner: Inner::Sparse(layer.into()), stand_in: None }
+        Self { inner: Inner::Sparse(layer.into()), stand_in: None, like_dense: None }
     }
 }
 
-/// The layer that an expression makes of the inner one. It keeps its stand-in.
+/// The layer with what an expression makes of the inner one.
 macro_rules! changed {
     ($linear:expr, $layer:ident => $body:expr) => {{
-        let Linear { inner, stand_in } = $linear;
-        Linear { stand_in, ..either!(inner, $layer => Linear::from($body)) }
+        let Linear { inner, stand_in, like_dense } = $linear;
+        Linear { stand_in, like_dense, ..either!(inner, $layer => Linear::from($body)) }
     }};
 }
 

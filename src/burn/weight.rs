@@ -50,7 +50,7 @@ impl Weight {
     pub fn device(&self) -> Device {
         match &self.values {
             Values::Exact(values) => values.device(),
-            Values::Narrow(values) => values.device(),
+            Values::Narrow(values) => values.device.clone(),
         }
     }
 
@@ -66,6 +66,11 @@ impl Weight {
             Values::Exact(_) => Precision::Exact,
             Values::Narrow(values) => values.bits.into(),
         }
+    }
+
+    /// Narrow values are constants, but nobody froze them.
+    pub fn is_frozen(&self) -> bool {
+        matches!(&self.values, Values::Exact(values) if !values.trains())
     }
 
     pub fn nnz(&self) -> usize {

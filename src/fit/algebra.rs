@@ -92,6 +92,9 @@ fn try_inverse_root<M: Dense>(matrix: &M) -> Fallible<M, Option<M>> {
 pub fn sums<M: Dense>(matrix: &M, axis: usize) -> Fallible<M> {
     const LANES: usize = 32;
     let (rows, cols) = matrix.size();
+    if rows * cols == 0 {
+        return matrix.zeros_beside(if axis == 1 { (rows, 1) } else { (1, cols) });
+    }
     let add_rows = |values: &[f32], sums: &mut [f32]| {
         for row in values.chunks(sums.len()) {
             sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);

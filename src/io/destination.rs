@@ -20,7 +20,7 @@ pub struct Destination {
     /// Absolute, with no links.
     pub folder: PathBuf,
     may_replace: bool,
-    /// The source's.
+    /// The source's or, with no source, those that the folder has.
     pub companions: Files,
 }
 
@@ -49,8 +49,14 @@ impl Destination {
             !is_mount_point(&folder),
             "{path:?} is a mount point, which cannot be renamed: expected a folder inside it"
         );
-        let destination = Self { folder, may_replace, companions };
+        let mut destination = Self { folder, may_replace, companions };
         destination.restore_earlier_model()?;
+        if source.is_none() && destination.folder.exists() {
+            destination.companions = companions::list(&destination.folder, false, |_| true)?;
+            destination
+                .companions
+                .retain(|name, _| name != CONFIG_FILE && companions::is_companion(name));
+        }
         destination.is_taken()?;
         Ok(destination)
     }

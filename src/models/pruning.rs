@@ -133,6 +133,10 @@ impl Pruner {
             _ if self.serves_as_rounded_head(name) => {
                 Pattern::unstructured(0.0).unwrap_or(self.pattern)
             }
+            // Rounding alone leaves the zeros of an earlier pattern.
+            Some(layer) if layer.recipe.pattern.sparsity() == 0.0 => {
+                layer.stored.pattern().unwrap_or(layer.recipe.pattern)
+            }
             Some(layer) => layer.recipe.pattern,
             None => self.pattern,
         }

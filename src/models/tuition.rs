@@ -16,6 +16,7 @@ use std::time::Duration;
 
 const LEAST_BATCH_TOKENS: usize = 512;
 const CPU_BATCH_TOKENS: usize = 2048;
+const MOST_BATCH_TOKENS: usize = 16 << 10;
 /// Twice the usual rate, at which a decoder does worse.
 const ENCODER_RATE: f64 = 0.006;
 
@@ -69,7 +70,7 @@ fn batch_tokens(config: &Fields, is_decoder: bool, dtype: DType, device: &Device
         return memory::check(fixed + CPU_BATCH_TOKENS * of_token, device)
             .map(|()| CPU_BATCH_TOKENS);
     }
-    Ok(if is_decoder { 16 << 10 } else { 8 << 10 }.min(1 << fitting.ilog2()))
+    Ok(if is_decoder { MOST_BATCH_TOKENS } else { MOST_BATCH_TOKENS / 2 }.min(1 << fitting.ilog2()))
 }
 
 impl Tuition {
@@ -122,6 +123,12 @@ impl Tuition {
             batch_tokens,
             fingerprint: hasher.finish(),
         })
+    }
+
+    /// The most tokens of a decoder's text to hold out. Unlike a batch, it does not follow the free memory, since a
+    /// run that goes on must split its text as before.
+    pub fn held_out_tokens(&self) -> usize {
+        2 * if self.device.is_cpu() { CPU_BATCH_TOKENS } else { MOST_BATCH_TOKENS }
     }
 
     /// Has a decoder's teacher write texts of a length, many at once, for as long as `wanted` asks for more. That gets the

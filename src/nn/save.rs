@@ -18,7 +18,8 @@ impl TrackedLayers {
     /// stored in the smallest float type that holds it exactly.
     ///
     /// If the builder came from an [`io::Checkpoint`](crate::io::Checkpoint) whose folder is still there, its config
-    /// and tokenizer go along. An earlier model of ours in the folder is replaced.
+    /// and tokenizer go along. An earlier model of ours in the folder is replaced. With no such source, the
+    /// folder keeps its own config and tokenizer.
     ///
     /// # Errors
     /// If the folder holds anything else or is the source, a compressed layer's weight is also an embedding, or
@@ -29,7 +30,9 @@ impl TrackedLayers {
         let mut output = Output::new(folder.as_ref(), true, source)?;
         for entry in &entries {
             let shared = tensors.remove(&format!("{}weight", start_of(&entry.name)));
-            tensors.remove(&format!("{}bias", start_of(&entry.name)));
+            if entry.form.has_bias {
+                tensors.remove(&format!("{}bias", start_of(&entry.name)));
+            }
             put_layer(&mut output, entry, shared).map_err(in_layer(&entry.name))?;
         }
         for (name, served) in tensors {

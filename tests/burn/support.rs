@@ -55,7 +55,7 @@ pub fn dense(inputs: usize, outputs: usize, seed: u64, device: &Device) -> Linea
 
 /// With outputs about as large as its inputs.
 pub fn scaled(mut layer: Linear) -> Linear {
-    layer.weight = layer.weight.map(|weight| weight * 0.3);
+    layer.weight = layer.weight.map(|weight| (weight * 0.3).detach()).set_require_grad(true);
     layer
 }
 

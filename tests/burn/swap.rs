@@ -136,3 +136,32 @@ fn mistakes_name_their_cure() -> Result {
     assert_error(calibration.prune(&"2:4".parse()?, Method::Refit), &["0 sample tokens"]);
     Ok(())
 }
+
+#[test]
+fn a_layer_keeps_its_layout_its_checkpointing_and_whether_it_trains() -> Result {
+    let (device, exact) = (Device::flex(), |_: &str| recipe(Precision::Exact));
+    let by_columns = LinearConfig::new(8, 8).with_layout(nn::LinearLayout::Col);
+    let packed = compress_module(&vec![by_columns.init(&device)], exact)?;
+    let loaded =
+        vec![by_columns.init(&device)].try_load_record(expand_module(&packed)?.into_record())?;
+    assert_eq!(
+        values(loaded[0].to_linear()?.weight.val()),
+        weights(packed[0].as_sparse().unwrap())
+    );
+
+    let frozen = compress_module(&Swapped::new(&device).no_grad(), exact)?;
+    let pruned = prune_module(frozen.clone().train(), |_| "0.9".parse().ok())?;
+    for model in [expand_module(&frozen)?.train(), frozen.train(), pruned] {
+        assert!(!model.forward(samples(1, &device)).is_tracked());
+    }
+
+    let device = device.autodiff().gradient_checkpointing();
+    let recipes =
+        |name: &str| recipe(if name == "blocks.0" { Precision::Exact } else { Precision::Int8 });
+    let model = compress_module(&Swapped::new(&device), recipes)?;
+    for (model, count) in [(expand_module(&model)?, 6), (model, 4)] {
+        let gradients = model.forward(samples(1, &device)).sum().backward();
+        assert_eq!(GradientsParams::from_grads(gradients, &model).len(), count);
+    }
+    Ok(())
+}

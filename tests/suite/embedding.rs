@@ -11,17 +11,17 @@ on_every_device!(folders_give_the_vectors_and_scores_of_sentence_transformers);
 
 const FIXTURES: &str = "tests/fixtures/peers";
 
-fn cases() -> Vec<Value> {
+pub fn cases() -> Vec<Value> {
     let text = std::fs::read_to_string(format!("{FIXTURES}/encoders.jsonl")).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn strings(list: &Value) -> Vec<&str> {
+pub fn strings(list: &Value) -> Vec<&str> {
     list.as_array().unwrap().iter().map(|text| text.as_str().unwrap()).collect()
 }
 
 /// `which` is `files` for the classifier, and `added` for what makes it an embedder.
-fn write(case: &Value, which: &str, folder: &Path) -> Result<()> {
+pub fn write(case: &Value, which: &str, folder: &Path) -> Result<()> {
     for (name, contents) in case[which].as_object().unwrap() {
         std::fs::create_dir_all(folder.join(name).parent().unwrap())?;
         std::fs::write(folder.join(name), contents.to_string())?;

@@ -108,3 +108,22 @@ fn gpt2_is_pruned_along_its_inputs_and_is_not_checked() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_encoder_has_a_ladder_of_its_own_and_a_killed_runs_trials_go() {
+    let place = Workplace::new("bert");
+    std::fs::create_dir(place.path(".out.trial-killed")).unwrap();
+    let report = place.json("prune dense --calibration text.txt --windows 100 --device cpu --min-agreement 0.5 --output out");
+    let tried = report["tried"].as_array().unwrap();
+    assert_eq!(Vec::from_iter(tried.iter().map(|rung| &rung["pattern"])), ["0", "8:16", "4:16"]);
+    assert!(tried.iter().all(|rung| rung["texts_per_second"].as_f64() > Some(0.0)));
+    assert!(report["agreement"].as_f64() >= Some(0.5) && !place.path(".out.trial-killed").exists());
+}
+
+#[test]
+fn rounding_a_pruned_model_keeps_its_pattern() {
+    let place = Workplace::new("llama");
+    place.json("prune dense --pattern 2:4 --method magnitude --output pruned");
+    let report = place.json("prune pruned --values int8 --method magnitude --output rounded");
+    assert_eq!(report["layers"][0]["pattern"], "2:4");
+}

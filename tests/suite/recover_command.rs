@@ -2,6 +2,7 @@
 
 use crate::checkpoints::contents;
 use crate::command::Workplace;
+use crate::embedding;
 use serde_json::Value;
 use std::process::Stdio;
 
@@ -64,16 +65,64 @@ fn an_encoder_recovers_on_lines_for_a_time() {
 }
 
 #[test]
+fn every_family_recovers_and_a_fixed_mask_stays() {
+    let zeros = |place: &Workplace, model: &str| {
+        let checkpoint = candle_sparse::io::Checkpoint::open(place.path(model)).unwrap();
+        let layers = checkpoint.layers().unwrap().into_iter().filter(|layer| layer.is_compressed());
+        let weights = layers.map(|layer| {
+            checkpoint.sparse_weight(layer.name(), &candle_core::Device::Cpu).unwrap()
+        });
+        Vec::from_iter(weights.map(|weight| weight.to_csr().unwrap().1))
+    };
+    let encoders = embedding::cases().into_iter().map(|case| {
+        let (place, words) =
+            (Workplace::new("llama"), embedding::strings(&case["texts"]).join(" "));
+        std::fs::remove_dir_all(place.path("dense")).unwrap();
+        embedding::write(&case, "files", &place.path("dense")).unwrap();
+        let words = Vec::from_iter(words.split(' '));
+        let line = |at: usize| {
+            [at, at * at / 3, at * 7 / 5].map(|at| words[at % words.len()]).join(" ") + " a\n"
+        };
+        place.write("text.txt", (0..60).map(line).collect::<String>());
+        place
+    });
+    for place in encoders.chain([Workplace::new("qwen3")]) {
+        place.json("prune dense --pattern 2:4 --method magnitude --output pruned");
+        let report = place.json(
+            "recover pruned --teacher dense --text text.txt --steps 25 --fixed-mask --output out",
+        );
+        assert!(gains(&report), "{report}");
+        assert!(zeros(&place, "out") == zeros(&place, "pruned"));
+    }
+}
+
+#[test]
 fn a_killed_run_goes_on_to_the_same_file() {
     let place = Workplace::new("llama");
     place.json("prune dense --pattern 2:4 --method magnitude --output pruned");
-    let line = "recover pruned --teacher dense --text text.txt --steps 600 --device cpu --output";
-    let mut run = place.command(&format!("{line} broken")).stderr(Stdio::null()).spawn().unwrap();
-    while !place.path("broken.recovery.safetensors").exists() {
-        assert!(run.try_wait().unwrap().is_none(), "it ended before it saved its state");
-        std::thread::sleep(std::time::Duration::from_millis(5));
-    }
-    run.kill().and_then(|()| run.wait()).unwrap();
+    // A run must last a second to save its state.
+    let was_killed = |line: &String| {
+        let _ = std::fs::remove_dir_all(place.path("broken"));
+        let mut run =
+            place.command(&format!("{line} broken")).stderr(Stdio::null()).spawn().unwrap();
+        while !place.path("broken.recovery.safetensors").exists()
+            && run.try_wait().unwrap().is_none()
+        {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        run.kill().and_then(|()| run.wait()).unwrap();
+        let was_killed = !place.path("broken").exists();
+        if !was_killed {
+            let _ = std::fs::remove_file(place.path("broken.recovery.safetensors"));
+        }
+        was_killed
+    };
+    let line_of = |steps| {
+        format!(
+            "recover pruned --teacher dense --text text.txt --steps {steps} --device cpu --output"
+        )
+    };
+    let line = [60, 300, 1500, 7500].map(line_of).into_iter().find(was_killed).unwrap();
     place.refuses(&format!("{line} broken"), &["--resume"]);
     place.refuses(&format!("{line} broken --resume --seed 1"), &["another recovery"]);
     assert_eq!(

@@ -285,3 +285,48 @@ fn a_weight_that_is_also_an_embedding_saves_only_unchanged() -> Result<()> {
     assert_error(layers.save(folder.path()), &["\"tied\"", "tied embedding"]);
     Ok(())
 }
+
+#[test]
+fn a_save_keeps_a_bias_of_another_use_and_the_folders_own_files() -> Result<()> {
+    let ((vb, layers), folder) = (tracked(builder(&["a"], CPU)?), tempfile::tempdir()?);
+    candle_sparse::nn::linear_no_bias(WIDTH, WIDTH, vb.pp("a"))?;
+    let (bias, tokenizer) = (vb.get(WIDTH, "a.bias")?, folder.path().join("tokenizer.json"));
+    layers.save(folder.path())?;
+    std::fs::write(&tokenizer, "the user's")?;
+    for _ in 0..2 {
+        layers.save(folder.path())?;
+        assert_eq!(std::fs::read_to_string(&tokenizer)?, "the user's");
+    }
+    assert_same(
+        &Checkpoint::open(folder.path())?.var_builder(DType::F32, CPU).get(WIDTH, "a.bias")?,
+        &bias,
+        "bias",
+    );
+    Ok(())
+}
+
+/// It runs itself again, to see what that prints.
+#[test]
+fn a_builder_that_changed_no_layer_warns() -> Result<()> {
+    const IMPORT: &str = "CANDLE_SPARSE_TEST_IMPORT";
+    if let Ok(import) = std::env::var(IMPORT) {
+        let vb = candle_sparse::pruned(builder(&["a"], CPU)?, |_| two_four()).pp("a");
+        return match import.as_str() {
+            "ours" => linear(WIDTH, WIDTH, vb).map(drop),
+            _ => candle_nn::linear(WIDTH, WIDTH, vb).map(drop),
+        };
+    }
+    for (import, warns) in [("ours", false), ("stock", true)] {
+        let mut again = std::process::Command::new(std::env::current_exe()?);
+        let output = again
+            .args(["a_builder_that_changed_no_layer_warns", "--nocapture"])
+            .env(IMPORT, import)
+            .output()?;
+        assert_eq!(
+            String::from_utf8_lossy(&output.stderr).contains("candle_sparse::nn"),
+            warns,
+            "{output:?}"
+        );
+    }
+    Ok(())
+}

@@ -50,6 +50,8 @@ pub struct Need {
     pub removes_weights: bool,
 }
 
+/// With fewer, chance alone would make many of them neighbours.
+pub const HELD_OUT_LINES: std::ops::Range<usize> = 60..256;
 const FROM_FILE: &str = "the calibration file";
 
 pub fn samples(
@@ -77,8 +79,6 @@ pub fn samples(
 
 /// An encoder reads the file as `embed` does.
 fn by_lines(options: &Options, need: Need, folder: &Path) -> Result<Samples> {
-    /// With fewer, chance alone would make many of them neighbours.
-    const HELD_OUT_LINES: std::ops::Range<usize> = 60..256;
     const USUAL_TOKENS: usize = 1 << 17;
     let path = options.calibration.as_ref().context("an encoder cannot write its own calibration: expected --calibration FILE, or --method magnitude")?;
     let (count, length) = options.windows.given();

@@ -7,7 +7,8 @@ use candle_core::Device;
 use candle_sparse::io::Checkpoint;
 use candle_sparse::models::{Config, Embedder};
 use candle_sparse::tuning::top_tokens_in_turns;
-use std::path::Path;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
 /// Below this, most answers have changed.
 const LOW: f64 = 0.5;
@@ -110,10 +111,30 @@ pub fn unchecked(cause: &anyhow::Error) -> String {
     )
 }
 
-/// A hidden folder beside `output`, for a model that may not be kept. The folder above `output` exists.
-pub fn trial_folder(output: &Path) -> Result<tempfile::TempDir> {
-    let output = std::path::absolute(output)?;
-    Ok(tempfile::Builder::new()
-        .prefix(".candle-sparse-trial-")
-        .tempdir_in(output.parent().unwrap_or(&output))?)
+/// Hidden folders beside an output, for models that may not be kept.
+pub struct Trials {
+    parent: PathBuf,
+    prefix: OsString,
+}
+
+impl Trials {
+    /// Removes those that a killed run left. The folder above `output` exists.
+    pub fn beside(output: &Path) -> Result<Self> {
+        let output = std::path::absolute(output)?;
+        let parts = [".".as_ref(), output.file_name().unwrap_or_default(), ".trial-".as_ref()];
+        let trials = Self {
+            parent: output.parent().unwrap_or(&output).into(),
+            prefix: parts.into_iter().collect(),
+        };
+        for entry in std::fs::read_dir(&trials.parent)?.flatten() {
+            if entry.file_name().as_encoded_bytes().starts_with(trials.prefix.as_encoded_bytes()) {
+                std::fs::remove_dir_all(entry.path())?;
+            }
+        }
+        Ok(trials)
+    }
+
+    pub fn folder(&self) -> Result<tempfile::TempDir> {
+        Ok(tempfile::Builder::new().prefix(&self.prefix).tempdir_in(&self.parent)?)
+    }
 }

@@ -1,6 +1,6 @@
 //! The text that `recover` trains on, and the part of it that is held out.
 
-use crate::calibration::{HeldOut, Texts, first_marks};
+use crate::calibration::{HELD_OUT_LINES, HeldOut, Texts, first_marks};
 use crate::lines::Lines;
 use crate::output::Progress;
 use crate::{source, text};
@@ -37,8 +37,7 @@ fn of_windows(
     origin: &'static str,
     spent: Duration,
 ) -> Material {
-    let count =
-        (windows.len() / 10).clamp(1, (2 * tuition.batch_tokens).div_ceil(windows[0].len()));
+    let count = (windows.len() / 10).clamp(1, tuition.held_out_tokens().div_ceil(windows[0].len()));
     let corpus = split(windows, count);
     Material {
         held_out: HeldOut { texts: Texts::Windows(corpus.held_out.clone()), origin },
@@ -49,7 +48,7 @@ fn of_windows(
 
 /// An encoder takes one text a line.
 pub fn of_lines(path: &Path, folder: &Path) -> Result<Material> {
-    const HELD_OUT: std::ops::Range<usize> = 12..256;
+    const LEAST_LINES: usize = 48;
     let (reader, mut file, mut lines, mut texts, mut total) =
         (Reader::open(folder)?, Lines::open(path)?, Vec::new(), Vec::new(), 0);
     while total < text::MOST_TOKENS
@@ -64,12 +63,20 @@ pub fn of_lines(path: &Path, folder: &Path) -> Result<Material> {
         }
     }
     ensure!(
-        texts.len() >= 2 * HELD_OUT.start,
+        texts.len() >= LEAST_LINES,
         "{path:?} has {} texts: expected at least {}, one a line",
         texts.len(),
-        2 * HELD_OUT.start
+        LEAST_LINES
     );
-    let count = (texts.len() / 10).clamp(HELD_OUT.start, HELD_OUT.end);
+    let count =
+        (texts.len() / 10).clamp(HELD_OUT_LINES.start, HELD_OUT_LINES.end).min(texts.len() / 4);
+    if count < HELD_OUT_LINES.start {
+        eprintln!(
+            "warning: only {count} texts are held out, so chance alone gives an agreement of {:.2}. Give {} or more",
+            10.0 / (count - 1) as f64,
+            4 * HELD_OUT_LINES.start
+        );
+    }
     let held_out = HeldOut {
         texts: Texts::Lines(lines.split_off(lines.len() - count)),
         origin: "the end of the text",

@@ -126,12 +126,12 @@ impl Job<'_> {
         all.retain(|recipes| *method != Method::Magnitude || recipes.skip_inputs.is_none());
         let pruners = all.iter().map(|recipes| self.pruner(recipes)).collect::<Result<Vec<_>>>()?;
         drop(CheckpointWriter::new(&self.checkpoint, output, *force)?);
-        let mut samples = self.samples(&all)?;
+        let (trials, mut samples) = (check::Trials::beside(output)?, self.samples(&all)?);
         let reference =
             Reference::new(&self.folder, &mut samples, &self.device).context(cannot_check)?;
         let (mut rungs, mut best) = (Vec::<Rung>::new(), None);
         for (recipes, pruner) in all.into_iter().zip(pruners) {
-            let trial = check::trial_folder(output)?;
+            let trial = trials.folder()?;
             let folder = trial.path().join("model");
             let report = self.write(
                 &pruner,

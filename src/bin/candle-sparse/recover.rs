@@ -129,13 +129,16 @@ pub fn run(options: &Options) -> Result<Report> {
     )?;
     drop(tuition);
 
-    let trial = check::trial_folder(&options.output)?;
+    let trial = check::Trials::beside(&options.output)?.folder()?;
     let result = trial.path().join("model");
     write(&student, &trained, &result)?;
     let reached = reference.agreement(&result, &device)?;
     let kept = if reached >= before { Checkpoint::open(result)? } else { student };
     CheckpointWriter::new(&kept, &options.output, options.force)?.finish()?;
-    [state_file, text_file].iter().try_for_each(|file| remove_state(file))?;
+    remove_state(&state_file)?;
+    if options.text.is_none() {
+        remove_state(&text_file)?;
+    }
     plot.map_or(Ok(()), |file| curve::draw(&trained.history, &file))?;
 
     let (history, after) = (&trained.history, reached.max(before));

@@ -33,8 +33,9 @@ impl Grid {
     /// with zero among them. Values that are not finite give such a scale.
     #[inline(always)]
     fn around<B: Bytes>(values: &[[f32; LANES]], weights: Bits) -> Self {
-        // Just short of the span, so that the two ends cannot both round outwards.
-        let steps = if B::SATURATES && weights == Bits::Eight { 126.99 } else { 254.99 };
+        // An even number puts both ends of a symmetric span on levels, so that the errors of inputs that saturate
+        // do not all have one sign. The level that is left takes an end that rounds outwards.
+        let steps = if B::SATURATES && weights == Bits::Eight { 126.0 } else { 254.0 };
         // As whole numbers the bits are in the order of the magnitudes, with NaN last.
         let (mut above, mut below) = (0i32, 1u32 << 31);
         for value in values.as_flattened() {
