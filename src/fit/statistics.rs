@@ -16,6 +16,8 @@ pub struct Statistics<M> {
     overlap: Sum<M>,
     /// `Yᵀ X`, for the wanted outputs `Y` of one layer.
     cross: Sum<M>,
+    /// The energy of made-up samples, one for each input alone, on which a layer is to stay as it is.
+    prior: f64,
 }
 
 /// A layer that is to be fitted.
@@ -30,7 +32,7 @@ pub struct Subject<'a, M> {
 
 impl<M> Default for Statistics<M> {
     fn default() -> Self {
-        Self { gram: Sum::default(), overlap: Sum::default(), cross: Sum::default() }
+        Self { gram: Sum::default(), overlap: Sum::default(), cross: Sum::default(), prior: 0.0 }
     }
 }
 
@@ -47,7 +49,16 @@ impl<M: Dense> Statistics<M> {
         self.gram.add(gram(x)?)
     }
 
+    /// For so many samples that lost their inputs up to a threshold. Some inputs are then almost never seen, and
+    /// their weights would grow huge to fit the few tokens that have them.
+    pub fn hold_rare_inputs(&mut self, threshold: f32, tokens: f64) {
+        /// Each input counts as if it reached the threshold in this share of the tokens more.
+        const SHARE: f64 = 0.01;
+        self.prior += SHARE * tokens * f64::from(threshold).powi(2);
+    }
+
     pub fn merge(&mut self, other: Self) -> Fallible<M, ()> {
+        self.prior += other.prior;
         let pairs = [
             (&mut self.gram, other.gram),
             (&mut self.overlap, other.overlap),
@@ -63,15 +74,16 @@ impl<M: Dense> Statistics<M> {
         subjects: &[Subject<M>],
     ) -> Fallible<M, Vec<(M::Packed, f64)>> {
         let Some(gram) = &self.gram.0 else { return Ok(Vec::new()) };
+        let gram = &if self.prior > 0.0 { gram.damped(self.prior)? } else { gram.clone() };
         let problem = |Subject { name, weight, float, .. }: &Subject<M>| {
             weight.check("weights").map_err(in_layer(name))?;
             let cross =
                 self.overlap.0.as_ref().map(|overlap| weight.product(overlap)).transpose()?;
-            Ok(Problem {
-                cross: cross.or(self.cross.0.clone()),
-                weight: weight.clone(),
-                float: *float,
-            })
+            let mut cross = cross.or(self.cross.0.clone());
+            if let Some(cross) = cross.as_mut().filter(|_| self.prior > 0.0) {
+                *cross = cross.plus(&weight.scaled(self.prior)?)?;
+            }
+            Ok(Problem { cross, weight: weight.clone(), float: *float })
         };
         let mut fitted = Vec::new();
         for alike in subjects.chunk_by(|a, b| a.recipe == b.recipe) {

@@ -134,10 +134,13 @@ impl Streams {
                         &x.broadcast_mul(&importance)?,
                         &wanted.broadcast_mul(&importance)?,
                     )?;
+                    let tokens = importance.sqr()?.sum_all()?.to_scalar::<f32>()?;
+                    statistics.hold_rare_inputs(threshold, tokens.into());
                 }
                 dense[piece] = original.finish(sum)?;
             } else if is_chosen {
                 statistics.add(&x, None)?;
+                statistics.hold_rare_inputs(threshold, x.dim(0)? as f64);
             }
         }
         prune_layers(
@@ -176,6 +179,7 @@ impl Streams {
             let dense =
                 self.dense.as_ref().map(|dense| rows(&input(&dense[piece])?)).transpose()?;
             statistics.add(&x, dense.as_ref())?;
+            statistics.hold_rare_inputs(threshold, x.dim(0)? as f64);
         }
         prune_layers(chosen, (statistics, threshold), job)
     }

@@ -127,3 +127,31 @@ fn rounding_a_pruned_model_keeps_its_pattern() {
     let report = place.json("prune pruned --values int8 --method magnitude --output rounded");
     assert_eq!(report["layers"][0]["pattern"], "2:4");
 }
+
+#[test]
+fn an_input_that_is_nearly_always_skipped_keeps_weights_of_their_usual_size() -> Result<()> {
+    let (place, cpu) = (Workplace::new("llama"), &Device::Cpu);
+    let file = place.path("dense/model.safetensors");
+    let mut tensors = safetensors::load(&file, cpu)?;
+    let mut scale = |name: &str, factors: Tensor| {
+        let tensor = tensors.get_mut(name).unwrap();
+        tensor.broadcast_mul(&factors.to_dtype(DType::BF16)?).map(|scaled| *tensor = scaled)
+    };
+    // The norm all but silences input 0, and token 1 is an attention sink, which keeps all its inputs.
+    let faint = Tensor::from_iter((0..32).map(|at| if at == 0 { 1e-4f32 } else { 1.0 }), cpu)?;
+    scale("model.layers.0.post_attention_layernorm.weight", faint)?;
+    let sink =
+        Tensor::from_iter((0..50 * 32).map(|at| if at == 32 + 5 { 1e3f32 } else { 1.0 }), cpu)?;
+    scale("model.embed_tokens.weight", sink.reshape((50, 32))?)?;
+    safetensors::save(&tensors, &file)?;
+    place.json("prune dense --skip-inputs 0.4 --calibration text.txt --windows 4 --window 128 --output out");
+    let vb =
+        candle_sparse::io::Checkpoint::open(place.path("out"))?.dense_var_builder(DType::F32, cpu);
+    let largest = vb
+        .get((72, 32), "model.layers.0.mlp.up_proj.weight")?
+        .abs()?
+        .max_all()?
+        .to_scalar::<f32>()?;
+    assert!(largest < 1.0, "{largest}");
+    Ok(())
+}

@@ -70,8 +70,10 @@ impl Narrow {
     /// How many columns share an input's scale: enough steps to outweigh the scaling of their sums.
     fn chunk(&self, saturates: bool) -> usize {
         let most = match self.levels.bits {
-            // Inputs of seven bits need finer groups for the same quality.
-            Bits::Eight if saturates => 128.min(16 / self.steps() * BLOCK),
+            // Seven bits in groups of 32 cost a decoder what eight do in groups of 128: half a percent of
+            // its perplexity. Four times that would be felt in a dense model, but not beside pruning.
+            Bits::Eight if saturates && self.steps() == BLOCK / 4 => BLOCK,
+            Bits::Eight if saturates => 128,
             Bits::Eight => 128.max(16 / self.steps() * BLOCK),
             Bits::Four => 16 / self.steps() * BLOCK,
         };
