@@ -72,7 +72,9 @@ class LlamaCpp:
         for tensor in gguf.GGUFReader(self.folder / kind).tensors:
             self.tensors[tensor.name].copy_(torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)))
         tokenizer, text = AutoTokenizer.from_pretrained(self.options.dense), self.options.text.read_text()
-        tokens = tokenizer(text[: 12 * self.options.windows * WINDOW], add_special_tokens=False, verbose=False).input_ids
+        tokens = tokenizer(
+            text[: 12 * self.options.windows * WINDOW], add_special_tokens=False, verbose=False
+        ).input_ids
         windows = torch.tensor(tokens[: self.options.windows * WINDOW]).view(-1, 1, WINDOW)
         return float(torch.stack([self.model(window, labels=window).loss for window in windows]).mean().exp())
 

@@ -110,7 +110,7 @@ fn real_roberta_keeps_its_masked_words() -> Result<()> {
 fn real_distilbert_keeps_its_labels() -> Result<()> {
     let model = Model::open("distilbert/distilbert-base-uncased-finetuned-sst-2-english")?;
     let (samples, texts) = (
-        model.sentences("valid", (384, 24), [101, 102])?,
+        model.sentences("valid", (1024, 24), [101, 102])?,
         model.sentences("test", (500, 24), [101, 102])?,
     );
     let mut labels = Vec::new();
