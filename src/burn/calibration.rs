@@ -1,7 +1,7 @@
 //! Calibration of one layer.
 
 use super::SparseLinear;
-use super::host::{Transposed, check_bias, float, floats, tokens_of};
+use super::host::{Transposed, float, floats, tokens_of};
 use crate::error::{Result, ensure};
 use crate::fit::{Dense, HostMatrix, Method, Recipe, Samples};
 use crate::{Pattern, Precision};
@@ -33,8 +33,7 @@ impl Calibration {
     /// # Errors
     /// Unless the weights are finite f32, f16 or bf16.
     pub fn new(linear: &Linear) -> Result<Self> {
-        let Transposed { dims, values } = Transposed::of(linear.weight.val())?;
-        check_bias(linear, dims.0)?;
+        let Transposed { dims, values } = Transposed::of_layer(linear)?;
         Ok(Self { linear: linear.clone(), samples: Samples::new(HostMatrix::new(values, dims)) })
     }
 

@@ -66,12 +66,6 @@ pub fn with_bias(y: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
     bias.into_iter().fold(y, |y, bias| y + bias.cast(dtype).unsqueeze::<2>())
 }
 
-pub fn check_bias(linear: &burn::nn::Linear, outputs: usize) -> Result<()> {
-    let [got] = linear.bias.as_ref().map_or([outputs], |bias| bias.dims());
-    ensure!(got == outputs, "a bias of shape [{got}]: expected [{outputs}]");
-    Ok(())
-}
-
 /// Of finite weights, `[outputs, inputs]`, which are in the type `float`.
 pub fn by_magnitude(
     values: &[f32],
@@ -130,6 +124,15 @@ impl Transposed {
         let values = floats(weight.transpose().into_data());
         check_finite(&values, inputs, "the weights, as [outputs, inputs],")?;
         Ok(Self { dims: (outputs, inputs), values })
+    }
+
+    /// A layer's weight, if its bias fits that.
+    pub fn of_layer(linear: &burn::nn::Linear) -> Result<Self> {
+        let weight = Self::of(linear.weight.val())?;
+        let outputs = weight.dims.0;
+        let [got] = linear.bias.as_ref().map_or([outputs], |bias| bias.dims());
+        ensure!(got == outputs, "a bias of shape [{got}]: expected [{outputs}]");
+        Ok(weight)
     }
 
     /// 1 where the weight stays.

@@ -1,6 +1,6 @@
 //! The layer whose weights are packed.
 
-use super::host::{Transposed, check_bias, float, is_flex};
+use super::host::{Transposed, float, is_flex};
 use super::weight::Weight;
 use crate::error::{self, ensure};
 use crate::format::{Bitmask, Host, Mask, Stored};
@@ -68,8 +68,7 @@ impl SparseLinear {
     }
 
     fn masked(linear: &Linear, pattern: Option<&Pattern>) -> error::Result<Self> {
-        let transposed = Transposed::of(linear.weight.val())?;
-        check_bias(linear, transposed.dims.0)?;
+        let transposed = Transposed::of_layer(linear)?;
         let keep = pattern.map(|pattern| transposed.mask(pattern));
         let matrix = Bitmask::from_dense(&transposed.values, transposed.dims, keep.as_deref())?;
         let capacity = pattern.map_or(0, |pattern| pattern.most_kept(transposed.dims));

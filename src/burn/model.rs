@@ -1,7 +1,7 @@
 //! Compresses the swapped layers of a whole model.
 
 use super::SparseLinear;
-use super::host::{Transposed, check_bias, float, tokens_of};
+use super::host::{Transposed, float, tokens_of};
 use super::swap::Linear;
 use super::walk::map_layers;
 use crate::element::Float;
@@ -198,8 +198,7 @@ impl Chosen {
 impl Member<HostMatrix> for Chosen {
     fn subject(&self) -> Result<Subject<'_, HostMatrix>> {
         let linear = self.original.to_linear()?;
-        let Transposed { dims, values } = Transposed::of(linear.weight.val())?;
-        check_bias(&linear, dims.0)?;
+        let Transposed { dims, values } = Transposed::of_layer(&linear)?;
         // Weights that came from a 16-bit file stay in 16 bits, which halves what a kernel reads.
         let float = match float(linear.weight.val().dtype())? {
             Float::F32 => Float::narrowest(&values),

@@ -134,6 +134,8 @@ impl Streams {
                         &x.broadcast_mul(&importance)?,
                         &wanted.broadcast_mul(&importance)?,
                     )?;
+                }
+                if threshold > 0.0 {
                     let tokens = importance.sqr()?.sum_all()?.to_scalar::<f32>()?;
                     statistics.hold_rare_inputs(threshold, tokens.into());
                 }

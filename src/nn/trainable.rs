@@ -2,13 +2,14 @@
 
 use super::SparseLinear;
 use crate::format::{Csr, Host};
+use crate::lock::locked;
 use crate::ops::product::{EmptyProduct, add_bias};
 use crate::ops::storage::{check_operand, output_shape, upload, with_floats};
 use crate::ops::structure::Structure;
 use crate::prune::Ranking;
 use crate::{Pattern, Precision, SparseMatrix};
 use candle_core::{Module, Result, Tensor, Var};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 /// A sparse layer whose kept weights and bias are variables for candle-nn's optimisers.
 ///
@@ -132,7 +133,7 @@ impl TrainableSparseLinear {
     }
 
     fn alive(&self) -> MutexGuard<'_, Option<Tensor>> {
-        self.alive.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.alive)
     }
 
     /// An optimiser's momentum may still move a removed value, which this hides.

@@ -4,10 +4,11 @@
 //! the same formula in plain operators.
 
 use crate::error::{ensure, fail};
+use crate::lock::locked;
 #[cfg(feature = "cuda")]
 use candle_core::CudaStorage;
 use candle_core::{CpuStorage, CustomOp3, InplaceOp1, Layout, Result, Shape, Storage, Tensor};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 /// What a backward function gets, all as constants.
 pub struct Backward<const N: usize> {
@@ -52,7 +53,7 @@ struct Handover(Mutex<Option<Storage>>);
 
 impl Handover {
     fn exchange(&self, storage: Option<Storage>) -> Option<Storage> {
-        std::mem::replace(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), storage)
+        std::mem::replace(&mut locked(&self.0), storage)
     }
 }
 

@@ -103,7 +103,7 @@ impl Structure {
     }
 
     fn tiled(&self, is_transposed: bool, x: &Tensor) -> Option<&Tiled> {
-        self.on_cpu().ok()?.tiled(is_transposed, x.dims()[0])
+        x.device().is_cpu().then(|| self.on_cpu())?.ok()?.tiled(is_transposed, x.dims()[0])
     }
 
     /// `x Wᵀ`, or `x W`.
