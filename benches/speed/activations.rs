@@ -33,7 +33,7 @@ fn print_top_k(options: &Options, device: &Device) -> Result<()> {
 fn print_layers(options: &Options, device: &Device) -> Result<()> {
     let rules = [("top-k", 0.5), ("top-k", 0.25), ("threshold", 0.5), ("threshold", 0.25)];
     let (dtype, mut ratios) = (input_dtype(options, device), rules.map(|_| Vec::new()));
-    for &(outputs, inputs) in shapes(device) {
+    for (outputs, inputs) in shapes(options, device) {
         let dense = dense_copies(&normal((outputs, inputs), dtype, device)?)?;
         let x = normal((1, inputs), dtype, device)?;
         let theirs = time_layers(&dense, &x)?;

@@ -31,7 +31,7 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
     let (patterns, batches) = (patterns(options, device)?, batches(options, device));
     let dtype = input_dtype(options, device);
     let mut cells = vec![vec![Cell::default(); batches.len()]; patterns.len()];
-    for &(outputs, inputs) in shapes(device) {
+    for (outputs, inputs) in shapes(options, device) {
         let weight = normal((outputs, inputs), options.dtype.unwrap_or(dtype), device)?;
         let dense = dense_copies(&weight.to_dtype(dtype)?)?;
         for (pattern, cells) in patterns.iter().zip(&mut cells) {

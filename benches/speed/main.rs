@@ -71,6 +71,9 @@ struct Options {
     patterns: Vec<Pattern>,
     #[arg(long, value_delimiter = ',')]
     batches: Vec<usize>,
+    /// Such as 4096x1024, or six of real models: those that the GPU's plans are `tuned` on, or `untuned` ones.
+    #[arg(long, value_delimiter = ',', value_parser = support::parse_shapes)]
+    shapes: Vec<support::Shapes>,
     /// What `layers`, `memory`, `scaling` and `sweep` round the weights to.
     #[arg(long, default_value_t)]
     values: Precision,

@@ -78,7 +78,7 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
     let (batches, dtype) = (batches(options, device), input_dtype(options, device));
     // For each recipe and batch, and each shape: over Linear, over dense int8, over its own dense, and its rate.
     let mut cells = vec![vec![[const { Vec::new() }; 4]; batches.len()]; recipes.len()];
-    for &(outputs, inputs) in shapes(device) {
+    for (outputs, inputs) in shapes(options, device) {
         let (weight, all) =
             (normal((outputs, inputs), dtype, device)?, normal((4096, inputs), dtype, device)?);
         let (dense, first) = (dense_copies(&weight)?, all.narrow(0, 0, 1)?);

@@ -15,7 +15,7 @@ const CPU: &Device = &Device::Cpu;
 pub fn print(options: &Options) -> Result<()> {
     let batches = batches(options, CPU);
     let (mut ratios, mut sizes) = (vec![Vec::new(); batches.len()], Vec::new());
-    for &dims in shapes(CPU) {
+    for dims in shapes(options, CPU) {
         let weight = normal(dims, options.dtype.unwrap_or(DType::BF16), CPU)?;
         let quantise = || QTensor::quantize(&weight, GgmlDType::Q8_0);
         let bytes = quantise()?.storage_size_in_bytes();

@@ -19,11 +19,27 @@ pub fn describe(device: &Device) -> Result<String> {
 }
 
 /// Outputs x inputs.
-pub fn shapes(device: &Device) -> &'static [(usize, usize)] {
-    match device {
-        Device::Cpu => &[(4096, 4096), (1536, 576)],
-        _ => &[(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)],
-    }
+pub type Shapes = Vec<(usize, usize)>;
+
+const OF_LLAMA_3: [(usize, usize); 4] = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)];
+/// BERT and SmolLM2-1.7B.
+const SMALL: [(usize, usize); 2] = [(768, 768), (8192, 2048)];
+/// BERT, Llama-3.2-3B, Qwen3-4B, Llama-2-7B, Qwen2-7B and Llama-2-13B. Fit no plan to these.
+const UNTUNED: [(usize, usize); 6] =
+    [(3072, 768), (3072, 8192), (2560, 9728), (11008, 4096), (18944, 3584), (5120, 13824)];
+
+pub fn parse_shapes(text: &str) -> Result<Shapes> {
+    Ok(match (text, text.split_once('x')) {
+        ("tuned", _) => [&SMALL[..], &OF_LLAMA_3].concat(),
+        ("untuned", _) => UNTUNED.to_vec(),
+        (_, Some((outputs, inputs))) => vec![(outputs.parse()?, inputs.parse()?)],
+        _ => anyhow::bail!("expected tuned, untuned, or a shape such as 4096x1024"),
+    })
+}
+
+pub fn shapes(options: &Options, device: &Device) -> Shapes {
+    let usual: &[_] = if device.is_cpu() { &[(4096, 4096), (1536, 576)] } else { &OF_LLAMA_3 };
+    or_else(&options.shapes.concat(), usual)
 }
 
 /// The type of the inputs, and of the dense baseline.

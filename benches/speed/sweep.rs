@@ -11,7 +11,7 @@ use std::time::Duration;
 pub fn print(options: &Options, device: &Device) -> Result<()> {
     let dtype = input_dtype(options, device);
     println!("pattern,outputs,inputs,batch,dense us,sparse us,plan");
-    for &(outputs, inputs) in shapes(device) {
+    for (outputs, inputs) in shapes(options, device) {
         let weight = normal((outputs, inputs), dtype, device)?;
         let dense = dense_copies(&weight)?;
         for pattern in patterns(options, device)? {
