@@ -34,6 +34,12 @@ constexpr u32 ALL_LANES = ~0u;
 template <class T> constexpr bool is_bf16 = false;
 template <> constexpr bool is_bf16<bf16> = true;
 
+// The 16-bit number in a word's lower half.
+template <class T> INLINE float widened(u32 bits) {
+  if constexpr (is_bf16<T>) return __uint_as_float(bits << 16);
+  else return __half2float(__ushort_as_half(bits));
+}
+
 // N values that are loaded or stored by one instruction.
 template <class T, int N> struct alignas(sizeof(T) * N) Pack {
   T at[N];

@@ -6,6 +6,13 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+// True in one lane of a whole warp. Under it, unlike under `lane == 0`, a copy compiles without a loop over lanes.
+INLINE bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 INLINE void barrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -36,6 +43,10 @@ INLINE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+INLINE void barrier_arrive_in(u32 barrier, u32 rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
+}
+
 INLINE float4 load_floats_in(u32 address, u32 rank) {
   float4 v;
   asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
@@ -52,6 +63,8 @@ INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barri
 
 // Waits for the block's first `warps` warps only.
 INLINE void sync_warps(u32 warps) { asm volatile("bar.sync 1, %0;" ::"r"(32 * warps) : "memory"); }
+
+INLINE void sync_warpgroup(u32 group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 
 INLINE void copy_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
@@ -82,5 +95,38 @@ INLINE void copy_tile_box(u32 to, const TensorMap& map, u32 strip, u32 tile, u32
                : "memory");
 }
 
+// The same three copies, to one address and one barrier in each block whose rank has a bit in `ranks`.
+#define MULTICAST ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+
+INLINE void multicast_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u16 ranks) {
+  asm volatile("cp.async.bulk" MULTICAST " [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(ranks) : "memory");
+}
+
+INLINE void multicast_box(u32 to, const TensorMap& map, u32 row, u32 column, u32 barrier, u16 ranks) {
+  asm volatile("cp.async.bulk.tensor.2d" MULTICAST " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(column), "r"(row),
+               "r"(barrier), "h"(ranks)
+               : "memory");
+}
+
+INLINE void multicast_tile_box(u32 to, const TensorMap& map, u32 strip, u32 tile, u32 barrier, u16 ranks) {
+  asm volatile("cp.async.bulk.tensor.3d" MULTICAST " [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(tile), "r"(strip),
+               "r"(barrier), "h"(ranks)
+               : "memory");
+}
+
+// Makes this thread's stores to shared memory visible to the copy engine.
+INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Writes the map's box at (row, column), less what lies outside the matrix.
+INLINE void store_box(const TensorMap& map, u32 row, u32 column, u32 from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;" ::"l"(&map),
+               "r"(column), "r"(row), "r"(from)
+               : "memory");
+}
+
+// Until all but the last few of this thread's boxes have left shared memory.
+template <int PENDING> INLINE void await_stores_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+INLINE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

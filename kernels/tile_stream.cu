@@ -35,11 +35,6 @@ template <class T, int GROUPS> INLINE void multiply(float (&sums)[GROUPS][4], Wa
   });
 }
 
-template <class T> INLINE float widen(u32 bits) {
-  if constexpr (is_bf16<T>) return __uint_as_float(bits << 16);
-  else return __half2float(__ushort_as_half(bits));
-}
-
 // One token needs no fragment, so the cost follows the non-zeros: each lane multiplies its own by
 // their inputs, and adds them up in the scratch, as [fragment row][lane].
 template <class T> INLINE void multiply(float (&sums)[1][4], Walk<Scatter>& walk, const Tiles& w, const Operands& io) {
@@ -56,12 +51,12 @@ template <class T> INLINE void multiply(float (&sums)[1][4], Walk<Scatter>& walk
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const u32 both = __shfl_sync(ALL_LANES, pair, Scatter::column_of(group.places[i]) / 2);
-        inputs[i] = widen<T>(group.places[i] % 2 ? both >> 16 : both);
+        inputs[i] = widened<T>(group.places[i] % 2 ? both >> 16 : both);
       }
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const u32 sum = own + 128 * Scatter::row_of(group.places[i]);
-        store_shared_u32(sum, __float_as_uint(fmaf(widen<T>(group.values[i]), inputs[i], __uint_as_float(load_shared_u32(sum)))));
+        store_shared_u32(sum, __float_as_uint(fmaf(widened<T>(group.values[i]), inputs[i], __uint_as_float(load_shared_u32(sum)))));
       }
     };
     add_group(lane);

@@ -1,5 +1,5 @@
-// y = x W' for every tile format on Hopper: one warp feeds a ring of stages through the copy
-// engine, and each of the others decodes one strip, four of them to a warpgroup instruction.
+// y = x W' for every tile format on Hopper: a few warps take turns to feed a ring of stages through
+// the copy engine, and each of the others decodes one strip, four of them to a warpgroup instruction.
 //
 //   a stage   x      [depth][TOKENS][128 bytes]    swizzled by the copy engine
 //             tiles  [strips][depth x capacity]    a strip's tiles arrive in one copy, without gaps
@@ -23,8 +23,9 @@ struct Schedule {
   // If not null, job row i visits only the tiles listed from lists[lists[i]] to lists[lists[i + 1]].
   const u32* lists;
   u32 depth, stages;
+  u32 feeders;  // no more than the stages, or a wait could mistake its phase
 };
-SHARED_LAYOUT(Schedule, 40, AT(jobs, 0) && AT(lists, 24) && AT(depth, 32) && AT(stages, 36))
+SHARED_LAYOUT(Schedule, 48, AT(jobs, 0) && AT(lists, 24) && AT(depth, 32) && AT(stages, 36) && AT(feeders, 40))
 
 struct Job {
   u32 first_strip, first_token, begin, end;
@@ -59,16 +60,18 @@ template <class Format, int TOKENS> struct Ring {
   INLINE u32 strip(u32 index) const { return tiles + (stage * strips + index) * strip_bytes; }
   INLINE u32 note(u32 slot) const { return notes + stage * 128 + 4 * slot; }
 
-  INLINE void advance() {
-    if (++stage == stages) stage = 0, parity ^= 1;
+  INLINE void advance(u32 count = 1) {
+    if ((stage += count) >= stages) stage -= stages, parity ^= 1;
   }
 };
 
 // Tiles of one size arrive as one box. A copy for each strip keeps the feeding warp too busy.
 template <class Format, int TOKENS>
 INLINE void feed_boxes(const Tiles& w, const Operands& io, const Schedule& s, const TensorMap& x, const TensorMap& tiles, Ring<Format, TOKENS> ring, u32 rank) {
-  if (lane_id() > 0) return;
+  if (!is_elected()) return;
   prefetch_map(tiles), prefetch_map(x);
+  const u32 first_stage = ring.stage, stride = s.feeders * s.depth;
+  u32 skipped = first_stage * s.depth;
   bool x_is_ready = false;
   for (u32 index = blockIdx.x / s.jobs.split; index < s.jobs.rows * s.jobs.columns; index += gridDim.x / s.jobs.split) {
     const Job job(w, s, io, index, rank);
@@ -77,20 +80,22 @@ INLINE void feed_boxes(const Tiles& w, const Operands& io, const Schedule& s, co
       for (u32 level = 0; level < min(s.depth, job.end - at); level++)
         copy_box(ring.x(stage, level), x, job.first_token, (at + level) * TILE_COLS, ring.full(stage));
     };
-    for (u32 at = job.begin; at < job.end; at += s.depth, ring.advance()) {
+    u32 at = job.begin + skipped;
+    for (; at < job.end; at += stride, ring.advance(s.feeders)) {
       const u32 levels = min(s.depth, job.end - at), full = ring.full(ring.stage);
       barrier_wait(ring.empty(ring.stage), ring.parity ^ 1);
       barrier_arrive_expecting(full, s.jobs.strips * ring.strip_bytes + levels * s.jobs.height * 128);
       copy_tile_box(ring.strip(0), tiles, job.first_strip, at, full);
       if (x_is_ready) {
         fetch_x(ring.stage, at);
-      } else if (ring.stage + 1 == s.stages || at + s.depth >= job.end) {
+      } else if (ring.stage + s.feeders >= s.stages || at + stride >= job.end) {
         // The first weights are on their way while the kernel that writes x may still run.
         await_earlier_kernels();
-        for (u32 stage = 0; stage <= ring.stage; stage++) fetch_x(stage, job.begin + stage * s.depth);
+        for (u32 stage = first_stage, from = job.begin + skipped; stage <= ring.stage; stage += s.feeders, from += stride) fetch_x(stage, from);
         x_is_ready = true;
       }
     }
+    skipped = (at - job.end) & -s.depth;
   }
 }
 
@@ -99,6 +104,8 @@ template <class Format, int TOKENS>
 INLINE void feed(const Tiles& w, const Operands& io, const Schedule& s, const TensorMap& x, Ring<Format, TOKENS> ring, u32 rank) {
   const u32 lane = lane_id(), level = lane & (s.depth - 1), strip = lane / s.depth;
   const u32 own_warpgroup = (1 | 1 << s.depth | 1 << 2 * s.depth | 1 << 3 * s.depth) << (strip / 4 * 4 * s.depth + level);
+  const u32 first_stage = ring.stage, stride = s.feeders * s.depth;
+  u32 skipped = first_stage * s.depth;
   bool x_is_ready = false;
   if (lane == 0) prefetch_map(x);
   for (u32 index = blockIdx.x / s.jobs.split; index < s.jobs.rows * s.jobs.columns; index += gridDim.x / s.jobs.split) {
@@ -110,16 +117,16 @@ INLINE void feed(const Tiles& w, const Operands& io, const Schedule& s, const Te
       if (strip == 0 && at + level < job.end) copy_box(ring.x(stage, level), x, job.first_token, tile * TILE_COLS, ring.full(stage));
     };
     // The lists are read two stages ahead and the table one, so that no turn waits for its own loads.
-    u32 next_tile = tile_at(job.begin), later_tile = tile_at(job.begin + s.depth);
-    uint2 next_entries = entries_at(job.begin, next_tile);
-    if (strip < s.jobs.strips)
+    u32 at = job.begin + skipped, next_tile = tile_at(at), later_tile = tile_at(at + stride);
+    uint2 next_entries = entries_at(at, next_tile);
+    if (strip < s.jobs.strips && first_stage == 0)
       for (u32 tile = (s.lists ? 0 : job.begin) + 16 * level; tile < (s.lists ? w.per_strip : job.end); tile += 16 * s.depth)
         prefetch_line(w.table + first_tile + tile);
 
-    for (u32 at = job.begin; at < job.end; at += s.depth) {
+    for (; at < job.end; at += stride, ring.advance(s.feeders)) {
       const Extent own = Format::extent(next_entries);
       const u32 tile = next_tile;
-      next_tile = later_tile, next_entries = entries_at(at + s.depth, next_tile), later_tile = tile_at(at + 2 * s.depth);
+      next_tile = later_tile, next_entries = entries_at(at + stride, next_tile), later_tile = tile_at(at + 2 * stride);
       const u32 levels = min(s.depth, job.end - at), start = __shfl_sync(ALL_LANES, own.start, lane - level);
       const u32 size = __shfl_sync(ALL_LANES, own.start + own.size, lane - level + levels - 1) - start;
       const u32 bytes = 16 * __reduce_add_sync(ALL_LANES, own.size) + levels * s.jobs.height * 128;
@@ -132,14 +139,15 @@ INLINE void feed(const Tiles& w, const Operands& io, const Schedule& s, const Te
       if (level == 0 && size > 0) copy_bytes(ring.strip(strip), w.data + start, 16 * size, ring.full(ring.stage));
       if (x_is_ready) {
         fetch_x(ring.stage, at, tile);
-      } else if (ring.stage + 1 == s.stages || at + s.depth >= job.end) {
+      } else if (ring.stage + s.feeders >= s.stages || at + stride >= job.end) {
         // The first weights are on their way while the kernel that writes x may still run.
         await_earlier_kernels();
-        for (u32 stage = 0, from = job.begin; stage <= ring.stage; stage++, from += s.depth) fetch_x(stage, from, tile_at(from));
+        for (u32 stage = first_stage, from = job.begin + skipped; stage <= ring.stage; stage += s.feeders, from += stride)
+          fetch_x(stage, from, tile_at(from));
         x_is_ready = true;
       }
-      ring.advance();
     }
+    skipped = (at - job.end) & -s.depth;
   }
 }
 
@@ -205,7 +213,7 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
   extern __shared__ u8 memory[];
   __shared__ u64 barriers[2 * MAX_STAGES];
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), rank = blockIdx.x % s.jobs.split;
-  const Ring<Format, TOKENS> ring(w, s, (shared_address(memory) + 1023) & ~1023u, shared_address(barriers));
+  Ring<Format, TOKENS> ring(w, s, (shared_address(memory) + 1023) & ~1023u, shared_address(barriers));
   admit_next_kernel();
   if (threadIdx.x < s.stages) {
     barrier_init(ring.full(threadIdx.x), ARRIVING_LANES<Format>);
@@ -216,7 +224,8 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
 
   if (warp >= s.jobs.strips) {
     if (TRADE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    if (warp == s.jobs.strips) {
+    if (warp < s.jobs.strips + s.feeders) {
+      ring.advance(warp - s.jobs.strips);
       if constexpr (Format::FIXED_BYTES) feed_boxes(w, io, s, x, tiles, ring, rank);
       else feed(w, io, s, x, ring, rank);
       __syncwarp();
@@ -237,6 +246,6 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
     product<FORMAT, T, TOKENS>(w, io, s, x, tiles);                                         \
   }
 #define DEFINE_SIZES(FORMAT, T)                                                                         \
-  DEFINE_ONE(FORMAT, T, 16, 288, 3) DEFINE_ONE(FORMAT, T, 32, 544, 1) DEFINE_ONE(FORMAT, T, 64, 544, 1) \
-  DEFINE_ONE(FORMAT, T, 128, 416, 1) DEFINE_ONE(FORMAT, T, 192, 288, 1) DEFINE_ONE(FORMAT, T, 256, 384, 1)
+  DEFINE_ONE(FORMAT, T, 16, 288, 3) DEFINE_ONE(FORMAT, T, 32, 640, 1) DEFINE_ONE(FORMAT, T, 64, 640, 1) \
+  DEFINE_ONE(FORMAT, T, 128, 512, 1) DEFINE_ONE(FORMAT, T, 192, 384, 1) DEFINE_ONE(FORMAT, T, 256, 384, 1)
 #define DEFINE(FORMAT) DEFINE_SIZES(FORMAT, f16) DEFINE_SIZES(FORMAT, bf16)

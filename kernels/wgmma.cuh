@@ -5,7 +5,7 @@
 
 INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-INLINE void wgmma_await() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+template <int PENDING = 0> INLINE void wgmma_await() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
 // Keeps the compiler from moving uses of the sums across a wait.
 template <int N> INLINE void pin(float (&sums)[N]) {
@@ -18,6 +18,8 @@ INLINE u64 describe_x(u32 address) { return (address & 0x3ffff) >> 4 | 1ull << 1
 
 template <class T, int TOKENS> INLINE void dense_wgmma(float* c, const u32* a, u64 x);
 template <class T, int TOKENS> INLINE void sparse_wgmma(float* c, const u32* a, u32 places, u64 x);
+template <int TOKENS> INLINE void dense_wgmma_fp8(float* c, const u32* a, u64 x);
+template <int TOKENS> INLINE void sparse_wgmma_fp8(float* c, const u32* a, u32 places, u64 x);
 
 // Inline PTX numbers its operands, so the lists for each size are spelled out.
 #define NAMES_4 "%0,%1,%2,%3"
@@ -65,3 +67,21 @@ DEFINE_WGMMAS(64, 32, "%32,%33,%34,%35", "%36", "%37,%38,%39,%40", "%41", "%42")
 DEFINE_WGMMAS(128, 64, "%64,%65,%66,%67", "%68", "%69,%70,%71,%72", "%73", "%74")
 DEFINE_WGMMAS(192, 96, "%96,%97,%98,%99", "%100", "%101,%102,%103,%104", "%105", "%106")
 DEFINE_WGMMAS(256, 128, "%128,%129,%130,%131", "%132", "%133,%134,%135,%136", "%137", "%138")
+
+// In FP8 the dense form takes 32 columns, and the sparse one 64.
+#define DEFINE_FP8(TOKENS, SUMS, A, X, PLACES)                                                                            \
+  template <> INLINE void dense_wgmma_fp8<TOKENS>(float* c, const u32* a, u64 x) {                                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #TOKENS "k32.f32.e4m3.e4m3 {" NAMES_##SUMS "}, {" A "}, " X ", 1, 1, 1;" \
+                 : SUMS_##SUMS(0)                                                                                         \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(x));                                                   \
+  }                                                                                                                       \
+  template <> INLINE void sparse_wgmma_fp8<TOKENS>(float* c, const u32* a, u32 places, u64 x) {                           \
+    asm volatile("wgmma.mma_async.sp.sync.aligned.m64n" #TOKENS "k64.f32.e4m3.e4m3 {" NAMES_##SUMS "}, {" A "}, " X ", "   \
+                 PLACES ", 0, 1, 1, 1;"                                                                                   \
+                 : SUMS_##SUMS(0)                                                                                         \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(x), "r"(places));                                      \
+  }
+DEFINE_FP8(64, 32, "%32,%33,%34,%35", "%36", "%37")
+DEFINE_FP8(128, 64, "%64,%65,%66,%67", "%68", "%69")
+DEFINE_FP8(192, 96, "%96,%97,%98,%99", "%100", "%101")
+DEFINE_FP8(256, 128, "%128,%129,%130,%131", "%132", "%133")

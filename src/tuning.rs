@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 pub use crate::cpu::InstructionSet;
 #[cfg(feature = "cuda")]
-pub use crate::cuda::{Plan, with_portable_kernels};
+pub use crate::cuda::{Card, Plan};
 
 pub use crate::format::checkpoint::{WEIGHT_FILES, shards_in};
 pub use crate::io::companions::is_companion;
@@ -37,6 +37,15 @@ pub fn plans(matrix: &crate::SparseMatrix, tokens: usize) -> Result<Vec<Plan>> {
     match matrix.held() {
         crate::ops::held::Held::Cuda(matrix) => matrix.plans(tokens),
         _ => Ok(Vec::new()),
+    }
+}
+
+/// The way that it takes, if it has a choice.
+#[cfg(feature = "cuda")]
+pub fn chosen_plan(matrix: &crate::SparseMatrix, tokens: usize) -> Result<Option<Plan>> {
+    match matrix.held() {
+        crate::ops::held::Held::Cuda(matrix) => matrix.chosen_plan(tokens),
+        _ => Ok(None),
     }
 }
 
@@ -76,7 +85,8 @@ impl Timer<'_> {
             call(0)?;
             let estimate = Timer { copies: 1, effort: Duration::ZERO, ..*self }.eager(&call)?;
             // A replay must be long beside the time that it takes to start one and to see it end.
-            let calls = ((2e-3 / estimate) as usize).max(1).next_multiple_of(self.copies);
+            let least = if self.effort.is_zero() { 5e-4 } else { 2e-3 };
+            let calls = ((least / estimate) as usize).max(1).next_multiple_of(self.copies);
             let all = || (0..calls).try_for_each(|index| call(index % self.copies).map(drop));
             let graph = crate::cuda::Graph::capture(device, all)?;
             return self.median(calls, || graph.replay());

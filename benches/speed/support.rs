@@ -102,6 +102,7 @@ pub fn check_values(got: &Tensor, expected: &Tensor, values: Precision) -> Resul
     let tolerance = match (values, got.dtype()) {
         (Precision::Exact, DType::F32) => 1e-5,
         (Precision::Exact, _) => 1e-2,
+        (Precision::Fp8, _) => 5e-2,
         _ => 2.5e-2,
     };
     let (got, expected) = (got.to_dtype(DType::F32)?, expected.to_dtype(DType::F32)?);

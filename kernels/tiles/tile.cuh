@@ -25,7 +25,7 @@ struct Tiles {
   const u32* table;
   u32 rows, cols, strips, per_strip;
   u32 capacity;  // bytes of the largest tile
-  const float* row_scales;  // of int8 levels, for whole strips
+  const float* row_scales;  // of 8-bit levels, for whole strips
 };
 SHARED_LAYOUT(Tiles, 48, AT(data, 0) && AT(table, 8) && AT(rows, 16) && AT(cols, 20) && AT(strips, 24) && AT(per_strip, 28) && AT(capacity, 32) && AT(row_scales, 40))
 
@@ -92,30 +92,36 @@ template <class T, bool SCALED = false> struct Output {
     }
   }
 
-  // Writes the warp's sums for the strip and eight tokens.
-  INLINE void store(const float* sums, u32 first_token) const {
-    union {
-      u32 words[2];
-      Pack<T, 4> outputs;
-    } transposed = {};
+  // From the warp's sums for the strip and eight tokens, to four adjacent outputs of token `lane / 4`.
+  INLINE uint2 transposed(const float* sums, float2 token_scales = {1, 1}) const {
+    u32 words[2];
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       u32 pair;
-      const float low = sums[2 * half] * scale[half] + bias[half], high = sums[2 * half + 1] * scale[half] + bias[half];
+      const float low = sums[2 * half] * token_scales.x * scale[half] + bias[half];
+      const float high = sums[2 * half + 1] * token_scales.y * scale[half] + bias[half];
       if constexpr (is_bf16<T>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
       else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed.words[half]) : "r"(pair));
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(words[half]) : "r"(pair));
     }
+    return {words[0], words[1]};
+  }
+
+  INLINE void store(const float* sums, u32 first_token) const {
+    const union {
+      uint2 words;
+      Pack<T, 4> outputs;
+    } own = {transposed(sums)};
     const u32 token = first_token + lane_id() / 4, row = first_row + lane_id() % 4 * 4;
     if (token >= tokens || row >= rows) return;
     T* to = y + size_t(token) * rows + row;
     if (rows % 4 == 0) {
-      *reinterpret_cast<Pack<T, 4>*>(to) = transposed.outputs;
+      *reinterpret_cast<Pack<T, 4>*>(to) = own.outputs;
       return;
     }
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      if (row + i < rows) to[i] = transposed.outputs.at[i];
+      if (row + i < rows) to[i] = own.outputs.at[i];
   }
 };
 

@@ -85,7 +85,7 @@ impl Calibration {
     /// As [`prune`](Self::prune), with the mask and the levels fitted together. The pattern `0` rounds without pruning.
     ///
     /// # Errors
-    /// As for [`prune`](Self::prune), and for [`Precision::Fp8`].
+    /// As for [`prune`](Self::prune).
     pub fn compress(
         &self,
         pattern: &Pattern,
@@ -95,7 +95,7 @@ impl Calibration {
         if method == Method::Magnitude {
             return SparseLinear::prune(&self.linear, pattern)?.quantize(precision);
         }
-        let recipe = Recipe { pattern: *pattern, bits: precision.bits()? };
+        let recipe = Recipe { pattern: *pattern, bits: precision.bits() };
         let matrix = self.samples.fit(method, &recipe, float(self.linear.weight.val().dtype())?)?;
         SparseLinear::in_place_of(
             &self.linear,

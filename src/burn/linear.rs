@@ -90,9 +90,9 @@ impl SparseLinear {
     /// pattern `0` gives a dense one. On Flex, a narrow layer also rounds its inputs, each token by itself.
     ///
     /// # Errors
-    /// For [`Precision::Fp8`], and if a weight is not finite or a loaded record was damaged.
+    /// If a weight is not finite or a loaded record was damaged.
     pub fn quantize(&self, precision: Precision) -> error::Result<Self> {
-        let (bits, own) = (precision.bits()?, &self.weight);
+        let (bits, own) = (precision.bits(), &self.weight);
         if precision == own.precision() {
             return Ok(self.clone());
         }

@@ -75,6 +75,8 @@ fn value_at(values: &Tensor<u32>, at: usize, #[comptime] coding: Coding) -> f32 
             f32::reinterpret(on_top)
         } else if comptime![coding == Coding::Exact(FloatType::F16)] {
             widened_half(on_top)
+        } else if comptime![coding == Coding::Levels(Bits::Fp8)] {
+            widened_half((on_top & 0x8000_0000u32) | ((on_top & 0x7f00_0000u32) >> 1)) * 256.0
         } else {
             f32::cast_from(i32::reinterpret(on_top) >> comptime![spare as i32])
         }
@@ -205,7 +207,7 @@ pub fn product<F: Float, N: Size>(
             for other in 0..TEAM {
                 sum += partial[lane * PITCH + unit - lane + other];
             }
-            if comptime![coding == Coding::Levels(Bits::Eight)] {
+            if comptime![matches!(coding, Coding::Levels(Bits::Eight | Bits::Fp8))] {
                 sum *= f32::reinterpret(scales[row]);
             }
             y[(first_token + lane) * rows + row] = F::cast_from(sum);

@@ -137,7 +137,7 @@ fn choose<M: Module>(
         let Some((pattern, precision)) = recipe_of(name) else { return Ok(None) };
         let [inputs, outputs] = layer.to_prunable()?.weight.val().dims();
         let dims = (outputs, inputs);
-        let recipe = Recipe { pattern, bits: precision.bits()? };
+        let recipe = Recipe { pattern, bits: precision.bits() };
         let (name, original) = (name.into(), layer.valid());
         chosen.push(Chosen { name, original, dims, recipe, fitted: Mutex::default() });
         Ok(None)

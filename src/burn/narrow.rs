@@ -1,4 +1,4 @@
-//! A layer's int8 or int4 weights, which are constants. They show themselves to Burn as whole numbers alone,
+//! A layer's narrow weights, which are constants. They show themselves to Burn as whole numbers alone,
 //! which optimisers and casts leave as they are.
 
 use super::host::{as_words, float, mask_from_words, mask_words};
@@ -6,7 +6,7 @@ use super::packed::Packed;
 use super::shown::Shown;
 use crate::error::{Error, Result, ensure, fail};
 use crate::format::{Mask, Rounded, Scales, Stored};
-use crate::precision::Bits;
+use crate::precision::{Bits, Precision};
 use crate::prune::round::group_width;
 use burn::module::{ModuleMapper, ModuleVisitor, ParamId};
 use burn::tensor::{DType, Device};
@@ -38,7 +38,7 @@ impl Narrow {
         device: &Device,
     ) -> Result<Self> {
         matrix.check_range(float(dtype)?)?;
-        let matrix = if by_input { matrix.with_all_entries()? } else { matrix };
+        let matrix = if by_input { matrix.for_skipping()? } else { matrix };
         let (dims, bits) = (matrix.dims(), matrix.bits());
         let capacity = capacity.max(matrix.mask().count()).max(1);
         let groups = dims.1.div_ceil(group_width(dims, capacity, bits)).max(matrix.groups());
@@ -93,7 +93,7 @@ impl Narrow {
             move || words(&matrix)
         };
         let (ids, device) = (self.ids, &self.packed.device);
-        let rounding = lazily(|own| vec![own.bits().count() as i32, own.scales().group as i32]);
+        let rounding = lazily(|own| vec![own.bits().tag() as i32, own.scales().group as i32]);
         let levels = lazily(|own| as_words(&own.packed_levels()));
         let scales = lazily(|own| bytemuck::cast_slice(&own.scales().values).to_vec());
         let level_words = (self.capacity * self.bits.count()).div_ceil(32);
@@ -110,10 +110,10 @@ impl Narrow {
     }
 
     fn read(&self, ([rounding, levels, scales], mask): &Parts) -> Result<Rounded> {
-        let (dims, rounding, bits) = (self.packed.dims, rounding.words()?, self.bits.count());
+        let (dims, rounding, bits) = (self.packed.dims, rounding.words()?, self.bits);
         let group = match rounding[..] {
-            [own, group @ (1..)] if own as usize == bits => group as usize,
-            _ => fail!("a rounding of {rounding:?}: expected {bits} bits, and a positive group"),
+            [own, group @ (1..)] if own as usize == bits.tag() => group as usize,
+            _ => fail!("a rounding of {rounding:?}: expected {} for {}, and a positive group", bits.tag(), Precision::from(bits)),
         };
         let mask = match mask {
             Some(mask) => mask_from_words(dims, &mask.words()?, dims.1.div_ceil(32))?,

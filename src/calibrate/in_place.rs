@@ -48,7 +48,7 @@ impl TrackedLayers {
     /// As [`prune`](Self::prune), with a precision for each layer. The pattern `0` rounds without pruning.
     ///
     /// # Errors
-    /// As for [`prune`](Self::prune), and for [`Precision::Fp8`].
+    /// As for [`prune`](Self::prune).
     pub fn compress(
         &self,
         mut recipe_of: impl FnMut(&str) -> Option<(Pattern, Precision)>,
@@ -117,7 +117,7 @@ impl TrackedLayers {
                 "layer {:?} skips inputs: expected one that takes all",
                 entry.name
             );
-            let recipe = Recipe { pattern, bits: precision.bits()? };
+            let recipe = Recipe { pattern, bits: precision.bits() };
             members.push(Chosen {
                 entry: entry.clone(),
                 original,

@@ -78,14 +78,14 @@ impl Calibration {
     /// rounds without pruning.
     ///
     /// # Errors
-    /// As for [`prune`](Self::prune), and for [`Precision::Fp8`].
+    /// As for [`prune`](Self::prune).
     pub fn compress(
         &self,
         pattern: &Pattern,
         precision: Precision,
         method: Method,
     ) -> Result<SparseLinear> {
-        let recipe = Recipe { pattern: *pattern, bits: precision.bits()? };
+        let recipe = Recipe { pattern: *pattern, bits: precision.bits() };
         if method == Method::Magnitude {
             return SparseLinear::prune(&self.linear, pattern)?.quantize(precision);
         }

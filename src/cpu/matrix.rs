@@ -6,6 +6,8 @@ use super::panels::GemmArgs;
 use super::select::{Rule, mask};
 use super::simd::InstructionSet;
 use super::threads::Shared;
+use super::widened::Widened;
+use crate::precision::Bits;
 use crate::error::{Result, reserved};
 use crate::format::{Csr, Host, Rounded};
 
@@ -15,6 +17,7 @@ const MOST_TOKENS: usize = 512;
 enum Packed {
     Exact(Exact),
     Narrow(Narrow),
+    Widened(Widened),
 }
 
 pub struct Matrix {
@@ -29,13 +32,18 @@ impl Matrix {
 
     /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
     pub fn narrow(matrix: &Rounded, by_input: bool) -> Self {
-        Self { dims: matrix.dims(), packed: Packed::Narrow(Narrow::new(matrix, by_input)) }
+        let packed = match matrix.bits() {
+            Bits::Fp8 => Packed::Widened(Widened::new(matrix)),
+            _ => Packed::Narrow(Narrow::new(matrix, by_input)),
+        };
+        Self { dims: matrix.dims(), packed }
     }
 
     pub fn size_in_bytes(&self) -> usize {
         match &self.packed {
             Packed::Exact(matrix) => matrix.size_in_bytes(),
             Packed::Narrow(matrix) => matrix.size_in_bytes(),
+            Packed::Widened(matrix) => matrix.size_in_bytes(),
         }
     }
 
@@ -43,13 +51,17 @@ impl Matrix {
         Ok(match &self.packed {
             Packed::Exact(matrix) => matrix.to_csr(self.dims),
             Packed::Narrow(matrix) => matrix.to_rounded(self.dims)?.to_host().into_csr(),
+            Packed::Widened(matrix) => matrix.to_rounded(self.dims)?.to_host().into_csr(),
         })
     }
 
     /// Its levels, if it is narrow.
     pub fn to_rounded(&self) -> Result<Option<Rounded>> {
-        let Packed::Narrow(matrix) = &self.packed else { return Ok(None) };
-        matrix.to_rounded(self.dims).map(Some)
+        match &self.packed {
+            Packed::Exact(_) => Ok(None),
+            Packed::Narrow(matrix) => matrix.to_rounded(self.dims).map(Some),
+            Packed::Widened(matrix) => matrix.to_rounded(self.dims).map(Some),
+        }
     }
 
     /// A narrow matrix in memory of its own.
@@ -66,7 +78,7 @@ impl Matrix {
 
     /// Whether `multiply` takes `[cols][tokens]` to `[rows][tokens]`, and not the transposes.
     pub fn takes_columns(&self) -> bool {
-        matches!(&self.packed, Packed::Exact(matrix) if matrix.takes_columns())
+        matches!(&self.packed, Packed::Exact(matrix) | Packed::Widened(Widened { levels: matrix, .. }) if matrix.takes_columns())
     }
 
     /// `[tokens][cols]` to `[tokens][rows]`, unless it `takes_columns`. No size is zero.
@@ -100,21 +112,29 @@ impl Matrix {
         let (rows, cols) = self.dims;
         let tokens = x.len() / cols;
         assert!(x.len() == tokens * cols && bias.is_none_or(|bias| bias.len() == rows));
-        if let Packed::Exact(matrix) = &self.packed
-            && let Some(result) = matrix.multiply_columns(x, tokens, bias)
-        {
-            return result;
+        let exactly = |matrix: &Exact, bias| {
+            let by_rows = || self.in_pieces(x, bias, |args| matrix.multiply(args));
+            matrix.multiply_columns(x, tokens, bias).unwrap_or_else(by_rows)
+        };
+        match &self.packed {
+            Packed::Exact(matrix) => exactly(matrix, bias),
+            Packed::Narrow(matrix) => self.in_pieces(x, bias, |args| matrix.multiply(args, threshold.abs())),
+            Packed::Widened(matrix) => {
+                let mut sums = exactly(&matrix.levels, None)?;
+                matrix.finish(&mut sums, bias);
+                Ok(sums)
+            }
         }
+    }
+
+    fn in_pieces(&self, x: &[f32], bias: Option<&[f32]>, kernel: impl Fn(&GemmArgs)) -> Result<Vec<f32>> {
+        let ((rows, cols), tokens) = (self.dims, x.len() / self.dims.1);
         let mut result = reserved::<f32>(tokens.saturating_mul(rows))?;
         let piece = tokens.div_ceil(tokens.div_ceil(MOST_TOKENS)).next_multiple_of(64);
         for (index, x) in x.chunks(piece * cols).enumerate() {
             let y = Shared::new(result.as_mut_ptr().wrapping_add(index * piece * rows));
             let (set, tokens) = (InstructionSet::current(), x.len() / cols);
-            let args = GemmArgs { set, x, tokens, rows, cols, bias, y };
-            match &self.packed {
-                Packed::Exact(matrix) => matrix.multiply(&args),
-                Packed::Narrow(matrix) => matrix.multiply(&args, threshold.abs()),
-            }
+            kernel(&GemmArgs { set, x, tokens, rows, cols, bias, y });
         }
         // SAFETY: every kernel stores each row of each of its tokens.
         unsafe { result.set_len(tokens * rows) };

@@ -21,6 +21,7 @@ mod tests;
 mod threads;
 mod tiled;
 pub(crate) mod training;
+mod widened;
 
 pub(crate) use csr::Places;
 pub(crate) use dense::multiply_dense;

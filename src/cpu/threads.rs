@@ -26,7 +26,7 @@ struct Board {
 
 impl Board {
     fn lock() -> MutexGuard<'static, Self> {
-        BOARD.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock::locked(&BOARD)
     }
 
     fn post(&mut self, job: Arc<Job>, wanted: usize) {

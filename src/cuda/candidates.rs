@@ -1,7 +1,7 @@
 //! The plans that the benchmark's sweep times, and that the tests hold against a dense reference.
 
 use super::gpu::Chip;
-use super::plan::{NarrowStream, Panels, Plan, Stream, Warpgroups, Warps, width_for};
+use super::plan::{Gemm, NarrowStream, Panels, Plan, Stream, Warpgroups, Warps, width_for};
 use super::tiles::Tiles;
 
 pub fn all(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
@@ -13,6 +13,10 @@ pub fn all(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
     plans.extend(on_warps(tokens));
     plans.extend(on_panels(tiles, tokens, chip));
     plans.extend(on_warpgroups(tiles, tokens, chip));
+    for &shape in Gemm::shapes(tiles).iter().filter(|shape| shape.tokens < 2 * tokens) {
+        let clusters = [(1, 1), (2, 1), (1, 2)].into_iter().filter(|&(_, across)| across == 1 || tokens > shape.tokens);
+        plans.extend(clusters.map(|(down, across)| Plan::Gemm(Gemm { shape, down, across })));
+    }
     plans.retain(|plan| plan.can_run(tiles, tokens, chip));
     plans
 }

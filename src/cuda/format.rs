@@ -12,10 +12,13 @@ pub enum Format {
     Blocks,
     DenseInt8,
     DenseInt4,
+    DenseFp8,
     TwoFourInt8,
     TwoFourInt4,
+    TwoFourFp8,
     BitmapInt8,
     BitmapInt4,
+    BitmapFp8,
 }
 
 impl Format {
@@ -24,11 +27,16 @@ impl Format {
     }
 
     pub fn is_two_four(self) -> bool {
-        matches!(self, Self::TwoFour | Self::TwoFourInt8 | Self::TwoFourInt4)
+        matches!(self, Self::TwoFour | Self::TwoFourInt8 | Self::TwoFourInt4 | Self::TwoFourFp8)
     }
 
     /// Whether all its tiles have one size.
     pub fn is_regular(self) -> bool {
-        self.is_two_four() || matches!(self, Self::DenseInt8 | Self::DenseInt4)
+        self.is_two_four() || matches!(self, Self::DenseInt8 | Self::DenseInt4 | Self::DenseFp8)
+    }
+
+    /// Whether Hopper's tensor cores can take its bytes as they are, beside x in FP8.
+    pub fn is_regular_fp8(self) -> bool {
+        matches!(self, Self::DenseFp8 | Self::TwoFourFp8)
     }
 }

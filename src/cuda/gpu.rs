@@ -8,7 +8,8 @@ use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream};
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, PoisonError};
+use crate::lock::locked;
+use std::sync::{Arc, Mutex};
 
 /// One file of `kernels/`, compiled for Hopper and for every other GPU.
 #[derive(Clone, Copy)]
@@ -30,22 +31,34 @@ macro_rules! source {
 pub(super) use source;
 
 thread_local! {
-    static PORTABLE_ONLY: Cell<bool> = const { Cell::new(false) };
+    static IMITATED: Cell<Option<Card>> = const { Cell::new(None) };
 }
 
-/// Runs `body` with this thread's launches on the code for sm_80, whatever the GPU is.
-pub fn with_portable_kernels<R>(body: impl FnOnce() -> R) -> R {
-    let before = PORTABLE_ONLY.replace(true);
-    let result = body();
-    PORTABLE_ONLY.set(before);
-    result
+/// The limits of a GPU that is not Hopper, for tests that have another one at hand.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Card {
+    /// Its multiprocessors.
+    pub processors: usize,
+    /// The most shared memory of a thread block, in KiB.
+    pub shared_kib: usize,
+}
+
+impl Card {
+    /// Runs `body` with this thread's launches planned for this card, and on the code for sm_80. One
+    /// that asks for more shared memory fails, as it would there.
+    pub fn scope<R>(self, body: impl FnOnce() -> R) -> R {
+        let before = IMITATED.replace(Some(self));
+        let result = body();
+        IMITATED.set(before);
+        result
+    }
 }
 
 /// What the tile kernels hold besides their dynamic shared memory.
 const STATIC_SHARED_BYTES: usize = 1024;
 
 /// What the choice of a kernel depends on.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Chip {
     pub is_hopper: bool,
     pub processors: usize,
@@ -68,9 +81,10 @@ struct Loaded {
 impl Library {
     /// Libraries last as long as the process, as the captured graphs that name their kernels may.
     fn of(context: &Arc<CudaContext>) -> Result<&'static Self> {
-        static ALL: Mutex<Vec<((usize, bool), &Library)>> = Mutex::new(Vec::new());
-        let key = (context.cu_ctx() as usize, PORTABLE_ONLY.get());
-        let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
+        type Key = (usize, Option<Card>);
+        static ALL: Mutex<Vec<(Key, &Library)>> = Mutex::new(Vec::new());
+        let key = (context.cu_ctx() as usize, IMITATED.get());
+        let mut all = locked(&ALL);
         if let Some(&(_, library)) = all.iter().find(|entry| entry.0 == key) {
             return Ok(library);
         }
@@ -81,12 +95,12 @@ impl Library {
              the CPU: `Device::Cpu` in a program, and `--device cpu` on the command line"
         );
         let attribute = |which| context.attribute(which).w().map(|value| value as usize);
+        let processors = attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        let shared = attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let chip = Chip {
-            is_hopper: (major, minor) == (9, 0) && !key.1,
-            processors: attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            shared_bytes: attribute(
-                DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-            )? - STATIC_SHARED_BYTES,
+            is_hopper: (major, minor) == (9, 0) && key.1.is_none(),
+            processors: key.1.map_or(processors, |card| card.processors),
+            shared_bytes: key.1.map_or(shared, |card| shared.min(card.shared_kib << 10)) - STATIC_SHARED_BYTES,
         };
         let library = Self { chip, context: context.clone(), loaded: Mutex::default() };
         let library = &*Box::leak(Box::new(library));
@@ -95,7 +109,7 @@ impl Library {
     }
 
     fn function(&self, source: &Source, name: String, is_dynamic: bool) -> Result<sys::CUfunction> {
-        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loaded = locked(&self.loaded);
         let key = (source.name, name);
         if let Some(function) = loaded.functions.get(&key) {
             return Ok(function.cu_function());

@@ -4,7 +4,8 @@ use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, Result};
 use cudarc::driver::CudaGraph;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use std::sync::{Mutex, PoisonError};
+use crate::lock::locked;
+use std::sync::Mutex;
 
 pub struct Graph(Mutex<Option<CudaGraph>>);
 
@@ -32,7 +33,7 @@ impl Graph {
     }
 
     pub fn replay(&self) -> Result<()> {
-        let graph = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let graph = locked(&self.0);
         graph.as_ref().map_or(Ok(()), |graph| graph.launch().w())
     }
 }

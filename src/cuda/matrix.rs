@@ -261,6 +261,11 @@ impl Matrix {
         Ok(super::candidates::all(tiles, tokens, Gpu::new(&self.device)?.chip()))
     }
 
+    pub fn chosen_plan(&self, tokens: usize) -> Result<Option<Plan>> {
+        let Layout::Tiles(tiles) = &self.layout else { return Ok(None) };
+        Ok(Some(table::choose(tiles, tokens, Gpu::new(&self.device)?.chip())))
+    }
+
     /// Whether `multiply` takes this rule with this many tokens.
     pub fn selects(&self, rule: Rule, tokens: usize) -> bool {
         let fits =

@@ -25,7 +25,7 @@ mod table;
 mod tiles;
 pub(crate) mod training;
 
-pub use gpu::with_portable_kernels;
+pub use gpu::Card;
 pub(crate) use graph::Graph;
 pub(crate) use input::{Input, Reading};
 pub(crate) use matrix::Matrix;

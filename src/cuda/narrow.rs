@@ -202,14 +202,14 @@ impl Packed {
             sizes.iter().flatten().for_each(|size| table.push(table[table.len() - 1] + size));
         }
         let kinds = match slots {
-            Some(Slots::TWO_FOUR) => [Format::TwoFourInt8, Format::TwoFourInt4],
-            Some(_) => [Format::DenseInt8, Format::DenseInt4],
-            None => [Format::BitmapInt8, Format::BitmapInt4],
+            Some(Slots::TWO_FOUR) => [Format::TwoFourInt8, Format::TwoFourInt4, Format::TwoFourFp8],
+            Some(_) => [Format::DenseInt8, Format::DenseInt4, Format::DenseFp8],
+            None => [Format::BitmapInt8, Format::BitmapInt4, Format::BitmapFp8],
         };
-        let row_scales = (bits == Bits::Eight).then(|| {
+        let row_scales = (bits != Bits::Four).then(|| {
             (0..rows.next_multiple_of(TILE_ROWS)).map(|row| matrix.scale(row, 0)).collect()
         });
-        let format = kinds[usize::from(bits == Bits::Four)];
+        let format = kinds[bits as usize];
         (
             Self { format, words: strips.concat(), table, capacity, row_scales },
             holes.unwrap_or_default(),

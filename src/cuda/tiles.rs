@@ -12,6 +12,8 @@ use candle_core::Result;
 static KERNELS: Source = source!("tile_pack");
 /// The strips that one warpgroup multiplies.
 pub const BAND: usize = 4;
+/// The bands of a job in `kernels/gemm_blocks.cu`.
+pub const STEP_BANDS: usize = 2;
 /// Up to this density most tiles scatter in one round, which is faster than decoding a bitmap.
 const SCATTER_DENSITY: f64 = 0.14;
 
@@ -66,6 +68,12 @@ impl View {
     }
 }
 
+/// The steps of `kernels/gemm_blocks.cu`.
+pub struct Steps {
+    pub list: Buffer,
+    pub count: usize,
+}
+
 pub struct Tiles {
     pub format: Format,
     pub float: Float,
@@ -75,6 +83,8 @@ pub struct Tiles {
     pub lists: Vec<Buffer>,
     /// For `Format::Blocks`, the column of each stored block.
     pub block_columns: Option<Buffer>,
+    /// For a matrix of whole blocks of 64 x 64.
+    pub steps: Option<Steps>,
     data: Buffer,
     table: Buffer,
     row_scales: Option<Buffer>,
@@ -126,7 +136,13 @@ impl Tiles {
         let lists = (1..=listed_bands).map(upload_lists).collect::<Result<_>>()?;
         let upload_columns = || gpu.upload(&block_columns(&summaries, per_strip));
         let block_columns = (format == Format::Blocks).then(upload_columns).transpose()?;
+        let steps = (format == Format::Blocks).then(|| block_steps(&summaries, per_strip)).flatten();
+        let upload_steps = |list: Vec<[u32; 4]>| {
+            let count = list.len() - list[0][0] as usize;
+            gpu.upload(&list).map(|list| Steps { list, count })
+        };
         Ok(Self {
+            steps: steps.map(upload_steps).transpose()?,
             format,
             float: source.float,
             view,
@@ -154,6 +170,7 @@ impl Tiles {
             view,
             lists: Vec::new(),
             block_columns: None,
+            steps: None,
             data,
             table,
             row_scales,
@@ -170,7 +187,7 @@ impl Tiles {
             row_scales: row_scales.as_ref().map_or(0, |scales| scales.at),
             ..self.view
         };
-        Ok(Self { view, lists: Vec::new(), block_columns: None, data, table, row_scales, ..*self })
+        Ok(Self { view, lists: Vec::new(), block_columns: None, steps: None, data, table, row_scales, ..*self })
     }
 
     /// Writes the rows of dense int8 tiles at `count` ids.
@@ -206,6 +223,7 @@ impl Tiles {
 
     pub fn size_in_bytes(&self) -> usize {
         let sides = self.lists.iter().chain(&self.block_columns).chain(&self.row_scales);
+        let sides = sides.chain(self.steps.as_ref().map(|steps| &steps.list));
         sides.chain([&self.data, &self.table]).map(Buffer::size).sum()
     }
 
@@ -275,4 +293,34 @@ fn block_columns(summaries: &[Summary], per_strip: usize) -> Vec<u32> {
         (0..4).filter(move |step| tile.steps() >> step & 1 == 1).map(move |step| first + 16 * step)
     });
     steps.collect()
+}
+
+/// As `kernels/gemm_blocks.cu` has them, if every band's tiles are whole in all four strips or in none.
+fn block_steps(summaries: &[Summary], per_strip: usize) -> Option<Vec<[u32; 4]>> {
+    let bands: Vec<_> = summaries.chunks(BAND * per_strip).collect();
+    let is_whole = |band: &&[Summary]| {
+        let is_like_the_first = |(at, tile): (usize, &Summary)| tile.steps() == band[at % per_strip].steps() && tile.steps() % 15 == 0;
+        band.len() == BAND * per_strip && band.iter().enumerate().all(is_like_the_first)
+    };
+    if per_strip > u16::MAX.into() || !bands.iter().all(is_whole) {
+        return None;
+    }
+    let (mut list, mut end) = (vec![[0; 4]; bands.len().div_ceil(STEP_BANDS)], 0);
+    for (index, job) in bands.chunks(STEP_BANDS).enumerate() {
+        let (mut steps, begin) = (Vec::from_iter((0..per_strip as u32).map(|tile| [tile, 0, 0, 0])), list.len());
+        for (band, tiles) in job.iter().enumerate() {
+            let used: Vec<_> = used_tiles(&tiles[..per_strip], per_strip).collect();
+            for (before, &tile) in used.iter().enumerate() {
+                let step = &mut steps[tile as usize];
+                let slot = (step[0] >> 24).count_ones() as usize;
+                step[0] |= 1 << (24 + band);
+                step[1 + slot] = 128 * (end + before) as u32;
+                step[3] |= (used.len() as u32) << (16 * slot);
+            }
+            end += BAND * used.len();
+        }
+        list.extend(steps.into_iter().filter(|step| step[0] >> 24 != 0));
+        list[index] = [begin as u32, list.len() as u32, 0, 0];
+    }
+    Some(list)
 }

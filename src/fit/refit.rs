@@ -115,10 +115,10 @@ impl<M: Dense> Refit<M> {
     }
 }
 
-/// Each value at the nearest multiple of its step that the bits allow. A step of zero gives zero.
+/// Each value at the nearest level times its step. A step of zero gives zero.
 fn on_levels<M: Dense>(values: &M, steps: &M, bits: Bits) -> Fallible<M> {
-    if values.is_on_host() {
-        let snap = |(&value, &step): (&f32, &f32)| level(value, step, bits.range()) * step;
+    if values.is_on_host() || bits == Bits::Fp8 {
+        let snap = |(&value, &step): (&f32, &f32)| level(value, step, bits) * step;
         let snapped = values.with_values(|values| {
             steps.with_values(|steps| Ok(values.iter().zip(steps).map(snap).collect()))
         })?;

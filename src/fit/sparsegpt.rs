@@ -129,7 +129,7 @@ impl Panel<'_> {
                 rows.zip(steps.par_chunks(self.cols)).for_each(|((row, errors), steps)| {
                     for (column, &step) in steps[self.left..][..width].iter().enumerate() {
                         errors[column] =
-                            self.settle(row, column, level(row[column], step, bits.range()) * step);
+                            self.settle(row, column, level(row[column], step, bits) * step);
                     }
                 });
             }

@@ -1,4 +1,4 @@
-//! A matrix whose values are small whole numbers, the levels, times a scale for each group.
+//! A matrix whose values are levels of a few bits, times a scale for each group.
 
 use super::{Host, Mask, first_non_finite};
 use crate::element::Float;
@@ -31,7 +31,7 @@ impl Scales {
 pub struct Rounded {
     bits: Bits,
     mask: Arc<Mask>,
-    /// Row-major, and zero outside the mask.
+    /// Their codes: row-major, and zero outside the mask.
     levels: Vec<i8>,
     scales: Scales,
 }
@@ -83,6 +83,12 @@ impl Rounded {
         Ok(Self { mask: Mask::full(self.dims())?.into(), ..self })
     }
 
+    /// The same, for the kernels that skip inputs, which multiply whole numbers.
+    pub fn for_skipping(self) -> Result<Self> {
+        ensure!(self.bits != Bits::Fp8, "fp8 in a layer that skips inputs: expected exact, int8 or int4");
+        self.with_all_entries()
+    }
+
     /// The levels fit in their bits, and are zero outside the mask.
     pub fn new(bits: Bits, mask: Arc<Mask>, levels: Vec<i8>, mut scales: Scales) -> Result<Self> {
         let ((rows, cols), group) = (mask.dims(), scales.group);
@@ -101,13 +107,17 @@ impl Rounded {
         if let Some(at) = first_non_finite(&scales.values) {
             fail!("a scale of {}: expected finite numbers", scales.values[at]);
         }
+        ensure!(
+            bits != Bits::Fp8 || !levels.par_iter().any(|&code| bits.level(code).is_nan()),
+            "the weights hold NaN: expected finite numbers"
+        );
         Ok(Self { bits, mask, levels, scales })
     }
 
     /// From what `packed_levels` gives, which more bytes may follow.
     pub fn from_packed(bits: Bits, mask: Mask, bytes: Vec<u8>, scales: Scales) -> Result<Self> {
         let mut levels: Vec<i8> = match bits {
-            Bits::Eight => bytemuck::cast_vec(bytes),
+            Bits::Eight | Bits::Fp8 => bytemuck::cast_vec(bytes),
             Bits::Four => {
                 let pairs: Vec<_> =
                     bytes.iter().map(|&byte| [(byte << 4) as i8 >> 4, byte as i8 >> 4]).collect();
@@ -123,7 +133,7 @@ impl Rounded {
     pub fn packed_levels(&self) -> Vec<u8> {
         let levels: Vec<u8> = bytemuck::cast_vec(self.mask.gather(&self.levels));
         match self.bits {
-            Bits::Eight => levels,
+            Bits::Eight | Bits::Fp8 => levels,
             Bits::Four => levels
                 .chunks(2)
                 .map(|pair| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4))
@@ -172,6 +182,7 @@ impl Rounded {
     /// Row-major, and not yet rounded to a layer's type.
     pub fn to_dense(&self) -> Vec<f32> {
         let (cols, group) = (self.dims().1, self.scales.group);
+        let bits = self.bits;
         let mut dense = vec![0.0; self.levels.len()];
         let rows = self.levels.par_chunks(cols).zip(self.scales.values.par_chunks(self.groups()));
         dense.par_chunks_mut(cols).zip(rows).for_each(|(dense, (levels, scales))| {
@@ -182,7 +193,7 @@ impl Rounded {
                 dense
                     .iter_mut()
                     .zip(levels)
-                    .for_each(|(to, &level)| *to = f32::from(level) * scale + 0.0);
+                    .for_each(|(to, &code)| *to = bits.level(code) * scale + 0.0);
             }
         });
         dense

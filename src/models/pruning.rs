@@ -94,32 +94,26 @@ impl Pruner {
     ///
     /// That also chooses `lm_head`, which is rounded to int8 and not pruned. Where it is tied, the embedding
     /// is rounded in its place, and comes under its own name.
-    ///
-    /// # Errors
-    /// For [`Precision::Fp8`].
-    pub fn with_precision(mut self, precision: Precision) -> Result<Self> {
-        let bits = precision.bits()?;
+    pub fn with_precision(mut self, precision: Precision) -> Self {
+        let bits = precision.bits();
         self.layers.iter_mut().for_each(|layer| layer.recipe.bits = bits);
-        Ok(self.choosing(|name, is_chosen| is_chosen || bits.is_some() && name == HEAD))
+        self.choosing(|name, is_chosen| is_chosen || bits.is_some() && name == HEAD)
     }
 
     /// Gives each chosen layer a pattern and a precision of its own. Those that get none are no longer chosen.
-    ///
-    /// # Errors
-    /// For [`Precision::Fp8`].
     pub fn with_recipes(
         mut self,
         mut recipe_of: impl FnMut(&str) -> Option<(Pattern, Precision)>,
-    ) -> Result<Self> {
+    ) -> Self {
         for layer in self.layers.iter_mut().filter(|layer| layer.is_chosen) {
             match recipe_of(&layer.name) {
                 Some((pattern, precision)) => {
-                    layer.recipe = Recipe { pattern, bits: precision.bits()? }
+                    layer.recipe = Recipe { pattern, bits: precision.bits() }
                 }
                 None => layer.is_chosen = false,
             }
         }
-        Ok(self)
+        self
     }
 
     /// Whether the layer of this name is rounded as the head, which a tied embedding is too.

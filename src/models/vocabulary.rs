@@ -173,7 +173,7 @@ impl Head {
                     copy.requested(None, &request, (vb.dtype(), vb.device()))?.packed(&vb)?;
                 return request.entered(layer, embedding.dims, &vb).map(Self::Layer);
             }
-            if request.precision.map(Precision::bits).transpose()?.flatten().is_some() {
+            if request.precision.and_then(Precision::bits).is_some() {
                 embedding.round()?;
             }
             return Ok(Self::Tied(embedding.clone()));

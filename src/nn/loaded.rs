@@ -26,7 +26,7 @@ impl Loaded {
         request: &Request,
         (dtype, device): (DType, &Device),
     ) -> Result<Self> {
-        let bits = request.precision.map(Precision::bits).transpose()?;
+        let bits = request.precision.map(Precision::bits);
         let selection = |inputs| match request.input_ratio {
             Some(ratio) => Selection::by_ratio(inputs, ratio).map(Some),
             None => Ok(threshold.map(Selection::from)),

@@ -147,7 +147,7 @@ impl SparseInputLinear {
             return Ok(self.clone());
         }
         let (dense, selection) = (self.to_dense()?, self.selection());
-        match precision.bits()? {
+        match precision.bits() {
             None => Self::exact(&Linear::new(dense, self.bias.clone()), selection),
             Some(bits) => Self::narrow(
                 crate::ops::round(&dense, None, bits)?,

@@ -114,7 +114,7 @@ impl TrainableSparseLinear {
     /// As [`freeze`](Self::freeze), with levels at all the places that train.
     pub(super) fn freeze_as(&self, precision: Precision) -> Result<SparseLinear> {
         let exact = self.freeze()?;
-        let Some(bits) = precision.bits()? else { return Ok(exact) };
+        let Some(bits) = precision.bits() else { return Ok(exact) };
         let ((starts, columns), dims) = (self.structure.arrays()?, self.structure.dims());
         let ones = vec![1.0; columns.len()];
         let places = Host::Csr(Csr::from_places(dims.1, starts, columns, ones)).into_bitmask()?;

@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 
 /// A matrix of f32, f16 or bf16 that holds only its non-zeros, packed for the kernels of its device.
 ///
-/// Its values are exact, or [rounded](Self::quantize) to int8 or int4.
+/// Its values are exact, or [rounded](Self::quantize) to int8, int4 or FP8.
 ///
 /// It never changes, and clones share their memory. It is a constant: gradients flow through it to
 /// the other operand, and not back to the tensor that it was made from.
@@ -137,7 +137,7 @@ impl SparseMatrix {
 
     /// For a layer that skips inputs. Every weight becomes an entry.
     pub(crate) fn by_input(matrix: Rounded, dtype: DType, device: &Device) -> Result<Self> {
-        Self::narrow_on(&matrix.with_all_entries()?, dtype.try_into()?, device, true)
+        Self::narrow_on(&matrix.for_skipping()?, dtype.try_into()?, device, true)
     }
 
     fn narrow_on(matrix: &Rounded, float: Float, device: &Device, by_input: bool) -> Result<Self> {
@@ -187,9 +187,9 @@ impl SparseMatrix {
     /// ```
     ///
     /// # Errors
-    /// For [`Precision::Fp8`], and for a matrix of 2³¹ elements or more, of none, or that is not finite.
+    /// For a matrix of 2³¹ elements or more, of none, or that is not finite.
     pub fn quantize(&self, precision: Precision) -> Result<Self> {
-        match precision.bits()? {
+        match precision.bits() {
             _ if precision == self.precision() => Ok(self.clone()),
             None => self.with_rows(self.rows()?),
             Some(bits) => {

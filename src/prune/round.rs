@@ -13,24 +13,17 @@ const LEAST_SHARING: usize = 64;
 /// below zero, where there is one level more.
 const PEAK_LEVELS: [f32; 12] = [7.0, 7.3, 7.6, 7.8, 8.0, 8.2, 8.45, 8.7, 9.0, 9.4, 9.9, 10.6];
 
-/// To the nearest, for magnitudes below 2²². `f32::round` would not be vectorised.
+/// The nearest level. A scale of zero gives zero.
 #[inline(always)]
-pub fn nearest(value: f32) -> f32 {
-    const SHIFT: f32 = 12_582_912.0;
-    value + SHIFT - SHIFT
-}
-
-/// The nearest level in a range. A scale of zero gives zero.
-#[inline(always)]
-pub fn level(value: f32, scale: f32, (lowest, highest): (f32, f32)) -> f32 {
-    if scale == 0.0 { 0.0 } else { nearest((value / scale).clamp(lowest, highest)) }
+pub fn level(value: f32, scale: f32, bits: Bits) -> f32 {
+    if scale == 0.0 { 0.0 } else { bits.nearest(value / scale) }
 }
 
 /// The columns that share a scale, in a matrix with so many entries.
 pub fn group_width((rows, cols): (usize, usize), entries: usize, bits: Bits) -> usize {
     let thinning = (0.99 * (rows * cols) as f64 / entries.max(1) as f64).ceil() as usize;
     match bits {
-        Bits::Eight => Scales::whole_rows(cols),
+        Bits::Eight | Bits::Fp8 => Scales::whole_rows(cols),
         Bits::Four => (LEAST_SHARING * thinning.next_power_of_two()).min(Scales::whole_rows(cols)),
     }
 }
@@ -51,8 +44,8 @@ pub fn fit_scales(
         let peak = weights
             .iter()
             .fold(0f32, |peak, &next| if next.abs() > peak.abs() { next } else { peak });
-        if bits == Bits::Eight {
-            return peak.abs() / 127.0;
+        if bits != Bits::Four {
+            return peak.abs() / bits.range().1;
         }
         let allowed = if importance.is_some() { f32::INFINITY } else { 1.0 / 14.0 };
         let tried = if importance.is_some() { &PEAK_LEVELS[..] } else { &PEAK_LEVELS[..7] };
@@ -79,7 +72,7 @@ fn errors(weights: &[f32], importance: &[f32], scale: f32, peak: f32) -> (f32, f
     let (inverse, unit) = (1.0 / scale, (scale / peak).abs());
     let mut add = |lane: usize, weight: f32, importance: f32| {
         let exact = weight * inverse;
-        let error = (exact - nearest(exact.clamp(-8.0, 7.0))).abs();
+        let error = (exact - Bits::Four.nearest(exact)).abs();
         squares[lane] += importance * error * error;
         worst[lane] = if error > worst[lane] { error } else { worst[lane] };
     };
@@ -94,7 +87,7 @@ fn errors(weights: &[f32], importance: &[f32], scale: f32, peak: f32) -> (f32, f
 
 /// Rounds each of the row-major weights, which are zero outside the mask, to its nearest level.
 pub fn round_to(dense: &[f32], mask: Arc<Mask>, bits: Bits, scales: Scales) -> Result<Rounded> {
-    let (cols, group, range) = (mask.dims().1, scales.group, bits.range());
+    let (cols, group) = (mask.dims().1, scales.group);
     let mut levels = crate::error::filled(0i8, dense.len())?;
     let rows = dense.par_chunks(cols).zip(scales.values.par_chunks(cols.div_ceil(group)));
     levels.par_chunks_mut(cols).zip(rows).for_each(|(levels, (dense, scales))| {
@@ -104,7 +97,7 @@ pub fn round_to(dense: &[f32], mask: Arc<Mask>, bits: Bits, scales: Scales) -> R
             levels
                 .iter_mut()
                 .zip(dense)
-                .for_each(|(to, &weight)| *to = level(weight, scale, range) as i8);
+                .for_each(|(to, &weight)| *to = bits.code(level(weight, scale, bits)));
         }
     });
     Rounded::new(bits, mask, levels, scales)

@@ -10,6 +10,7 @@ use crate::precision::Bits;
 use crate::prune::{Ranking, round::round_to};
 use crate::{Pattern, SparseMatrix};
 use candle_core::{DType, Result, Tensor};
+use std::f64::consts::LN_2;
 use std::sync::Arc;
 
 const MOMENTUM: f64 = 0.9;
@@ -58,7 +59,7 @@ impl Stack {
     pub fn new(layers: Vec<(Arc<Entry>, Linear)>) -> Result<Self> {
         let (mut members, mut values, mut kept, mut steps) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let (bits, (rows, cols)) = (layers[0].1.precision().bits()?, layers[0].0.form.dims);
+        let (bits, (rows, cols)) = (layers[0].1.precision().bits(), layers[0].0.form.dims);
         for (entry, original) in layers {
             let matrix = original
                 .as_sparse()
@@ -113,8 +114,7 @@ impl Stack {
     pub fn effective(&self) -> Result<Tensor> {
         let mut weights = (&self.present.values * self.present.kept.to_dtype(DType::F32)?)?;
         if let Some((bits, [steps, inverses])) = &self.levels {
-            weights =
-                ((weights * inverses)?.clamp(bits.range().0, bits.range().1)?.round()? * steps)?;
+            weights = (nearest_levels(&(weights * inverses)?, *bits)? * steps)?;
         }
         weights.to_dtype(self.members[0].entry.form.dtype)
     }
@@ -173,4 +173,15 @@ impl Stack {
         crate::nn::loaded::Loaded::Levels(levels, bias, selection)
             .packed_for(form.dtype, &form.device)
     }
+}
+
+/// `Bits::nearest`, on the tensor's device.
+fn nearest_levels(values: &Tensor, bits: Bits) -> Result<Tensor> {
+    let values = values.clamp(bits.range().0, bits.range().1)?;
+    if bits != Bits::Fp8 {
+        return values.round();
+    }
+    let exponents = (values.abs()?.maximum(1.0 / 64.0)?.log()? / LN_2)?.floor()?;
+    let spacings = exponents.affine(LN_2, -3.0 * LN_2)?.exp()?;
+    (values / &spacings)?.round()? * spacings
 }

@@ -59,7 +59,7 @@ pub struct Recipes {
     /// GLOB=P to give layers different ones: the first match wins.
     #[arg(long = "pattern", value_name = "[GLOB=]P", required_unless_present_any = ["values", "skip_inputs", "min_agreement"])]
     pub patterns: Vec<Rule<Pattern>>,
-    /// How the kept weights are stored: exact, int8 or int4. It repeats as --pattern does.
+    /// How the kept weights are stored: exact, int8, int4 or fp8. It repeats as --pattern does.
     #[arg(long, value_name = "[GLOB=]V")]
     pub values: Vec<Rule<Precision>>,
     /// Have each layer skip about this share of its inputs, the smallest, such as 0.25.
@@ -117,9 +117,13 @@ impl Recipes {
             "--skip-inputs with the pattern {}: expected --pattern 0, since a layer that skips inputs is dense",
             self.texts()[0]
         );
+        ensure!(
+            self.skipped() == 0.0 || self.values.iter().all(|rule| rule.value != Precision::Fp8),
+            "--skip-inputs with --values fp8: expected exact, int8 or int4"
+        );
         let (whole, of_head) = (Pattern::unstructured(0.0)?, first_match(&self.values, "lm_head"));
         let pruner = filters.apply(
-            Pruner::new(checkpoint, &whole, method)?.with_precision(of_head.unwrap_or_default())?,
+            Pruner::new(checkpoint, &whole, method)?.with_precision(of_head.unwrap_or_default()),
         )?;
         let (names, globs) = (pruner.chosen(), self.patterns.iter().map(|rule| &rule.glob));
         for glob in globs.chain(self.values.iter().map(|rule| &rule.glob)).flatten() {
@@ -139,7 +143,7 @@ impl Recipes {
                 (None, None) if self.skip_inputs.is_none() => None,
                 (pattern, values) => Some((pattern.unwrap_or(whole), values.unwrap_or_default())),
             }
-        })?)
+        }))
     }
 }
 

@@ -55,7 +55,7 @@ impl Narrow {
             on_bytes!(args.set, B => unsafe {
                 let sweeps = self.sweeps::<B>(stride, x, columns, threshold);
                 match self.levels.bits {
-                    Bits::Eight => self.sweep::<B, 8>(&sweeps, (lines, args.rows), totals.at(piece * stride)),
+                    Bits::Eight | Bits::Fp8 => self.sweep::<B, 8>(&sweeps, (lines, args.rows), totals.at(piece * stride)),
                     Bits::Four => self.sweep::<B, 4>(&sweeps, (lines, args.rows), totals.at(piece * stride)),
                 }
             });

@@ -74,7 +74,7 @@ impl Narrow {
             // its perplexity. Four times that would be felt in a dense model, but not beside pruning.
             Bits::Eight if saturates && self.steps() == BLOCK / 4 => BLOCK,
             Bits::Eight if saturates => 128,
-            Bits::Eight => 128.max(16 / self.steps() * BLOCK),
+            Bits::Eight | Bits::Fp8 => 128.max(16 / self.steps() * BLOCK),
             Bits::Four => 16 / self.steps() * BLOCK,
         };
         if self.scales.groups == 1 {

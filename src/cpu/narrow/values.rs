@@ -48,7 +48,7 @@ impl Levels {
     pub fn at(&self, index: usize) -> i8 {
         let bytes: &[u8] = bytemuck::cast_slice(&self.lines);
         match self.bits {
-            Bits::Eight => bytes[index] as i8,
+            Bits::Eight | Bits::Fp8 => bytes[index] as i8,
             Bits::Four => {
                 let byte = bytes[index / (2 * VECTOR) * VECTOR + index % VECTOR];
                 (byte >> (index / VECTOR % 2 * 4) & 15) as i8 - 8

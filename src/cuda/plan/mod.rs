@@ -1,5 +1,6 @@
 //! The ways to multiply by tiles, and their launches.
 
+mod gemm;
 mod narrow_stream;
 mod panels;
 mod stream;
@@ -13,7 +14,7 @@ use super::memory::ROWS;
 use super::tiles::Tiles;
 use candle_core::Result;
 pub(super) use {
-    narrow_stream::NarrowStream, panels::Panels, stream::Stream, warpgroups::Warpgroups,
+    gemm::Gemm, narrow_stream::NarrowStream, panels::Panels, stream::Stream, warpgroups::Warpgroups,
     warps::Warps,
 };
 
@@ -33,6 +34,8 @@ pub enum Plan {
     Panels(Panels),
     /// `kernels/tile_wgmma.cuh`, on Hopper.
     Warpgroups(Warpgroups),
+    /// `kernels/gemm.cuh`, on Hopper.
+    Gemm(Gemm),
     /// Expands the weights into scratch space and calls cuBLAS.
     Expand,
 }
@@ -46,6 +49,7 @@ impl Plan {
             Self::Warps(plan) => plan.can_run(tiles, tokens, chip),
             Self::Panels(plan) => plan.can_run(tiles, chip),
             Self::Warpgroups(plan) => plan.can_run(tiles, chip),
+            Self::Gemm(plan) => plan.can_run(tiles, chip),
             Self::Expand => true,
         }
     }
@@ -63,6 +67,7 @@ impl Plan {
                 Self::Warpgroups(plan) => {
                     in_tile_order(gpu, tiles, io, |io| plan.run(gpu, tiles, io))
                 }
+                Self::Gemm(plan) => plan.run(gpu, tiles, io),
                 Self::Expand => tiles.expand(gpu)?.multiply(gpu, io),
             }
         }

@@ -20,8 +20,8 @@ impl NarrowStream {
     /// The tiles of a strip in one stage, and the stages, as the kernel has them.
     pub(in crate::cuda) fn pipeline(tiles: &Tiles, tokens: usize) -> (usize, usize) {
         match (tiles.format, tokens) {
-            (Format::DenseInt8, ..=8) => (1, 2),
-            (Format::DenseInt8, _) => (1, 3),
+            (Format::DenseInt8 | Format::DenseFp8, ..=8) => (1, 2),
+            (Format::DenseInt8 | Format::DenseFp8, _) => (1, 3),
             _ => (2, 2),
         }
     }

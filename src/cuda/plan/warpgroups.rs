@@ -27,8 +27,9 @@ struct Schedule {
     lists: u64,
     depth: u32,
     stages: u32,
+    feeders: u32,
 }
-shared_layout!(Schedule, 40, jobs: 0, lists: 24, depth: 32, stages: 36);
+shared_layout!(Schedule, 48, jobs: 0, lists: 24, depth: 32, stages: 36, feeders: 40);
 
 impl Warpgroups {
     pub(in crate::cuda) const TOKENS: [usize; 6] = [16, 32, 64, 128, 192, 256];
@@ -49,6 +50,11 @@ impl Warpgroups {
             128 => 12,
             _ => 8,
         }
+    }
+
+    /// Where blocks share a multiprocessor, its registers have room for one feeding warp in each.
+    fn has_feeding_group(&self) -> bool {
+        self.tokens == 256 || self.resident == 1 && self.tokens > 16
     }
 
     fn stage_bytes(&self, tiles: &Tiles) -> usize {
@@ -75,15 +81,15 @@ impl Warpgroups {
         let Self { tokens, strips, depth, split, resident } = *self;
         let jobs = Jobs::new(tiles, io.tokens as usize, [strips, tokens, split]);
         let lists = tiles.lists.get(strips / BAND - 1).map_or(0, |lists| lists.at);
-        let schedule =
-            Schedule { jobs, lists, depth: depth as u32, stages: self.stages(tiles) as u32 };
+        let (stages, spare_warps) = (self.stages(tiles), if self.has_feeding_group() { BAND } else { 1 });
+        let feeders = spare_warps.min(stages) as u32;
+        let schedule = Schedule { jobs, lists, depth: depth as u32, stages: stages as u32, feeders };
         // Blocks that stay for several wide jobs load the next one while they store the last.
         let stays = split == 1 && tokens >= 128 && (lists == 0 || resident == 1);
         let most_clusters = if stays { gpu.chip().processors * resident } else { usize::MAX };
-        let feeders = if tokens == 256 { BAND } else { 1 };
         let grid = Grid {
             blocks: [jobs.count().min(most_clusters) * split, 1],
-            threads: [32 * (strips + feeders), 1, 1],
+            threads: [32 * (strips + spare_warps), 1, 1],
             shared_bytes: self.shared_bytes(tiles),
             cluster: split,
             starts_early: true,

@@ -12,7 +12,8 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use crate::lock::locked;
+use std::sync::Mutex;
 
 pub const CONFIG_FILE: &str = "config.json";
 pub const SINGLE_FILE: &str = "model.safetensors";
@@ -216,7 +217,7 @@ impl TensorFiles {
 
     fn read_in(&self, file: usize, bytes: Range<u64>) -> Result<Vec<u8>> {
         let (path, file) = &self.files[file];
-        read_range(&file.lock().unwrap_or_else(PoisonError::into_inner), bytes).map_err(at(path))
+        read_range(&locked(file), bytes).map_err(at(path))
     }
 }
 

@@ -23,9 +23,10 @@ pub struct Header {
 impl Header {
     pub fn read(source: &dyn Tensors, start: &str) -> Result<Self> {
         let numbers = source.integers(&format!("{start}rounding"))?;
-        let [bits @ (4 | 8), group @ (1..), float @ 0..3, ref sizes @ ..] = numbers[..] else {
+        let kind = numbers.first().copied().and_then(Bits::of_tag);
+        let (Some(bits), &[_, group @ (1..), float @ 0..3, ref sizes @ ..]) = (kind, &numbers[..]) else {
             fail!(
-                "a rounding of {:?}: expected 4 or 8 bits, a group, and a type below 3",
+                "a rounding of {:?}: expected 4 or 8 bits or 43 for FP8, a group, and a type below 3",
                 &numbers[..numbers.len().min(8)]
             )
         };
@@ -36,7 +37,6 @@ impl Header {
         );
         let shape: Vec<_> = sizes.iter().map(|&size| size as usize).collect();
         crate::format::check_dense_dims(super::raw::as_matrix(&shape))?;
-        let bits = if bits == 4 { Bits::Four } else { Bits::Eight };
         Ok(Self { shape, bits, float: FLOATS[float as usize], group: group as usize })
     }
 }
@@ -64,7 +64,7 @@ pub fn parts_of(matrix: &Rounded, float: Float, shape: &[usize]) -> Vec<(&'stati
     let bytes = |shape, bytes| Raw { dtype: Dtype::U8, shape, bytes };
     let places = || bytes(vec![rows, mask.bytes().len() / rows], mask.bytes().to_vec());
     let parts = [
-        Raw::of_sizes([&[matrix.bits().count(), scales.group, code], shape].concat()),
+        Raw::of_sizes([&[matrix.bits().tag(), scales.group, code], shape].concat()),
         bytes(vec![levels.len()], levels),
         Raw::of_floats(
             &scales.values,

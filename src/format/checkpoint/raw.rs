@@ -2,6 +2,7 @@
 
 use crate::element::Float;
 use crate::error::{Result, ensure, fail};
+use crate::precision::Bits;
 use bytemuck::{Pod, pod_read_unaligned};
 use safetensors::Dtype;
 use std::ops::Range;
@@ -20,14 +21,6 @@ pub fn float_of(dtype: Dtype) -> Option<Float> {
         Dtype::BF16 => Some(Float::BF16),
         _ => None,
     }
-}
-
-/// Four bits of exponent and three of fraction, with no infinities.
-fn widen_fp8(byte: u8) -> f32 {
-    // Moved to their places in an f32, the bits are short of their value by the biases' difference.
-    let size = f32::from_bits(u32::from(byte & 0x7f) << 20) * 2f32.powi(120);
-    let size = if byte & 0x7f == 0x7f { f32::NAN } else { size };
-    if byte < 0x80 { size } else { -size }
 }
 
 impl Raw {
@@ -57,7 +50,7 @@ impl Raw {
         Ok(match (float_of(self.dtype), self.dtype) {
             (Some(float), _) => float.to_floats(&self.bytes),
             (_, Dtype::F64) => self.each(|value: f64| value as f32),
-            (_, Dtype::F8_E4M3) => self.each(widen_fp8),
+            (_, Dtype::F8_E4M3) => self.each(|code| Bits::Fp8.level(code)),
             (_, Dtype::I8) => self.each(|value: i8| value.into()),
             _ => self.integers()?.into_iter().map(|value| value as f32).collect(),
         })

@@ -1,0 +1,145 @@
+// What Hopper's kernels for large batches share: persistent thread blocks in clusters, which multicast
+// the operands that they have in common, and store y through the copy engine while they go on.
+//
+//   a cluster's job           tokens ->                   a block's shared memory
+//                    [ rank 0    ][ rank down ]             ring     [stages]: x [TOKENS][128 bytes], swizzled; weights
+//     outputs        [ rank 1    ][ ...       ]             chunks   [warpgroup][CHUNKS]: y [64 tokens][64 outputs], swizzled
+//
+// Blocks in a column share x, and those in a row share weights. Each warpgroup owns BANDS bands of four strips,
+// but for the last. Its warps take turns to fill a stage, since one alone is slower at that than the tensor cores.
+#pragma once
+#include "jobs.cuh"
+#include "wgmma.cuh"
+
+constexpr u32 FEEDERS = 4, MOST_STAGES = 8, CHUNK_TOKENS = 64, CHUNK_BYTES = CHUNK_TOKENS * 128;
+
+struct Schedule {
+  Jobs jobs;  // of whole clusters
+  u32 down, across;  // 1 or 2
+  u32 stages;        // at least FEEDERS, or a wait could mistake its phase
+  const float* token_scales;  // of x in FP8, for whole jobs
+  const uint4* steps;         // of gemm_blocks.cu
+};
+SHARED_LAYOUT(Schedule, 48, AT(jobs, 0) && AT(down, 20) && AT(across, 24) && AT(stages, 28) && AT(token_scales, 32) && AT(steps, 40))
+
+// src/cuda/plan/gemm.rs lists the shapes that are compiled.
+template <int GROUPS_, int BANDS_, int TOKENS_, int CHUNKS_> struct Shape {
+  static constexpr int GROUPS = GROUPS_, BANDS = BANDS_, TOKENS = TOKENS_, CHUNKS = CHUNKS_;
+  static constexpr u32 STRIPS = 4 * GROUPS * BANDS, X_BYTES = TOKENS * 128;
+  // Sums this many need registers from the warpgroup that feeds.
+  static constexpr bool TRADES_REGISTERS = GROUPS * BANDS * TOKENS > 384 || BANDS * TOKENS > 192;
+  // And these leave room for eight registers of weights.
+  static constexpr bool IS_TIGHT = GROUPS * BANDS * TOKENS > 640;
+};
+
+template <class S> struct Block {
+  u32 down, across, size, row, column;  // the cluster's sides, and this block's place in it
+  u32 base, barriers, stages, stage_bytes;
+  u32 stage = 0, parity = 0;
+
+  INLINE Block(const Schedule& s, u32 base, u32 barriers, u32 weight_bytes)
+      : down(s.down), across(s.across), size(down * across), row(blockIdx.x % down), column(blockIdx.x % size / down),
+        base(base), barriers(barriers), stages(s.stages), stage_bytes(S::X_BYTES + weight_bytes) {}
+
+  INLINE u32 full(u32 of_stage) const { return barriers + 16 * of_stage; }
+  INLINE u32 empty(u32 of_stage) const { return full(of_stage) + 8; }
+  INLINE u32 x(u32 of_stage) const { return base + of_stage * stage_bytes; }
+  INLINE u32 weights() const { return x(stage) + S::X_BYTES; }
+  INLINE u32 chunks(u32 group) const { return x(stages) + group * S::CHUNKS * CHUNK_BYTES; }
+
+  INLINE void advance(u32 count = 1) {
+    if ((stage += count) >= stages) stage -= stages, parity ^= 1;
+  }
+
+  // The ranks that take this block's x, and its weights.
+  INLINE u32 own_column() const { return bits_below(down) << column * down; }
+  INLINE u32 own_row() const { return across == 1 ? 1 << row : (1 | 1 << down) << row; }
+
+  // Calls visit(the cluster's job row, this block's first strip, its first token).
+  template <class Visit> INLINE void each_job(const Schedule& s, const Operands& io, Visit visit) const {
+    for (u32 index = blockIdx.x / size; index < s.jobs.rows * s.jobs.columns; index += gridDim.x / size) {
+      const uint2 job = s.jobs.row_and_first_token(index, io.tokens);
+      visit(job.x, (job.x * down + row) * S::STRIPS, job.y + column * S::TOKENS);
+    }
+  }
+
+  // This block's share of a stage's x. `first_column` counts the map's elements.
+  INLINE void fetch_x(const TensorMap& map, u32 first_token, u32 first_column) const {
+    const u32 skipped = row * (S::TOKENS / 2);
+    if (down == 1) copy_box(x(stage), map, first_token, first_column, full(stage));
+    else multicast_box(x(stage) + skipped * 128, map, first_token + skipped, first_column, full(stage), own_column());
+  }
+
+  // A stage is refilled by every block of the cluster, so a warp gives it back to each.
+  INLINE void give_back(u32 of_stage) const {
+    if (lane_id() < size) barrier_arrive_in(empty(of_stage), lane_id());
+  }
+};
+
+// Writes a warpgroup's sums for one band. `turn` counts its chunks.
+template <class S, bool BY_TOKEN, class Out>
+INLINE void store_band(const float* sums, const Out& output, const Schedule& s, const TensorMap& y, u32 chunks, u32& turn, u32 first_token) {
+  const u32 lane = lane_id(), warp = threadIdx.x / 32 % 4, group = threadIdx.x / 128;
+  const u32 own = lane / 4 * 128 + ((2 * warp + lane % 4 / 2) ^ lane / 4) * 16 + lane % 2 * 8;
+  const bool leads = threadIdx.x % 128 == 0;
+#pragma unroll
+  for (int first = 0; first < S::TOKENS; first += CHUNK_TOKENS) {
+    uint2 outputs[CHUNK_TOKENS / 8];
+#pragma unroll
+    for (int i = 0; i < CHUNK_TOKENS / 8; i++) {
+      const float* scales = s.token_scales + first_token + first + 8 * i + lane % 4 * 2;
+      outputs[i] = output.transposed(sums + first / 2 + 4 * i, BY_TOKEN ? float2{scales[0], scales[1]} : float2{1, 1});
+    }
+    const u32 chunk = chunks + turn * CHUNK_BYTES;
+    turn = turn + 1 == S::CHUNKS ? 0 : turn + 1;
+    // With several chunks, the wait for the next one shares this one's barrier.
+    if constexpr (S::CHUNKS == 1) {
+      if (leads) await_stores_read<0>();
+      sync_warpgroup(group);
+    }
+#pragma unroll
+    for (int i = 0; i < CHUNK_TOKENS / 8; i++) store_shared_pair(chunk + 1024 * i + own, outputs[i]);
+    publish_shared();
+    if constexpr (S::CHUNKS > 1)
+      if (leads) await_stores_read<S::CHUNKS - 2>();
+    sync_warpgroup(group);
+    if (leads) store_box(y, first_token + first, output.first_row, chunk);
+  }
+}
+
+// Runs `feed` on one thread of each feeding warp, and `multiply` on the other warpgroups.
+template <class S, class Feed, class Multiply> INLINE void run_roles(const Schedule& s, u32 weight_bytes, Feed feed, Multiply multiply) {
+  extern __shared__ u8 memory[];
+  __shared__ u64 barriers[2 * MOST_STAGES];
+  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), group = warp / 4;
+  Block<S> block(s, (shared_address(memory) + 1023) & ~1023u, shared_address(barriers), weight_bytes);
+  admit_next_kernel();
+  if (threadIdx.x < s.stages) {
+    barrier_init(block.full(threadIdx.x), 1), barrier_init(block.empty(threadIdx.x), 4 * S::GROUPS * block.size);
+    publish_barriers();
+  }
+  __syncthreads();
+  if (block.size > 1) meet_cluster();
+
+  if (group == S::GROUPS) {
+    if (S::TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::GROUPS == 2 ? 40 : 56));
+    block.advance(warp % FEEDERS);
+    if (is_elected()) feed(block, warp % FEEDERS);
+    __syncwarp();
+    // No block may leave while another can still reach into its shared memory.
+    if (block.size > 1) meet_cluster();
+  } else {
+    if (S::TRADES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::GROUPS == 2 ? 232 : 152));
+    await_earlier_kernels();
+    multiply(block, group);
+    await_stores_read<0>();
+    if (block.size > 1) meet_cluster();
+  }
+}
+
+#define MAP const __grid_constant__ TensorMap
+#define DEFINE_GEMM(FORMAT, T, GROUPS, BANDS, TOKENS, CHUNKS)                                                            \
+  KERNEL __launch_bounds__(128 * (GROUPS + 1), 1)                                                                        \
+      gemm_##FORMAT##_##T##_##TOKENS##_##GROUPS##x##BANDS##_##CHUNKS(Tiles w, Operands io, Schedule s, MAP x, MAP y, MAP tiles) { \
+    product<FORMAT, T, Shape<GROUPS, BANDS, TOKENS, CHUNKS>>(w, io, s, x, y, tiles);                                     \
+  }

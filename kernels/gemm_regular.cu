@@ -1,0 +1,128 @@
+// y = x W' for large batches and tiles of one size, on the skeleton of gemm.cuh.
+//
+//   a stage's weights   [strips][DEPTH][FIXED_BYTES]
+//
+// A stage has 128 bytes of each token: one tile's columns in 16 bits, or two tiles' in FP8.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "gemm.cuh"
+#include "tiles/narrow.cuh"
+
+// Weights that reach the tensor cores in the type of x.
+template <class Format, class T> struct Operand {
+  static constexpr u32 DEPTH = 1;
+  typename Format::Fragment f;
+
+  INLINE void load(u32 tile) { Format::template decode<T>(f, tile, 0, 0); }
+
+  template <int TOKENS> INLINE void multiply(float* sums, u64 x) const {
+    if constexpr (Format::HALF_EMPTY) {
+      sparse_wgmma<T, TOKENS>(sums, f.a, f.places, x);
+    } else {
+#pragma unroll
+      for (int step = 0; step < 4; step++) dense_wgmma<T, TOKENS>(sums, f.a + 4 * step, x + 2 * step);
+    }
+  }
+};
+
+// FP8 tiles lie as the 16-bit instructions want them, which serves few tokens. Here each lane keeps its own
+// bytes, and fp8_inputs.cu moves the columns of x to meet them.
+template <bool SPARSE, class T> struct Operand<Regular<Fp8, SPARSE>, T> {
+  using Format = Regular<Fp8, SPARSE>;
+  static constexpr u32 DEPTH = 2, WORDS = Format::WORDS;
+  u32 a[DEPTH * WORDS], places[DEPTH];
+
+  // Lane 4g + t places the eight groups of columns 32(t / 2).. in row(g, t % 2), in the order 0, 4, 1, 5, ...
+  static INLINE u32 interleaved_places(u32 tile) {
+    const uint2 stored = load_shared_pair(tile + Format::PLACES + lane_id() / 2 * 8);
+    const u32 both = __byte_perm(stored.x, stored.y, lane_id() % 2 ? 0x7362 : 0x5140);
+    const u32 swapped = (both ^ both >> 4) & 0x00f000f0;
+    // A tile past the last is all zeros, which the instruction does not allow of places.
+    return both == 0 ? 0x44444444 : both ^ swapped ^ swapped << 4;
+  }
+
+  INLINE void load(u32 tile) {
+#pragma unroll
+    for (int level = 0; level < DEPTH; level++, tile += Format::FIXED_BYTES) {
+      u32 words[WORDS];
+#pragma unroll
+      for (int plane = 0; plane < WORDS / 4; plane++) load_shared_quad(words + 4 * plane, tile + 512 * plane + 16 * lane_id());
+#pragma unroll
+      for (int i = 0; i < WORDS; i++) a[level * WORDS + i] = __byte_perm(words[i & ~1], words[i | 1], i % 2 ? 0x7531 : 0x6420);
+      if constexpr (SPARSE) places[level] = interleaved_places(tile);
+    }
+  }
+
+  template <int TOKENS> INLINE void multiply(float* sums, u64 x) const {
+#pragma unroll
+    for (int step = 0; step < DEPTH * WORDS / 4; step++) {
+      if constexpr (SPARSE) sparse_wgmma_fp8<TOKENS>(sums, a + 4 * step, places[step], x + 4 * step);
+      else dense_wgmma_fp8<TOKENS>(sums, a + 4 * step, x + 2 * step);
+    }
+  }
+};
+
+template <class Format, class T, class S>
+INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const TensorMap& x, const TensorMap& y, const TensorMap& tiles) {
+  using Weights = Operand<Format, T>;
+  constexpr u32 DEPTH = Weights::DEPTH, STRIP_BYTES = DEPTH * Format::FIXED_BYTES, WEIGHT_BYTES = S::STRIPS * STRIP_BYTES;
+  const u32 steps = div_ceil(w.per_strip, DEPTH);
+
+  auto feed = [&](Block<S> block, u32 step) {
+    prefetch_map(tiles), prefetch_map(x), prefetch_map(y);
+    const u32 skipped = block.column * (S::STRIPS / 2);
+    block.each_job(s, io, [&](u32, u32 first_strip, u32 first_token) {
+      for (; step < steps; step += FEEDERS, block.advance(FEEDERS)) {
+        const u32 full = block.full(block.stage), to = block.weights() + skipped * STRIP_BYTES;
+        barrier_wait(block.empty(block.stage), block.parity ^ 1);
+        barrier_arrive_expecting(full, S::X_BYTES + WEIGHT_BYTES);
+        if (block.across == 1) copy_tile_box(to, tiles, first_strip, step * DEPTH, full);
+        else multicast_tile_box(to, tiles, first_strip + skipped, step * DEPTH, full, block.own_row());
+        // The first weights are on their way while the kernel that writes x may still run.
+        await_earlier_kernels();
+        block.fetch_x(x, first_token, step * TILE_COLS);
+      }
+      step -= steps;
+    });
+  };
+
+  auto multiply = [&](Block<S> block, u32 group) {
+    const u32 own_strip = 4 * S::BANDS * group + threadIdx.x / 32 % 4;
+    u32 turn = 0;
+    block.each_job(s, io, [&](u32, u32 first_strip, u32 first_token) {
+      const Output<T, Format::SCALED> outputs[2] = {{w, io, first_strip + own_strip}, {w, io, first_strip + own_strip + 4 * (S::BANDS - 1)}};
+      if (DEPTH == 2 && lane_id() <= S::TOKENS / 32) prefetch_to_l1(s.token_scales + first_token + 32 * lane_id());
+      float sums[S::BANDS][S::TOKENS / 2] = {};
+      u32 spent = MOST_STAGES;
+      // One fragment loads while the tensor cores work on the other, and is queued before they finish.
+      auto take = [&](Weights& weights, int band) {
+        if (band == 0) barrier_wait(block.full(block.stage), block.parity);
+        weights.load(block.weights() + (own_strip + 4 * band) * STRIP_BYTES);
+        wgmma_begin();
+        weights.template multiply<S::TOKENS>(sums[band], describe_x(block.x(block.stage)));
+        wgmma_commit();
+        wgmma_await<!S::IS_TIGHT>();
+        if (band == S::BANDS - 1 && S::IS_TIGHT) block.give_back(block.stage);
+        if (band == 0 && !S::IS_TIGHT && spent < MOST_STAGES) block.give_back(spent);
+        if (band == S::BANDS - 1) spent = block.stage, block.advance();
+      };
+      Weights even, odd;
+      for (auto& band : sums) pin(band);
+      for (u32 left = steps * S::BANDS; left > 1; left -= 2) take(even, 0), take(odd, S::BANDS - 1);
+      if (steps * S::BANDS % 2) take(even, 0);
+      wgmma_await();
+      for (auto& band : sums) pin(band);
+      if (!S::IS_TIGHT) block.give_back(spent);
+#pragma unroll
+      for (int band = 0; band < S::BANDS; band++) store_band<S, DEPTH == 2>(sums[band], outputs[band], s, y, block.chunks(group), turn, first_token);
+    });
+  };
+  run_roles<S>(s, (WEIGHT_BYTES + 1023) & ~1023u, feed, multiply);
+}
+
+#define DEFINE_SHAPES(FORMAT, T)                                                                           \
+  DEFINE_GEMM(FORMAT, T, 1, 1, 64, 1) DEFINE_GEMM(FORMAT, T, 1, 1, 128, 1) DEFINE_GEMM(FORMAT, T, 2, 1, 128, 2) \
+  DEFINE_GEMM(FORMAT, T, 3, 1, 128, 2) DEFINE_GEMM(FORMAT, T, 2, 1, 192, 2) DEFINE_GEMM(FORMAT, T, 3, 1, 192, 2) \
+  DEFINE_GEMM(FORMAT, T, 2, 2, 128, 3) DEFINE_GEMM(FORMAT, T, 2, 1, 256, 1) DEFINE_GEMM(FORMAT, T, 2, 1, 256, 3)
+#define DEFINE(FORMAT) DEFINE_SHAPES(FORMAT, f16) DEFINE_SHAPES(FORMAT, bf16)
+DEFINE(TwoFour) DEFINE(TwoFourFp8) DEFINE(DenseFp8)
+#endif

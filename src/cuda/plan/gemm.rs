@@ -1,0 +1,167 @@
+//! Launches the kernels on `kernels/gemm.cuh`.
+
+use super::{Jobs, RING_ALIGNMENT, kernel_name, ring_budget};
+use crate::cuda::boxes;
+use crate::cuda::dense::Operands;
+use crate::cuda::format::Format;
+use crate::cuda::gpu::{Chip, Gpu, Grid, Source, shared_layout, source};
+use crate::cuda::memory::Buffer;
+use crate::cuda::tiles::{BAND, STEP_BANDS, Tiles};
+use candle_core::Result;
+
+static REGULAR: Source = source!("gemm_regular");
+static BLOCKS: Source = source!("gemm_blocks");
+static FP8_INPUTS: Source = source!("fp8_inputs");
+const FEEDERS: usize = 4;
+const MOST_STAGES: usize = 8;
+/// Of a box of y.
+const CHUNK_TOKENS: usize = 64;
+
+/// The kernel's template.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Shape {
+    /// The warpgroups that multiply, and the bands of each.
+    pub groups: usize,
+    pub bands: usize,
+    pub tokens: usize,
+    chunks: usize,
+}
+
+const fn shape(groups: usize, bands: usize, tokens: usize, chunks: usize) -> Shape {
+    Shape { groups, bands, tokens, chunks }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Gemm {
+    pub(in crate::cuda) shape: Shape,
+    /// A cluster's blocks along the outputs, which share x, and along the tokens, which share weights.
+    pub(in crate::cuda) down: usize,
+    pub(in crate::cuda) across: usize,
+}
+
+#[repr(C)]
+struct Schedule {
+    jobs: Jobs,
+    down: u32,
+    across: u32,
+    stages: u32,
+    token_scales: u64,
+    steps: u64,
+}
+shared_layout!(Schedule, 48, jobs: 0, down: 20, across: 24, stages: 28, token_scales: 32, steps: 40);
+
+impl Gemm {
+    /// Those that are compiled for some tiles.
+    pub(in crate::cuda) fn shapes(tiles: &Tiles) -> &'static [Shape] {
+        const OF_REGULAR: [Shape; 9] = [
+            shape(1, 1, 64, 1), shape(1, 1, 128, 1), shape(2, 1, 128, 2), shape(3, 1, 128, 2), shape(2, 1, 192, 2),
+            shape(3, 1, 192, 2), shape(2, 2, 128, 3), shape(2, 1, 256, 1), shape(2, 1, 256, 3),
+        ];
+        const OF_BLOCKS: [Shape; 3] = [shape(STEP_BANDS, 1, 128, 2), shape(STEP_BANDS, 1, 256, 1), shape(STEP_BANDS, 1, 256, 3)];
+        match tiles.format {
+            Format::TwoFour | Format::TwoFourFp8 | Format::DenseFp8 => &OF_REGULAR,
+            Format::Blocks if tiles.steps.is_some() => &OF_BLOCKS,
+            _ => &[],
+        }
+    }
+
+    pub(super) fn can_run(&self, tiles: &Tiles, chip: Chip) -> bool {
+        // The copy engine takes rows of y that start at multiples of 16 bytes.
+        chip.is_hopper
+            && tiles.view.rows.is_multiple_of(8)
+            && Self::shapes(tiles).contains(&self.shape)
+            && (self.down == 1 || tiles.format != Format::Blocks)
+            && self.stages(tiles) >= FEEDERS
+    }
+
+    pub(in crate::cuda) fn strips(&self) -> usize {
+        BAND * self.shape.groups * self.shape.bands
+    }
+
+    /// The blocks on a multiprocessor.
+    pub(in crate::cuda) fn resident(&self) -> usize {
+        if self.shape.groups == 1 { 2 } else { 1 }
+    }
+
+    /// The tiles of a strip in a stage.
+    pub(in crate::cuda) fn depth(tiles: &Tiles) -> usize {
+        if tiles.format.is_regular_fp8() { 2 } else { 1 }
+    }
+
+    fn stage_bytes(&self, tiles: &Tiles) -> usize {
+        let weights = self.strips() * Self::depth(tiles) * tiles.view.capacity as usize;
+        self.shape.tokens * 128 + weights.next_multiple_of(RING_ALIGNMENT)
+    }
+
+    fn chunk_bytes(&self) -> usize {
+        self.shape.groups * self.shape.chunks * CHUNK_TOKENS * 128
+    }
+
+    fn stages(&self, tiles: &Tiles) -> usize {
+        ((ring_budget(self.resident()) - self.chunk_bytes()) / self.stage_bytes(tiles)).min(MOST_STAGES)
+    }
+
+    fn jobs(&self, tiles: &Tiles, tokens: usize) -> Jobs {
+        let height = self.across * self.shape.tokens;
+        Jobs { height: height as u32, ..Jobs::new(tiles, tokens, [self.down * self.strips(), height, 1]) }
+    }
+
+    /// Those of all clusters' blocks.
+    pub(in crate::cuda) fn job_count(&self, tiles: &Tiles, tokens: usize) -> usize {
+        self.jobs(tiles, tokens).count() * self.down * self.across
+    }
+
+    pub(super) unsafe fn run(&self, gpu: &Gpu, tiles: &Tiles, io: &Operands) -> Result<()> {
+        let (Shape { groups, bands, tokens, chunks }, cluster) = (self.shape, self.down * self.across);
+        let (jobs, stages) = (self.jobs(tiles, io.tokens as usize), self.stages(tiles));
+        // SAFETY: the caller's.
+        let rounded = tiles.format.is_regular_fp8().then(|| unsafe { in_fp8(gpu, tiles, io, jobs.height) }).transpose()?;
+        let (x, token_scales) = rounded.as_ref().map_or((*io, 0), |rounded| (rounded.x, rounded.token_scales));
+        let schedule = Schedule {
+            jobs,
+            down: self.down as u32,
+            across: self.across as u32,
+            stages: stages as u32,
+            token_scales,
+            steps: tiles.steps.as_ref().map_or(0, |steps| steps.list.at),
+        };
+        let grid = Grid {
+            blocks: [jobs.count().min(gpu.chip().processors / cluster * self.resident()) * cluster, 1],
+            threads: [128 * (groups + 1), 1, 1],
+            shared_bytes: RING_ALIGNMENT + stages * self.stage_bytes(tiles) + self.chunk_bytes(),
+            cluster,
+            starts_early: true,
+        };
+        let x = boxes::of_x(&x, tokens / self.down)?;
+        let y = boxes::of_x(&Operands { x: io.y, stride: tiles.view.rows, ..*io }, CHUNK_TOKENS)?;
+        let (kernels, weights) = match tiles.format {
+            Format::Blocks => (&BLOCKS, x),
+            _ => (&REGULAR, boxes::of_tiles(&tiles.view, self.strips() / self.across, Self::depth(tiles))?),
+        };
+        let name = format!("{}_{groups}x{bands}_{chunks}", kernel_name("gemm", tiles, tokens));
+        // SAFETY: the caller's.
+        unsafe { gpu.launch(kernels, name, grid, &[&tiles.view, io, &schedule, &x, &y, &weights]) }
+    }
+}
+
+struct RoundedInputs {
+    /// With each two bytes as one value.
+    x: Operands,
+    token_scales: u64,
+    _memory: Buffer,
+}
+
+/// Scales follow the last token for as far as a job of this `height` reads.
+unsafe fn in_fp8(gpu: &Gpu, tiles: &Tiles, io: &Operands, height: u32) -> Result<RoundedInputs> {
+    let (tokens, pieces) = (io.tokens as usize, 2 * io.stride.div_ceil(32));
+    let value_bytes = 16 * tokens * pieces as usize;
+    let memory = gpu.buffer(value_bytes + 4 * (tokens + height as usize))?;
+    let token_scales = memory.at + value_bytes as u64;
+    let threads = (pieces as usize / 2).next_multiple_of(32).min(1024);
+    let together = (256 / threads).max(1);
+    let grid = Grid { starts_early: true, ..Grid::new([tokens.div_ceil(together), 1], [threads, together, 1]) };
+    let name = format!("round_{:?}_{}", tiles.format, tiles.float.name());
+    // SAFETY: the caller vouches for x, and the rest was just sized.
+    unsafe { gpu.launch(&FP8_INPUTS, name, grid, &[&io.x, &(io.stride / 8), &memory.at, &pieces, &token_scales, &io.tokens]) }?;
+    Ok(RoundedInputs { x: Operands { x: memory.at, stride: 8 * pieces, ..*io }, token_scales, _memory: memory })
+}
