@@ -105,6 +105,11 @@ impl Pattern {
         }
     }
 
+    /// The M of N:M.
+    pub(crate) fn group(&self) -> Option<usize> {
+        if let Rule::NOfM(_, m) = self.0 { Some(m) } else { None }
+    }
+
     /// The most weights that stay, whatever their scores are.
     #[cfg(feature = "burn")]
     pub(crate) fn most_kept(&self, (rows, cols): (usize, usize)) -> usize {

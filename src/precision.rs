@@ -102,7 +102,9 @@ impl Bits {
     pub fn level(self, code: i8) -> f32 {
         match self {
             Self::Fp8 if code & 0x7f == 0x7f => f32::NAN,
-            Self::Fp8 => f32::from_bits(((i32::from(code) << 20) as u32) & 0x87f0_0000) * FP8_BIASES,
+            Self::Fp8 => {
+                f32::from_bits(((i32::from(code) << 20) as u32) & 0x87f0_0000) * FP8_BIASES
+            }
             _ => code.into(),
         }
     }

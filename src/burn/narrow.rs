@@ -113,7 +113,11 @@ impl Narrow {
         let (dims, rounding, bits) = (self.packed.dims, rounding.words()?, self.bits);
         let group = match rounding[..] {
             [own, group @ (1..)] if own as usize == bits.tag() => group as usize,
-            _ => fail!("a rounding of {rounding:?}: expected {} for {}, and a positive group", bits.tag(), Precision::from(bits)),
+            _ => fail!(
+                "a rounding of {rounding:?}: expected {} for {}, and a positive group",
+                bits.tag(),
+                Precision::from(bits)
+            ),
         };
         let mask = match mask {
             Some(mask) => mask_from_words(dims, &mask.words()?, dims.1.div_ceil(32))?,

@@ -7,9 +7,9 @@ use super::select::{Rule, mask};
 use super::simd::InstructionSet;
 use super::threads::Shared;
 use super::widened::Widened;
-use crate::precision::Bits;
 use crate::error::{Result, reserved};
 use crate::format::{Csr, Host, Rounded};
+use crate::precision::Bits;
 
 /// Longer inputs go through in pieces, which bounds the scratch space.
 const MOST_TOKENS: usize = 512;
@@ -118,7 +118,9 @@ impl Matrix {
         };
         match &self.packed {
             Packed::Exact(matrix) => exactly(matrix, bias),
-            Packed::Narrow(matrix) => self.in_pieces(x, bias, |args| matrix.multiply(args, threshold.abs())),
+            Packed::Narrow(matrix) => {
+                self.in_pieces(x, bias, |args| matrix.multiply(args, threshold.abs()))
+            }
             Packed::Widened(matrix) => {
                 let mut sums = exactly(&matrix.levels, None)?;
                 matrix.finish(&mut sums, bias);
@@ -127,7 +129,12 @@ impl Matrix {
         }
     }
 
-    fn in_pieces(&self, x: &[f32], bias: Option<&[f32]>, kernel: impl Fn(&GemmArgs)) -> Result<Vec<f32>> {
+    fn in_pieces(
+        &self,
+        x: &[f32],
+        bias: Option<&[f32]>,
+        kernel: impl Fn(&GemmArgs),
+    ) -> Result<Vec<f32>> {
         let ((rows, cols), tokens) = (self.dims, x.len() / self.dims.1);
         let mut result = reserved::<f32>(tokens.saturating_mul(rows))?;
         let piece = tokens.div_ceil(tokens.div_ceil(MOST_TOKENS)).next_multiple_of(64);

@@ -42,7 +42,8 @@ impl Widened {
                     band.set(row - top, column as usize, Bits::Fp8.code(level));
                 }
             }
-            let [start, end] = [top, bottom].map(|row| self.zeros.partition_point(|&at| (at as usize) < row * cols));
+            let [start, end] = [top, bottom]
+                .map(|row| self.zeros.partition_point(|&at| (at as usize) < row * cols));
             for at in self.zeros[start..end].iter().map(|&at| at as usize) {
                 band.set(at / cols - top, at % cols, 0);
             }

@@ -14,7 +14,9 @@ pub fn all(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
     plans.extend(on_panels(tiles, tokens, chip));
     plans.extend(on_warpgroups(tiles, tokens, chip));
     for &shape in Gemm::shapes(tiles).iter().filter(|shape| shape.tokens < 2 * tokens) {
-        let clusters = [(1, 1), (2, 1), (1, 2)].into_iter().filter(|&(_, across)| across == 1 || tokens > shape.tokens);
+        let clusters = [(1, 1), (2, 1), (1, 2)]
+            .into_iter()
+            .filter(|&(_, across)| across == 1 || tokens > shape.tokens);
         plans.extend(clusters.map(|(down, across)| Plan::Gemm(Gemm { shape, down, across })));
     }
     plans.retain(|plan| plan.can_run(tiles, tokens, chip));

@@ -1,6 +1,7 @@
 //! Loads the kernels onto a device and launches them.
 
 use crate::error::ensure;
+use crate::lock::locked;
 use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, Result};
 use cudarc::driver::sys::{self, CUdevice_attribute as DeviceAttribute, CUlaunchAttributeID};
@@ -8,7 +9,6 @@ use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream};
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::c_void;
-use crate::lock::locked;
 use std::sync::{Arc, Mutex};
 
 /// One file of `kernels/`, compiled for Hopper and for every other GPU.
@@ -96,11 +96,13 @@ impl Library {
         );
         let attribute = |which| context.attribute(which).w().map(|value| value as usize);
         let processors = attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        let shared = attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let shared =
+            attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let chip = Chip {
             is_hopper: (major, minor) == (9, 0) && key.1.is_none(),
             processors: key.1.map_or(processors, |card| card.processors),
-            shared_bytes: key.1.map_or(shared, |card| shared.min(card.shared_kib << 10)) - STATIC_SHARED_BYTES,
+            shared_bytes: key.1.map_or(shared, |card| shared.min(card.shared_kib << 10))
+                - STATIC_SHARED_BYTES,
         };
         let library = Self { chip, context: context.clone(), loaded: Mutex::default() };
         let library = &*Box::leak(Box::new(library));

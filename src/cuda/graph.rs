@@ -1,10 +1,10 @@
 //! Records a sequence of launches once, to replay it without the host.
 
+use crate::lock::locked;
 use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, Result};
 use cudarc::driver::CudaGraph;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use crate::lock::locked;
 use std::sync::Mutex;
 
 pub struct Graph(Mutex<Option<CudaGraph>>);

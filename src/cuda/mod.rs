@@ -15,6 +15,8 @@ mod input;
 mod matrix;
 mod memory;
 mod narrow;
+#[cfg(feature = "nccl")]
+pub(crate) mod nccl;
 mod plan;
 pub(crate) mod pool;
 pub(crate) mod prune;

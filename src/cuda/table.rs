@@ -306,10 +306,11 @@ impl Problem<'_> {
     fn on_warps(&self) -> Option<Plan> {
         let tokens = width_for(&Warps::TOKENS, self.tokens);
         let (strips, slices) = if tokens <= 32 { (2, 4) } else { (4, 1) };
-        (self.tokens <= if self.is_structured() { 256 } else { 64 }).then_some(Plan::Warps(Warps {
-            tokens,
-            strips,
-            slices,
-        }))
+        // With less shared memory, fewer warps divide the inputs.
+        let plans = [slices, slices.div_ceil(2), 1]
+            .map(|slices| Plan::Warps(Warps { tokens, strips, slices }));
+        let fitting =
+            plans.into_iter().find(|plan| plan.can_run(self.tiles, self.tokens, self.chip));
+        fitting.filter(|_| self.tokens <= if self.is_structured() { 256 } else { 64 })
     }
 }

@@ -136,7 +136,8 @@ impl Tiles {
         let lists = (1..=listed_bands).map(upload_lists).collect::<Result<_>>()?;
         let upload_columns = || gpu.upload(&block_columns(&summaries, per_strip));
         let block_columns = (format == Format::Blocks).then(upload_columns).transpose()?;
-        let steps = (format == Format::Blocks).then(|| block_steps(&summaries, per_strip)).flatten();
+        let steps =
+            (format == Format::Blocks).then(|| block_steps(&summaries, per_strip)).flatten();
         let upload_steps = |list: Vec<[u32; 4]>| {
             let count = list.len() - list[0][0] as usize;
             gpu.upload(&list).map(|list| Steps { list, count })
@@ -187,7 +188,16 @@ impl Tiles {
             row_scales: row_scales.as_ref().map_or(0, |scales| scales.at),
             ..self.view
         };
-        Ok(Self { view, lists: Vec::new(), block_columns: None, steps: None, data, table, row_scales, ..*self })
+        Ok(Self {
+            view,
+            lists: Vec::new(),
+            block_columns: None,
+            steps: None,
+            data,
+            table,
+            row_scales,
+            ..*self
+        })
     }
 
     /// Writes the rows of dense int8 tiles at `count` ids.
@@ -299,7 +309,9 @@ fn block_columns(summaries: &[Summary], per_strip: usize) -> Vec<u32> {
 fn block_steps(summaries: &[Summary], per_strip: usize) -> Option<Vec<[u32; 4]>> {
     let bands: Vec<_> = summaries.chunks(BAND * per_strip).collect();
     let is_whole = |band: &&[Summary]| {
-        let is_like_the_first = |(at, tile): (usize, &Summary)| tile.steps() == band[at % per_strip].steps() && tile.steps() % 15 == 0;
+        let is_like_the_first = |(at, tile): (usize, &Summary)| {
+            tile.steps() == band[at % per_strip].steps() && tile.steps() % 15 == 0
+        };
         band.len() == BAND * per_strip && band.iter().enumerate().all(is_like_the_first)
     };
     if per_strip > u16::MAX.into() || !bands.iter().all(is_whole) {
@@ -307,7 +319,8 @@ fn block_steps(summaries: &[Summary], per_strip: usize) -> Option<Vec<[u32; 4]>>
     }
     let (mut list, mut end) = (vec![[0; 4]; bands.len().div_ceil(STEP_BANDS)], 0);
     for (index, job) in bands.chunks(STEP_BANDS).enumerate() {
-        let (mut steps, begin) = (Vec::from_iter((0..per_strip as u32).map(|tile| [tile, 0, 0, 0])), list.len());
+        let (mut steps, begin) =
+            (Vec::from_iter((0..per_strip as u32).map(|tile| [tile, 0, 0, 0])), list.len());
         for (band, tiles) in job.iter().enumerate() {
             let used: Vec<_> = used_tiles(&tiles[..per_strip], per_strip).collect();
             for (before, &tile) in used.iter().enumerate() {

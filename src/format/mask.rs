@@ -3,6 +3,7 @@
 use super::check_dense_dims;
 use crate::error::{Result, ensure, fail, filled};
 use rayon::prelude::*;
+use std::ops::Range;
 
 /// Column `c` of a row is bit `c % 8` of its byte `c / 8`. Bits past the last column are zero.
 #[derive(Debug, Clone, PartialEq)]
@@ -75,6 +76,18 @@ impl Mask {
             });
         }
         Self::from_bytes((cols, rows), bytes)
+    }
+
+    /// Some rows and columns, which lie inside it.
+    pub fn window(&self, rows: Range<usize>, cols: Range<usize>) -> Result<Self> {
+        Self::build((rows.len(), cols.len()), |row, bits| {
+            let own = &self.row(rows.start + row)[cols.start / 8..];
+            for (at, byte) in bits.iter_mut().enumerate() {
+                let pair = u16::from_le_bytes([own[at], own.get(at + 1).copied().unwrap_or(0)]);
+                *byte = (pair >> (cols.start % 8)) as u8;
+            }
+            bits[bits.len() - 1] &= u8::MAX >> (8 * bits.len() - cols.len());
+        })
     }
 
     pub fn dims(&self) -> (usize, usize) {

@@ -30,7 +30,7 @@ pub(crate) use host::{Host, first_non_finite};
 pub(crate) use limits::*;
 pub(crate) use mask::{Mask, padded_to, visit_bits};
 pub(crate) use partition::{Partition, TASK_ENTRIES, WHOLE_ROWS};
-pub(crate) use rounded::{Band, GROUP_UNIT, Rounded, Scales};
+pub(crate) use rounded::{Band, GROUP_UNIT, Rounded, Scales, unpack_levels};
 pub(crate) use slots::Slots;
 #[cfg(feature = "burn")]
 pub(crate) use stored::Stored;

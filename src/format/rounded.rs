@@ -56,6 +56,16 @@ impl Band<'_> {
     }
 }
 
+/// The codes in some bytes of `Rounded::packed_levels`.
+pub fn unpack_levels(bits: Bits, bytes: Vec<u8>) -> Vec<i8> {
+    if bits != Bits::Four {
+        return bytemuck::cast_vec(bytes);
+    }
+    let pairs: Vec<_> =
+        bytes.iter().map(|&byte| [(byte << 4) as i8 >> 4, byte as i8 >> 4]).collect();
+    pairs.into_flattened()
+}
+
 impl Rounded {
     /// `fill` sets the slots of each band. Those among the row-major `holes` are no entries.
     pub fn unpacked(
@@ -85,7 +95,10 @@ impl Rounded {
 
     /// The same, for the kernels that skip inputs, which multiply whole numbers.
     pub fn for_skipping(self) -> Result<Self> {
-        ensure!(self.bits != Bits::Fp8, "fp8 in a layer that skips inputs: expected exact, int8 or int4");
+        ensure!(
+            self.bits != Bits::Fp8,
+            "fp8 in a layer that skips inputs: expected exact, int8 or int4"
+        );
         self.with_all_entries()
     }
 
@@ -116,14 +129,7 @@ impl Rounded {
 
     /// From what `packed_levels` gives, which more bytes may follow.
     pub fn from_packed(bits: Bits, mask: Mask, bytes: Vec<u8>, scales: Scales) -> Result<Self> {
-        let mut levels: Vec<i8> = match bits {
-            Bits::Eight | Bits::Fp8 => bytemuck::cast_vec(bytes),
-            Bits::Four => {
-                let pairs: Vec<_> =
-                    bytes.iter().map(|&byte| [(byte << 4) as i8 >> 4, byte as i8 >> 4]).collect();
-                pairs.into_flattened()
-            }
-        };
+        let mut levels = unpack_levels(bits, bytes);
         levels.truncate(mask.count());
         let levels = if mask.is_full() { levels } else { mask.scatter(&levels)? };
         Self::new(bits, mask.into(), levels, scales)
@@ -230,13 +236,7 @@ impl Rounded {
         if dims.0 * dims.1 == 0 || !group.is_multiple_of(GROUP_UNIT) {
             return Ok(None);
         }
-        let mask = Mask::build(dims, |row, bits| {
-            self.mask.visit_row(rows.start + row, |_, column| {
-                if cols.contains(&column) {
-                    bits[(column - cols.start) / 8] |= 1 << ((column - cols.start) % 8);
-                }
-            });
-        })?;
+        let mask = self.mask.window(rows.clone(), cols.clone())?;
         let levels = rows.clone().flat_map(|row| &self.levels[row * self.dims().1..][cols.clone()]);
         let values =
             rows.flat_map(|row| cols.clone().step_by(group).map(move |at| self.scale(row, at)));

@@ -3,6 +3,7 @@
 use super::attention::{Attention, LayerCache, Positions, Room};
 use super::cache::Cache;
 use super::config::{Config, Family, Fields};
+use super::parallel::{Ranks, Share};
 use super::sampler::Sampler;
 use super::sublayer::{self, Layer, Mixer, Norm, Projections, Stream, Sublayer};
 use super::vocabulary::{Head, Table};
@@ -29,6 +30,8 @@ pub struct Llama {
     cache_dtype: DType,
     head: Head,
     device: Device,
+    /// For one rank of several.
+    share: Option<Share>,
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     uses_graphs: bool,
 }
@@ -39,11 +42,25 @@ impl Llama {
     /// # Errors
     /// If the config is an encoder's, or a tensor is missing or has another shape.
     pub fn load(vb: VarBuilder, config: &Config) -> Result<Self> {
-        ensure!(
-            config.is_decoder(),
-            "an encoder, such as BERT: expected a decoder (llama, mistral, qwen2 or qwen3)"
-        );
-        let config = config.0.clone();
+        Self::load_share(vb, decoder_fields(config)?.clone(), None)
+    }
+
+    /// Loads one rank's part of a model that is too large for one device, and reads no other rank's weights.
+    ///
+    /// Every rank must then make the same calls with the same tokens, and each gets the whole result. Such
+    /// a model records no CUDA graphs. What the builder prunes or rounds as it loads is chosen within each part.
+    ///
+    /// # Errors
+    /// As for [`load`](Self::load), and if the builder is not a [`Checkpoint`](crate::io::Checkpoint)'s, the
+    /// number of ranks does not divide the heads and the MLP's width, or a part would cut an N:M group or a
+    /// group of inputs that share a scale.
+    pub fn load_parallel(vb: VarBuilder, config: &Config, ranks: Arc<dyn Ranks>) -> Result<Self> {
+        let config = decoder_fields(config)?;
+        let share = Share::new(ranks, &vb, config)?;
+        Self::load_share(share.cutting(vb), share.narrowed(config), Some(share))
+    }
+
+    fn load_share(vb: VarBuilder, config: Fields, share: Option<Share>) -> Result<Self> {
         let mut embedding = load_embedding(&vb, &config)?;
         let sublayers = (0..2 * config.blocks).map(|index| {
             let sublayer = load_sublayer(&vb, &config, index)?;
@@ -65,6 +82,7 @@ impl Llama {
             head,
             device: vb.device().clone(),
             uses_graphs: false,
+            share,
             embedding,
             config,
         })
@@ -81,7 +99,7 @@ impl Llama {
         // A recording would go on naming the memory of a tracked layer that has been replaced.
         let is_tracked =
             self.sublayers.iter().flat_map(Sublayer::layers).any(|layer| layer.linear.is_tracked());
-        Self { uses_graphs: self.device.is_cuda() && !is_tracked, ..self }
+        Self { uses_graphs: self.device.is_cuda() && !is_tracked && self.share.is_none(), ..self }
     }
 
     /// The logits after every token. The tokens follow those in the cache, and join them.
@@ -94,7 +112,7 @@ impl Llama {
     pub fn forward(&self, tokens: &Tensor, cache: &mut Cache) -> Result<Tensor> {
         let hidden = self.hidden(tokens, cache)?;
         let (batch, count, _) = hidden.dims3()?;
-        self.head.logits(&hidden.flatten_to(1)?)?.reshape((batch, count, ()))
+        self.whole_logits(self.head.logits(&hidden.flatten_to(1)?)?)?.reshape((batch, count, ()))
     }
 
     /// As [`forward`](Self::forward), for the last token only: `[batch, vocabulary]`.
@@ -102,13 +120,26 @@ impl Llama {
         let mut last = None;
         self.in_pieces(tokens, cache, |hidden| last = Some(hidden))?;
         let hidden = last.expect("there is at least one token");
-        self.head.logits(&hidden.narrow(1, hidden.dim(1)? - 1, 1)?.squeeze(1)?.contiguous()?)
+        self.whole_logits(
+            self.head
+                .logits(&hidden.narrow(1, hidden.dim(1)? - 1, 1)?.squeeze(1)?.contiguous()?)?,
+        )
+    }
+
+    fn whole_logits(&self, own: Tensor) -> Result<Tensor> {
+        self.share.as_ref().map_or(Ok(own.clone()), |share| share.join_logits(&own))
+    }
+
+    fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
+        let look_up = |tokens: &Tensor| self.embedding.look_up(tokens);
+        self.share.as_ref().map_or_else(|| look_up(tokens), |share| share.embed(tokens, look_up))
     }
 
     /// As [`forward`](Self::forward), before the head: `[batch, tokens, hidden]`.
     pub fn hidden(&self, tokens: &Tensor, cache: &mut Cache) -> Result<Tensor> {
         let mut pieces = Vec::new();
         self.in_pieces(tokens, cache, |hidden| pieces.push(hidden))?;
+        self.share.iter().try_for_each(Share::confirm)?;
         Tensor::cat(&pieces, 1)?.contiguous()
     }
 
@@ -153,7 +184,7 @@ impl Llama {
             let piece = tokens.narrow(1, done, length.min(count - done))?;
             let rotation = Some(self.rotary.at(start + done..start + done + piece.dim(1)?));
             let hidden = self.blocks(
-                self.embedding.look_up(&piece)?,
+                self.embed(&piece)?,
                 &Positions { rotation, ..Positions::default() },
                 &mut cache.layers,
                 room,
@@ -177,8 +208,14 @@ impl Llama {
         caches: &mut [LayerCache],
         room: Room,
     ) -> Result<Tensor> {
-        let pass = |stream, (sublayer, cache): (&Sublayer, _)| {
-            sublayer.forward(stream, positions, Some((cache, room)))
+        let pass = |stream, (sublayer, cache): (&Sublayer, _)| match (
+            sublayer.forward(stream, positions, Some((cache, room)))?,
+            &self.share,
+        ) {
+            (Stream(stream, Some(part)), Some(share)) => {
+                share.sum(&part).map(|sum| Stream(stream, Some(sum)))
+            }
+            (whole, _) => Ok(whole),
         };
         let Stream(stream, pending) =
             self.sublayers.iter().zip(caches).try_fold(Stream(embedded, None), pass)?;
@@ -326,10 +363,14 @@ impl Llama {
     }
 
     /// Gives `each` the logits of a text, a few tokens at a time.
-    fn each_logits(&self, tokens: &[u32], each: impl FnMut(Tensor) -> Result<()>) -> Result<()> {
+    fn each_logits(
+        &self,
+        tokens: &[u32],
+        mut each: impl FnMut(Tensor) -> Result<()>,
+    ) -> Result<()> {
         let hidden =
             self.hidden(&Tensor::new(tokens, &self.device)?.unsqueeze(0)?, &mut Cache::default())?;
-        self.head.each_logits(&hidden.get(0)?, each)
+        self.head.each_logits(&hidden.get(0)?, |own| each(self.whole_logits(own)?))
     }
 
     /// As [`hidden`](Self::hidden), with no cache and in one piece, for training.
@@ -388,6 +429,14 @@ pub fn top_tokens_in_turns(
         })?;
     }
     Ok(best)
+}
+
+fn decoder_fields(config: &Config) -> Result<&Fields> {
+    ensure!(
+        config.is_decoder(),
+        "an encoder, such as BERT: expected a decoder (llama, mistral, qwen2 or qwen3)"
+    );
+    Ok(&config.0)
 }
 
 pub(super) fn load_embedding(vb: &VarBuilder, config: &Fields) -> Result<Table> {

@@ -10,6 +10,7 @@ mod job;
 #[cfg(feature = "embed")]
 pub(crate) mod lessons;
 pub(crate) mod llama;
+mod parallel;
 mod pruning;
 #[cfg(feature = "cuda")]
 mod replay;
@@ -29,5 +30,8 @@ pub use config::Config;
 #[cfg(feature = "embed")]
 pub use embed::{Embedder, Ranker};
 pub use llama::Llama;
+#[cfg(feature = "nccl")]
+pub use parallel::NcclRanks;
+pub use parallel::Ranks;
 pub use pruning::Pruner;
 pub use sampler::Sampler;

@@ -47,6 +47,16 @@ fn is_packed(form: Option<&Form>, request: &Request) -> bool {
         && request.origin.as_ref().is_none_or(|origin| origin.packs)
 }
 
+/// The ids of `[batch, tokens]`. On CUDA an index out of range would end the context, and not give an error.
+pub(super) fn checked_ids(tokens: &Tensor, vocabulary: usize) -> Result<Vec<u32>> {
+    let (batch, count) = tokens.dims2()?;
+    ensure!(batch * count > 0, "tokens of shape {:?}: expected at least one", tokens.dims());
+    let ids = tokens.flatten_all()?.to_dtype(DType::U32)?.to_vec1::<u32>()?;
+    let highest = ids.iter().copied().max().unwrap_or(0);
+    ensure!((highest as usize) < vocabulary, "token {highest}: expected one below {vocabulary}");
+    Ok(ids)
+}
+
 impl Table {
     pub fn load(dims: (usize, usize), vb: &VarBuilder) -> Result<Self> {
         let (request, dtype) =
@@ -56,7 +66,8 @@ impl Table {
             origin.checkpoint.stored_dtype(&format!("{}weight", start_of(&origin.layer)))
         });
         let held = stored.and_then(Result::ok).unwrap_or(dtype);
-        let values = match is_packed(form_of(&request, vb)?.as_ref(), &request)
+        let is_part = request.origin.as_ref().is_some_and(|origin| origin.shard.is_some());
+        let values = match (is_part || is_packed(form_of(&request, vb)?.as_ref(), &request))
             .then(|| load([dims.0, dims.1], false, &request, vb))
             .transpose()?
         {
@@ -90,13 +101,8 @@ impl Table {
 
     /// `[batch, tokens]` gives `[batch, tokens, hidden]`.
     pub fn look_up(&self, tokens: &Tensor) -> Result<Tensor> {
-        let (batch, count) = tokens.dims2()?;
-        ensure!(batch * count > 0, "tokens of shape {:?}: expected at least one", tokens.dims());
-        // On CUDA an index out of range would end the context, and not give an error.
-        let (ids, size) = (tokens.flatten_all()?.to_dtype(DType::U32)?.contiguous()?, self.dims.0);
-        let listed = ids.to_vec1::<u32>()?;
-        let highest = listed.iter().copied().max().unwrap_or(0);
-        ensure!((highest as usize) < size, "token {highest}: expected one below {size}");
+        let (listed, (batch, count)) = (checked_ids(tokens, self.dims.0)?, tokens.dims2()?);
+        let ids = tokens.flatten_all()?.to_dtype(DType::U32)?.contiguous()?;
         let rows = match &self.values {
             Values::Exact(values) => values.index_select(&ids, 0)?,
             Values::Narrow(matrix) => match matrix.held().look_up(&listed, self.dims.1)? {

@@ -24,8 +24,12 @@ impl Checkpoint {
         requesting(
             VarBuilder::from_backend(backend, dtype, device.clone()),
             move |layer, request| {
-                request.origin =
-                    Some(Origin { checkpoint: checkpoint.clone(), layer: layer.into(), packs });
+                request.origin = Some(Origin {
+                    checkpoint: checkpoint.clone(),
+                    layer: layer.into(),
+                    packs,
+                    shard: None,
+                });
             },
             |_, _| {},
         )

@@ -65,6 +65,9 @@ pub(crate) fn load(
 ) -> Result<Loaded> {
     let prefix = vb.prefix();
     let stored = reading_parts(|| match &request.origin {
+        Some(origin @ Origin { shard: Some(shard), .. }) => {
+            super::shard::load(origin, *shard, (dims, bias), request.pattern, vb)
+        }
         Some(Origin { packs: false, .. }) => {
             candle_nn::linear_b(dims[1], dims[0], bias, vb.clone())
                 .map(|layer| (Loaded::Ready(layer.into()), None))

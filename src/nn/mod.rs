@@ -19,7 +19,7 @@ pub mod ops;
 pub(crate) mod registry;
 pub(crate) mod request;
 mod save;
-mod shard;
+pub(crate) mod shard;
 pub(crate) mod slot;
 pub(crate) mod sparse_input;
 pub(crate) mod sparse_linear;

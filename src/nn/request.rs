@@ -8,7 +8,7 @@ use super::registry::{LayerForm, Registry};
 use crate::io::Checkpoint;
 use crate::{Pattern, Precision};
 use candle_core::{DType, Device, Result, Shape, Tensor};
-use candle_nn::var_builder::SimpleBackend;
+use candle_nn::var_builder::{Shard, SimpleBackend};
 use candle_nn::{Init, VarBuilder};
 use std::cell::Cell;
 use std::sync::Arc;
@@ -52,6 +52,8 @@ pub(crate) struct Origin {
     pub layer: String,
     /// Whether compressed layers load as they are stored, and not with their zeros.
     pub packs: bool,
+    /// The part of it that a rank of a parallel model loads.
+    pub shard: Option<Shard>,
 }
 
 impl Request {
@@ -199,7 +201,7 @@ fn choosing<'a, 'b: 'a>(
 
 /// A builder that has `amend` add to each layer's request, after the builders inside it, and shows `served`
 /// each other tensor that the model takes.
-pub(super) fn requesting<'a, 'b: 'a>(
+pub(crate) fn requesting<'a, 'b: 'a>(
     vb: VarBuilder<'b>,
     amend: impl Fn(&str, &mut Request) + Send + Sync + 'a,
     served: impl Fn(&str, &Tensor) + Send + Sync + 'a,

@@ -1,25 +1,27 @@
 //! One rank's part of a layer, for tensor-parallel models.
 
 use super::loaded::Loaded;
+use super::request::Origin;
 use super::{Linear, SparseLinear};
+use crate::Pattern;
 use crate::error::{ensure, fail, in_layer};
 use crate::format::checkpoint::levels::Threshold;
-use crate::format::checkpoint::{Form, Values};
+use crate::format::checkpoint::{Form, Values, Weight, Window};
 use crate::io::Checkpoint;
-use candle_core::{DType, Device, Result};
-use candle_nn::var_builder::Shard;
+use candle_core::{DType, Device, Result, Tensor};
+use candle_nn::{VarBuilder, var_builder::Shard};
 use std::ops::Range;
 
 impl Checkpoint {
-    /// Loads one rank's part of the layer `name`, as Candle's `ShardedVarBuilder` cuts it. Of a
-    /// dense or pruned layer it reads the values of that part's rows only.
+    /// Loads one rank's part of the layer `name`, as Candle's `ShardedVarBuilder` cuts it. It reads
+    /// that part's values only, and a pruned layer's whole mask.
     ///
     /// Along `dim` 0 the ranks' outputs are concatenated, and each has its part of the bias. Along
     /// `dim` 1 each takes its part of the input, the outputs are summed, and rank 0 has the bias.
     ///
     /// # Errors
     /// If the layer is missing, or the world size does not divide that dimension, or a part would
-    /// start inside a group of 32 inputs that share a scale.
+    /// cut a group of inputs that share a scale.
     pub fn linear_shard(
         &self,
         name: &str,
@@ -28,44 +30,118 @@ impl Checkpoint {
         device: &Device,
     ) -> Result<Linear> {
         let load = || {
-            let (files, bias) = (self.files(), format!("{name}.bias"));
-            let form = Form::required(files, &format!("{name}.weight"))?;
-            let [rows, cols] = window(&form.header(files)?.0, shard)?;
-            let has_bias = self.form(&bias)?.is_some() && (shard.dim == 0 || shard.rank == 0);
-            let load_bias = || self.tensor(&bias, dtype, device)?.narrow(0, rows.start, rows.len());
-            let bias = has_bias.then(load_bias).transpose()?;
-            let part = form.read_window(files, rows, cols)?;
-            let layer = match part.values {
-                Values::Rounded(levels, _) => Loaded::Levels(levels, bias, None),
-                Values::Dense(_) => {
-                    Loaded::Ready(Linear::new(part.into_tensor(dtype, device)?, bias))
-                }
-                _ => {
-                    Loaded::Ready(SparseLinear::new(part.into_matrix(dtype, device)?, bias)?.into())
-                }
-            };
+            let (form, window) = find(self, name, shard)?;
+            let (size, count) = ([window.whole.0, window.whole.1][shard.dim], shard.world_size);
+            ensure!(
+                size.is_multiple_of(count),
+                "{count} ranks: expected a number that divides {size}"
+            );
+            let has_bias = self.form(&format!("{name}.bias"))?.is_some();
+            let bias =
+                has_bias.then(|| bias_of(self, name, &window, (dtype, device))).transpose()?;
+            let layer = layer_of(
+                form.read_window(self.files(), &window)?,
+                bias.flatten(),
+                (dtype, device),
+            )?;
+            let threshold = Threshold::read(self.files(), &format!("{name}."))?;
             layer
-                .requested(
-                    Threshold::read(files, &format!("{name}."))?,
-                    &Default::default(),
-                    (dtype, device),
-                )?
+                .requested(threshold, &Default::default(), (dtype, device))?
                 .packed_for(dtype, device)
         };
         load().map_err(in_layer(name))
     }
 }
 
-fn window(shape: &[usize], Shard { dim, rank, world_size }: Shard) -> Result<[Range<usize>; 2]> {
-    let &[rows, cols] = shape else { fail!("a weight of shape {shape:?}: expected a matrix") };
+/// The part of a model's layer that has these dimensions. `pattern` is what it is yet to be pruned to.
+pub(super) fn load(
+    Origin { checkpoint, layer: name, packs, .. }: &Origin,
+    shard: Shard,
+    (dims, has_bias): ([usize; 2], bool),
+    pattern: Option<Pattern>,
+    vb: &VarBuilder,
+) -> Result<(Loaded, Option<Threshold>)> {
+    let (files, place) = (checkpoint.files(), (vb.dtype(), vb.device()));
+    let (form, window) = find(checkpoint, name, shard)?;
+    ensure!(
+        window.dims() == dims.into(),
+        "a stored weight of shape {:?}: expected one of which this rank has {dims:?}",
+        window.whole
+    );
+    let groups =
+        [pattern, files.pattern(name)].map(|pattern| pattern.and_then(|pattern| pattern.group()));
+    for group in groups.into_iter().flatten() {
+        window.check_groups(group, "N:M group")?;
+    }
+    // Other tools' files do not name their pattern.
+    if let Err(error) = window.check_groups(4, "N:M group")
+        && form.is_two_four(files)?
+    {
+        return Err(error.into());
+    }
+    let bias = has_bias.then(|| bias_of(checkpoint, name, &window, place)).transpose()?.flatten();
+    let part = form.read_window(files, &window)?;
+    Ok(match &part.values {
+        _ if !packs => {
+            (Loaded::Ready(Linear::new(part.into_tensor(place.0, place.1)?, bias)), None)
+        }
+        Values::Dense(raw) if raw.is_mostly_pruned() => {
+            let layer = SparseLinear::new(part.into_matrix(place.0, place.1)?, bias)?;
+            (Loaded::Ready(layer.into()), Threshold::read(files, &format!("{name}."))?)
+        }
+        _ => (layer_of(part, bias, place)?, Threshold::read(files, &format!("{name}."))?),
+    })
+}
+
+/// The ranks' parts differ by one at most.
+pub(crate) fn range_of(size: usize, rank: usize, count: usize) -> Range<usize> {
+    let start = |rank: usize| size / count * rank + rank.min(size % count);
+    start(rank)..start(rank + 1)
+}
+
+fn find(
+    checkpoint: &Checkpoint,
+    name: &str,
+    Shard { dim, rank, world_size }: Shard,
+) -> Result<(Form, Window)> {
+    let form = Form::required(checkpoint.files(), &format!("{name}.weight"))?;
+    let shape = form.header(checkpoint.files())?.0;
+    let [rows, cols] = shape[..] else { fail!("a weight of shape {shape:?}: expected a matrix") };
     ensure!(dim < 2, "a shard along dimension {dim}: expected 0 or 1");
     ensure!(rank < world_size, "rank {rank}: expected one below the world size of {world_size}");
-    let size = shape[dim];
+    let (own, all) = (range_of(shape[dim], rank, world_size), Window::all((rows, cols)));
+    Ok((form, if dim == 0 { Window { rows: own, ..all } } else { Window { cols: own, ..all } }))
+}
+
+/// Of the parts whose outputs are summed, the first has it.
+fn bias_of(
+    checkpoint: &Checkpoint,
+    name: &str,
+    window: &Window,
+    (dtype, device): (DType, &Device),
+) -> Result<Option<Tensor>> {
+    let bias = checkpoint.tensor(&format!("{name}.bias"), dtype, device)?;
     ensure!(
-        size.is_multiple_of(world_size),
-        "{world_size} ranks: expected a number that divides {size}"
+        bias.dims() == [window.whole.0],
+        "a bias of shape {:?}: expected [{}]",
+        bias.dims(),
+        window.whole.0
     );
-    let mut ranges = [0..rows, 0..cols];
-    ranges[dim] = size / world_size * rank..size / world_size * (rank + 1);
-    Ok(ranges)
+    (window.cols.start == 0)
+        .then(|| bias.narrow(0, window.rows.start, window.rows.len()))
+        .transpose()
+}
+
+fn layer_of(
+    part: Weight,
+    bias: Option<Tensor>,
+    (dtype, device): (DType, &Device),
+) -> Result<Loaded> {
+    Ok(match part.values {
+        Values::Rounded(levels, _) => Loaded::Levels(levels, bias, None),
+        Values::Dense(_) => Loaded::Ready(Linear::new(part.into_tensor(dtype, device)?, bias)),
+        Values::Sparse(..) => {
+            Loaded::Ready(SparseLinear::new(part.into_matrix(dtype, device)?, bias)?.into())
+        }
+    })
 }

@@ -1,11 +1,11 @@
-//! int8 and int4 layers, and the kernels for weights that do not change.
+//! Narrow layers, and the kernels for weights that do not change.
 
 use crate::support::*;
 use burn::module::{ModuleMapper, Param};
 use burn::optim::{AdamWConfig, GradientsParams};
 use burn::prelude::*;
 use burn::tensor::DType;
-use candle_sparse::Precision::{self, Exact, Int4, Int8};
+use candle_sparse::Precision::{self, Exact, Fp8, Int4, Int8};
 use candle_sparse::burn::{SparseLinear, SparseLinearConfig};
 
 on_every_backend!(
@@ -45,7 +45,7 @@ fn tolerance(device: &Device) -> f32 {
 
 fn narrow_outputs_equal_those_of_their_weights(device: Device) -> Result {
     for ((pattern, (inputs, outputs, tokens)), precision) in
-        CASES.into_iter().flat_map(|case| [(case, Int8), (case, Int4)])
+        CASES.into_iter().flat_map(|case| [(case, Int8), (case, Int4), (case, Fp8)])
     {
         let [exact, narrow] =
             [Exact, precision].map(|own| layer(pattern, own, (inputs, outputs), &device));
@@ -73,7 +73,6 @@ fn narrow_outputs_equal_those_of_their_weights(device: Device) -> Result {
     let sizes =
         [Exact, Int8, Int4].map(|own| layer("2:4", own, (1024, 64), &device).size_in_bytes());
     assert!(sizes[1] < sizes[0] / 2 && sizes[2] < sizes[1] * 3 / 4, "{sizes:?}");
-    assert_error(layer("0", Exact, (8, 8), &device).quantize(Precision::Fp8), &["fp8"]);
     Ok(())
 }
 

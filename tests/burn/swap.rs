@@ -124,7 +124,6 @@ fn mistakes_name_their_cure() -> Result {
         (Swapped::new(&device), samples(1, &device), dense(WIDTH, 4, 1, &device));
     assert_error(compress_module(&vec![linear.clone()], all), &["candle_sparse::burn", "import"]);
     assert_error(compress_module(&model, |_| None), &["none of the 4", "blocks.2"]);
-    assert_error(compress_module(&model, |_| recipe(Precision::Fp8)), &["blocks.0", "fp8"]);
     assert_error(calibrate_module(&model, all, Method::Wanda, |_| x.clone()), &["called none"]);
     let spoiled = |model: &Swapped| model.forward(x.clone() * f32::NAN);
     assert_error(calibrate_module(&model, all, Method::Refit, spoiled), &["blocks.0", "NaN"]);

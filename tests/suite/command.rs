@@ -369,7 +369,10 @@ fn narrow_models_are_written_inspected_run_and_expanded() {
             "{narrow} beside {dense}"
         );
     }
-    assert_error(place.run("prune dense --values fp8 --output new"), &["fp8", "int8"]);
+    assert_error(
+        place.run("prune dense --values fp8 --skip-inputs 0.2 --output new"),
+        &["fp8", "int8"],
+    );
     assert_error(
         place.run("prune dense --pattern 2:4 --skip-inputs 0.2 --output new"),
         &["--pattern 0"],

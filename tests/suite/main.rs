@@ -13,6 +13,7 @@ mod embedding;
 mod errors;
 mod files;
 mod folders;
+mod fp8;
 mod fused;
 mod gradients;
 #[cfg(feature = "cli")]
@@ -21,8 +22,11 @@ mod layer;
 mod matrix;
 mod models;
 mod narrow;
+mod parallel;
 mod pattern;
 mod peers;
+#[cfg(feature = "cuda")]
+mod plans;
 mod products;
 mod pruning;
 #[cfg(feature = "cli")]

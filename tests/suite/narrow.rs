@@ -111,7 +111,6 @@ fn rounding_keeps_the_structure(device: &Device) -> Result<()> {
         let layer = layer((256, 1024), (pattern, values.parse()?, DType::BF16), device)?;
         let bits = 8.0 * layer.weight().size_in_bytes() as f64 / (256.0 * 1024.0);
         assert!(bits <= most_bits, "{pattern} {values}: {bits}");
-        assert_error(layer.quantize(Precision::Fp8), &["fp8", "int8"]);
     }
     let zeros = SparseMatrix::from_dense(&Tensor::zeros((5, 70), DType::F16, device)?)?
         .quantize(Precision::Int4)?;
@@ -331,7 +330,12 @@ fn builders_compose(device: &Device) -> Result<()> {
             .is_some()
     );
     assert_error(
-        linear_no_bias(256, 48, quantized(plain(), |_| Some(Precision::Fp8)).pp("fc")),
+        linear_no_bias(
+            256,
+            48,
+            with_sparse_inputs(quantized(plain(), |_| Some(Precision::Fp8)), |_| Some(0.5))
+                .pp("fc"),
+        ),
         &["fc", "fp8"],
     );
     let training = VarBuilder::from_varmap(&VarMap::new(), DType::F32, device);
@@ -353,7 +357,8 @@ fn fitting_beats_rounding_to_nearest(device: &Device) -> Result<()> {
             .mean_all()?
             .to_scalar::<f32>()
     };
-    for (pattern, precision, _) in recipes(&["0", "2:4"]) {
+    let in_fp8 = ["0", "2:4"].map(|pattern| (pattern, Precision::Fp8, DType::F32));
+    for (pattern, precision, _) in recipes(&["0", "2:4"]).chain(in_fp8) {
         for method in [Method::Refit, Method::SparseGpt, Method::Wanda, Method::Magnitude] {
             let (case, pattern) = ((pattern, precision, method), pattern.parse()?);
             let (fitted, exact) = (

@@ -67,6 +67,7 @@ fn recovery_gains_and_keeps_each_recipe(device: &Device) -> Result<()> {
         ("0.5", Precision::Exact, true),
         ("0.5", Precision::Exact, false),
         ("4:16", Precision::Int8, false),
+        ("2:4", Precision::Fp8, false),
         ("0.5", Precision::Int4, false),
     ] {
         let (pair, recovery) = (Pair::new(pattern, precision, device)?, Recovery::for_steps(400));

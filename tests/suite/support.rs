@@ -10,8 +10,20 @@ pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 #[cfg(feature = "cuda")]
 pub static GPU: std::sync::RwLock<()> = std::sync::RwLock::new(());
 
+/// An A100, an A10, an L4 and an RTX 5090.
+#[cfg(feature = "cuda")]
+pub const CARDS: [(&str, candle_sparse::tuning::Card); 4] = {
+    use candle_sparse::tuning::Card;
+    [
+        ("sm_80", Card { processors: 108, shared_kib: 163 }),
+        ("sm_86", Card { processors: 72, shared_kib: 99 }),
+        ("sm_89", Card { processors: 58, shared_kib: 99 }),
+        ("sm_120", Card { processors: 170, shared_kib: 99 }),
+    ]
+};
+
 /// For each `fn(&Device) -> Result<()>`: a test on every instruction set of the CPU, and two that
-/// need a GPU, one of them on the code for sm_80.
+/// need a GPU, one of them on the code for sm_80 and within the limits of sm_86.
 macro_rules! on_every_device {
     ($($body:ident),+ $(,)?) => {$(
         mod $body {
@@ -34,7 +46,7 @@ macro_rules! on_every_device {
             fn cuda_sm80() {
                 let _turn = $crate::support::GPU.read();
                 let device = candle_core::Device::new_cuda(0).unwrap();
-                candle_sparse::tuning::with_portable_kernels(|| super::$body(&device)).unwrap();
+                $crate::support::CARDS[1].1.scope(|| super::$body(&device)).unwrap();
             }
         }
     )+};

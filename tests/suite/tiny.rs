@@ -18,6 +18,10 @@ pub struct Tiny {
 
 impl Tiny {
     pub fn new(family: &str) -> Result<Self> {
+        Self::with(family, &json!({}))
+    }
+
+    pub fn with(family: &str, changes: &Value) -> Result<Self> {
         let mut config = json!({
             "model_type": family, "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 72,
             "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
@@ -42,6 +46,7 @@ impl Tiny {
             }),
         };
         config.as_object_mut().unwrap().extend(particular.as_object().unwrap().clone());
+        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
         // Running the oracle once on an empty map lists the tensors that it wants.
         let (wanted, mut rng) = (VarMap::new(), seeded(7));
         oracle(

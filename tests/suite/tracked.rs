@@ -187,10 +187,6 @@ fn mistakes_name_their_cure_and_change_nothing() -> Result<()> {
         &["none of the 2", "candle_sparse::nn"],
     );
     assert_error(layers.prune(|_| two_four(), Method::Refit, || Ok(x.clone())), &["called none"]);
-    assert_error(
-        layers.compress(|_| two_four().zip(Some(Precision::Fp8)), Method::Refit, run),
-        &["fp8"],
-    );
     let spoiled = || b.forward(&(a.forward(&x)? * f64::NAN)?);
     assert_error(layers.prune(|_| two_four(), Method::Refit, spoiled), &["\"b\"", "NaN"]);
     let failing =

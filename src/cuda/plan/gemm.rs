@@ -54,10 +54,21 @@ impl Gemm {
     /// Those that are compiled for some tiles.
     pub(in crate::cuda) fn shapes(tiles: &Tiles) -> &'static [Shape] {
         const OF_REGULAR: [Shape; 9] = [
-            shape(1, 1, 64, 1), shape(1, 1, 128, 1), shape(2, 1, 128, 2), shape(3, 1, 128, 2), shape(2, 1, 192, 2),
-            shape(3, 1, 192, 2), shape(2, 2, 128, 3), shape(2, 1, 256, 1), shape(2, 1, 256, 3),
+            shape(1, 1, 64, 1),
+            shape(1, 1, 128, 1),
+            shape(2, 1, 128, 2),
+            shape(3, 1, 128, 2),
+            shape(2, 1, 192, 2),
+            shape(3, 1, 192, 2),
+            shape(2, 2, 128, 3),
+            shape(2, 1, 256, 1),
+            shape(2, 1, 256, 3),
         ];
-        const OF_BLOCKS: [Shape; 3] = [shape(STEP_BANDS, 1, 128, 2), shape(STEP_BANDS, 1, 256, 1), shape(STEP_BANDS, 1, 256, 3)];
+        const OF_BLOCKS: [Shape; 3] = [
+            shape(STEP_BANDS, 1, 128, 2),
+            shape(STEP_BANDS, 1, 256, 1),
+            shape(STEP_BANDS, 1, 256, 3),
+        ];
         match tiles.format {
             Format::TwoFour | Format::TwoFourFp8 | Format::DenseFp8 => &OF_REGULAR,
             Format::Blocks if tiles.steps.is_some() => &OF_BLOCKS,
@@ -98,12 +109,16 @@ impl Gemm {
     }
 
     fn stages(&self, tiles: &Tiles) -> usize {
-        ((ring_budget(self.resident()) - self.chunk_bytes()) / self.stage_bytes(tiles)).min(MOST_STAGES)
+        ((ring_budget(self.resident()) - self.chunk_bytes()) / self.stage_bytes(tiles))
+            .min(MOST_STAGES)
     }
 
     fn jobs(&self, tiles: &Tiles, tokens: usize) -> Jobs {
         let height = self.across * self.shape.tokens;
-        Jobs { height: height as u32, ..Jobs::new(tiles, tokens, [self.down * self.strips(), height, 1]) }
+        Jobs {
+            height: height as u32,
+            ..Jobs::new(tiles, tokens, [self.down * self.strips(), height, 1])
+        }
     }
 
     /// Those of all clusters' blocks.
@@ -112,11 +127,17 @@ impl Gemm {
     }
 
     pub(super) unsafe fn run(&self, gpu: &Gpu, tiles: &Tiles, io: &Operands) -> Result<()> {
-        let (Shape { groups, bands, tokens, chunks }, cluster) = (self.shape, self.down * self.across);
+        let (Shape { groups, bands, tokens, chunks }, cluster) =
+            (self.shape, self.down * self.across);
         let (jobs, stages) = (self.jobs(tiles, io.tokens as usize), self.stages(tiles));
         // SAFETY: the caller's.
-        let rounded = tiles.format.is_regular_fp8().then(|| unsafe { in_fp8(gpu, tiles, io, jobs.height) }).transpose()?;
-        let (x, token_scales) = rounded.as_ref().map_or((*io, 0), |rounded| (rounded.x, rounded.token_scales));
+        let rounded = tiles
+            .format
+            .is_regular_fp8()
+            .then(|| unsafe { in_fp8(gpu, tiles, io, jobs.height) })
+            .transpose()?;
+        let (x, token_scales) =
+            rounded.as_ref().map_or((*io, 0), |rounded| (rounded.x, rounded.token_scales));
         let schedule = Schedule {
             jobs,
             down: self.down as u32,
@@ -126,7 +147,10 @@ impl Gemm {
             steps: tiles.steps.as_ref().map_or(0, |steps| steps.list.at),
         };
         let grid = Grid {
-            blocks: [jobs.count().min(gpu.chip().processors / cluster * self.resident()) * cluster, 1],
+            blocks: [
+                jobs.count().min(gpu.chip().processors / cluster * self.resident()) * cluster,
+                1,
+            ],
             threads: [128 * (groups + 1), 1, 1],
             shared_bytes: RING_ALIGNMENT + stages * self.stage_bytes(tiles) + self.chunk_bytes(),
             cluster,
@@ -136,7 +160,10 @@ impl Gemm {
         let y = boxes::of_x(&Operands { x: io.y, stride: tiles.view.rows, ..*io }, CHUNK_TOKENS)?;
         let (kernels, weights) = match tiles.format {
             Format::Blocks => (&BLOCKS, x),
-            _ => (&REGULAR, boxes::of_tiles(&tiles.view, self.strips() / self.across, Self::depth(tiles))?),
+            _ => (
+                &REGULAR,
+                boxes::of_tiles(&tiles.view, self.strips() / self.across, Self::depth(tiles))?,
+            ),
         };
         let name = format!("{}_{groups}x{bands}_{chunks}", kernel_name("gemm", tiles, tokens));
         // SAFETY: the caller's.
@@ -159,9 +186,23 @@ unsafe fn in_fp8(gpu: &Gpu, tiles: &Tiles, io: &Operands, height: u32) -> Result
     let token_scales = memory.at + value_bytes as u64;
     let threads = (pieces as usize / 2).next_multiple_of(32).min(1024);
     let together = (256 / threads).max(1);
-    let grid = Grid { starts_early: true, ..Grid::new([tokens.div_ceil(together), 1], [threads, together, 1]) };
+    let grid = Grid {
+        starts_early: true,
+        ..Grid::new([tokens.div_ceil(together), 1], [threads, together, 1])
+    };
     let name = format!("round_{:?}_{}", tiles.format, tiles.float.name());
     // SAFETY: the caller vouches for x, and the rest was just sized.
-    unsafe { gpu.launch(&FP8_INPUTS, name, grid, &[&io.x, &(io.stride / 8), &memory.at, &pieces, &token_scales, &io.tokens]) }?;
-    Ok(RoundedInputs { x: Operands { x: memory.at, stride: 8 * pieces, ..*io }, token_scales, _memory: memory })
+    unsafe {
+        gpu.launch(
+            &FP8_INPUTS,
+            name,
+            grid,
+            &[&io.x, &(io.stride / 8), &memory.at, &pieces, &token_scales, &io.tokens],
+        )
+    }?;
+    Ok(RoundedInputs {
+        x: Operands { x: memory.at, stride: 8 * pieces, ..*io },
+        token_scales,
+        _memory: memory,
+    })
 }

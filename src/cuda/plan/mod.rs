@@ -14,8 +14,8 @@ use super::memory::ROWS;
 use super::tiles::Tiles;
 use candle_core::Result;
 pub(super) use {
-    gemm::Gemm, narrow_stream::NarrowStream, panels::Panels, stream::Stream, warpgroups::Warpgroups,
-    warps::Warps,
+    gemm::Gemm, narrow_stream::NarrowStream, panels::Panels, stream::Stream,
+    warpgroups::Warpgroups, warps::Warps,
 };
 
 /// The copy engine's swizzle repeats at this many bytes.

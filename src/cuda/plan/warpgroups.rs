@@ -81,9 +81,11 @@ impl Warpgroups {
         let Self { tokens, strips, depth, split, resident } = *self;
         let jobs = Jobs::new(tiles, io.tokens as usize, [strips, tokens, split]);
         let lists = tiles.lists.get(strips / BAND - 1).map_or(0, |lists| lists.at);
-        let (stages, spare_warps) = (self.stages(tiles), if self.has_feeding_group() { BAND } else { 1 });
+        let (stages, spare_warps) =
+            (self.stages(tiles), if self.has_feeding_group() { BAND } else { 1 });
         let feeders = spare_warps.min(stages) as u32;
-        let schedule = Schedule { jobs, lists, depth: depth as u32, stages: stages as u32, feeders };
+        let schedule =
+            Schedule { jobs, lists, depth: depth as u32, stages: stages as u32, feeders };
         // Blocks that stay for several wide jobs load the next one while they store the last.
         let stays = split == 1 && tokens >= 128 && (lists == 0 || resident == 1);
         let most_clusters = if stays { gpu.chip().processors * resident } else { usize::MAX };

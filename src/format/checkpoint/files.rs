@@ -4,6 +4,7 @@
 use super::raw::{Raw, Tensors};
 use crate::Pattern;
 use crate::error::{Result, at, ensure, fail, reserved};
+use crate::lock::locked;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::Value;
@@ -12,7 +13,6 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
-use crate::lock::locked;
 use std::sync::Mutex;
 
 pub const CONFIG_FILE: &str = "config.json";

@@ -14,12 +14,12 @@ use super::levels::{self, Header};
 use super::raw::{Raw, Tensors, as_matrix, float_of};
 use super::scaled::{Numbers, Scaling, Unscaled, read_packed};
 use super::weight::{Values, Weight};
+use super::window::{Window, read_spans};
 use crate::element::Float;
 use crate::error::{Result, ensure, fail};
-use crate::format::{Bitmask, Csr, Host, Mask};
+use crate::format::{Bitmask, Host, Mask};
 use safetensors::Dtype;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 
 const BITMASK_PARTS: [&str; 4] = ["shape", "compressed", "bitmask", "row_offsets"];
 const SCALE_PARTS: [&str; 3] = ["scale", "zero_point", "g_idx"];
@@ -171,7 +171,7 @@ impl Form {
 
     pub fn read(&self, source: &dyn Tensors) -> Result<Weight> {
         if self.is_scaled {
-            return self.read_scaled(source);
+            return self.read_scaled(source, None);
         }
         let name = &self.name;
         let sparse = |shape, host: Host, dtype| {
@@ -204,9 +204,8 @@ impl Form {
                 sparse(mask.shape, host, original.dtype)
             }
             Storage::Bitmask(start) => {
-                let values = source.read(&format!("{start}compressed"), Dtype::F32)?;
+                let (values, shape, mask) = read_bitmask(source, start, None)?;
                 self.check_unscaled(values.dtype, &values.shape)?;
-                let (shape, mask) = read_mask(source, start, &values.shape)?;
                 sparse(shape, Host::at_mask(mask.into(), values.floats()?), values.dtype)
             }
             Storage::Levels(start) => {
@@ -217,7 +216,7 @@ impl Form {
         }
     }
 
-    fn read_scaled(&self, source: &dyn Tensors) -> Result<Weight> {
+    fn read_scaled(&self, source: &dyn Tensors, window: Option<&Window>) -> Result<Weight> {
         let name = &self.name;
         let of_raw = |raw: Raw, shape: Vec<usize>, mask: Option<Mask>| {
             let [rows @ (1..), cols @ (1..)] = shape[..] else {
@@ -241,23 +240,19 @@ impl Form {
                     fail!("\"{name}_scale\" beside values of {other:?}: expected I8 or F8_E4M3")
                 }
             };
-            Ok(Unscaled {
-                dims: (rows, cols),
-                numbers,
-                mask: mask.map(Into::into),
-                packed_bits: None,
-            })
+            let window = window.cloned().unwrap_or(Window::all((rows, cols)));
+            Ok(Unscaled { window, numbers, mask: mask.map(Into::into), packed_bits: None })
         };
         let unscaled = match &self.storage {
-            Storage::Packed => read_packed(source, name),
+            Storage::Packed => read_packed(source, name, window),
             Storage::Plain => {
-                let raw = source.read(name, Dtype::F32)?;
+                let raw = window
+                    .map_or_else(|| source.read(name, Dtype::F32), |own| own.read(source, name))?;
                 let shape = raw.shape.clone();
                 of_raw(raw, shape, None)
             }
             Storage::Bitmask(start) => {
-                let raw = source.read(&format!("{start}compressed"), Dtype::F32)?;
-                let (shape, mask) = read_mask(source, start, &raw.shape)?;
+                let (raw, shape, mask) = read_bitmask(source, start, window)?;
                 of_raw(raw, shape, Some(mask))
             }
             _ => fail!("\"{name}_scale\" beside a weight that takes none"),
@@ -274,63 +269,60 @@ impl Form {
         scaling.apply(unscaled?)
     }
 
-    /// Some rows and columns of a matrix, which lie inside it. Of dense and of bitmask storage it
-    /// reads the values of those rows only.
-    pub fn read_window(
-        &self,
-        source: &dyn Tensors,
-        rows: Range<usize>,
-        cols: Range<usize>,
-    ) -> Result<Weight> {
-        let (shape, (whole, float)) = (vec![rows.len(), cols.len()], self.header(source)?);
-        let cut = |raw: Raw| {
-            let size = raw.dtype.bitsize() / 8;
-            let lines = raw.bytes.chunks((whole[1] * size).max(1));
-            let bytes =
-                lines.flat_map(|line| &line[cols.start * size..cols.end * size]).copied().collect();
-            Values::Dense(Raw { dtype: raw.dtype, shape: shape.clone(), bytes })
-        };
-        let values = match (&self.storage, float.unwrap_or(Float::F32)) {
-            _ if self.is_plain() => {
-                cut(source.read_part(&self.name, rows.start * whole[1]..rows.end * whole[1])?)
+    /// A part of a matrix.
+    pub fn read_window(&self, source: &dyn Tensors, window: &Window) -> Result<Weight> {
+        let (shape, float) = (
+            vec![window.rows.len(), window.cols.len()],
+            self.header(source)?.1.unwrap_or(Float::F32),
+        );
+        let values = match &self.storage {
+            _ if self.is_scaled => return self.read_scaled(source, Some(window)),
+            Storage::Plain | Storage::Packed => Values::Dense(window.read(source, &self.name)?),
+            Storage::OriginalAndMask => {
+                let [original, mask] = ["orig", "mask"]
+                    .map(|part| window.read(source, &format!("{}_{part}", self.name))?.floats());
+                let masked: Vec<_> = original?.iter().zip(mask?).map(|(a, b)| a * b).collect();
+                Values::Dense(Raw::of_floats(&masked, float, shape.clone()))
             }
-            (Storage::Bitmask(start), float) if !self.is_scaled => {
-                let values = format!("{start}compressed");
-                let (_, mask) = read_mask(source, start, &source.header(&values)?.1)?;
-                let mut part = Csr::with_capacity(cols.len(), 0);
-                for row in rows {
-                    let span = mask.starts()[row] as usize..mask.starts()[row + 1] as usize;
-                    let values = source.read_part(&values, span)?.floats()?;
-                    mask.visit_row(row, |at, column| {
-                        if cols.contains(&column) {
-                            part.push(column - cols.start, values[at]);
-                        }
-                    });
-                    part.end_row();
-                }
-                let part = Host::Csr(part);
+            Storage::Bitmask(start) => {
+                let (values, _, mask) = read_bitmask(source, start, Some(window))?;
+                let part = Host::at_mask(mask.into(), values.floats()?);
                 part.check_finite().map(|()| Values::Sparse(part, float))?
             }
-            _ => match self.read(source)? {
-                Weight { values: Values::Rounded(matrix, float), .. } => {
-                    match matrix.window(rows, cols.clone())? {
-                        Some(part) => Values::Rounded(part, float),
-                        None => fail!(
-                            "a part from input {}: expected one that cuts no scale's group of 32 inputs",
-                            cols.start
-                        ),
-                    }
-                }
-                other => {
-                    let mut raw = other.into_raw()?;
-                    let line = raw.bytes.len() / whole[0];
-                    raw.bytes = raw.bytes[rows.start * line..rows.end * line].to_vec();
-                    cut(raw)
-                }
-            },
+            Storage::Levels(start) => Values::Rounded(
+                levels::read_window(source, start, &Header::read(source, start)?, window)?,
+                float,
+            ),
         };
         Ok(Weight { shape, values })
     }
+
+    /// Whether it is stored with a mask that keeps two of every four.
+    pub fn is_two_four(&self, source: &dyn Tensors) -> Result<bool> {
+        let Storage::Bitmask(start) = &self.storage else { return Ok(false) };
+        let mask = read_mask(source, start, &source.header(&format!("{start}compressed"))?.1)?.1;
+        Ok(mask.fullest_group(4) == 2 && 3 * mask.count() > mask.dims().0 * mask.dims().1)
+    }
+}
+
+/// The values, the dense shape and the mask of a bitmask, or of a window of it.
+fn read_bitmask(
+    source: &dyn Tensors,
+    start: &str,
+    window: Option<&Window>,
+) -> Result<(Raw, Vec<usize>, Mask)> {
+    let name = format!("{start}compressed");
+    let Some(window) = window else {
+        let values = source.read(&name, Dtype::F32)?;
+        return read_mask(source, start, &values.shape).map(|(shape, mask)| (values, shape, mask));
+    };
+    let whole = read_mask(source, start, &source.header(&name)?.1)?.1;
+    let (mask, spans) = window.of_mask(&whole)?;
+    Ok((
+        read_spans(source, &name, whole.count(), &spans)?,
+        vec![mask.dims().0, mask.dims().1],
+        mask,
+    ))
 }
 
 /// The dense shape and the checked bits of a bitmask whose values have the shape `of_values`.

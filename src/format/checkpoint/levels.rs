@@ -1,9 +1,10 @@
 //! The tensors of format version 2: our own rounded layers, and layers that skip inputs.
 
 use super::raw::{Raw, Tensors};
+use super::window::{Window, read_spans};
 use crate::element::Float;
 use crate::error::{Error, Result, ensure, fail};
-use crate::format::{Mask, Rounded, Scales};
+use crate::format::{Mask, Rounded, Scales, unpack_levels};
 use crate::precision::Bits;
 use safetensors::Dtype;
 
@@ -24,7 +25,8 @@ impl Header {
     pub fn read(source: &dyn Tensors, start: &str) -> Result<Self> {
         let numbers = source.integers(&format!("{start}rounding"))?;
         let kind = numbers.first().copied().and_then(Bits::of_tag);
-        let (Some(bits), &[_, group @ (1..), float @ 0..3, ref sizes @ ..]) = (kind, &numbers[..]) else {
+        let (Some(bits), &[_, group @ (1..), float @ 0..3, ref sizes @ ..]) = (kind, &numbers[..])
+        else {
             fail!(
                 "a rounding of {:?}: expected 4 or 8 bits or 43 for FP8, a group, and a type below 3",
                 &numbers[..numbers.len().min(8)]
@@ -43,8 +45,7 @@ impl Header {
 
 pub fn read(source: &dyn Tensors, start: &str, header: &Header) -> Result<Rounded> {
     let (part, dims) = (|part| format!("{start}{part}"), super::raw::as_matrix(&header.shape));
-    let places = source.has(&part("places")).then(|| source.bytes(&part("places"))).transpose()?;
-    let mask = places.map(|bits| Mask::from_bytes(dims, bits)).transpose()?;
+    let mask = places(source, start, dims)?;
     let (bytes, count) =
         (source.bytes(&part("levels"))?, mask.as_ref().map_or(dims.0 * dims.1, Mask::count));
     let expected = (count * header.bits.count()).div_ceil(8);
@@ -54,6 +55,41 @@ pub fn read(source: &dyn Tensors, start: &str, header: &Header) -> Result<Rounde
     let matrix =
         Rounded::from_packed(header.bits, mask, bytes, Scales { group: header.group, values })?;
     matrix.check_range(header.float).map(|()| matrix)
+}
+
+/// As `read`, for a window of a matrix.
+pub fn read_window(
+    source: &dyn Tensors,
+    start: &str,
+    header: &Header,
+    window: &Window,
+) -> Result<Rounded> {
+    let (part, Header { bits, group, float, .. }) = (|part| format!("{start}{part}"), *header);
+    window.check_groups(group, "scale's group")?;
+    let (count, (mask, spans)) = match places(source, start, window.whole)? {
+        Some(whole) => (whole.count(), window.of_mask(&whole)?),
+        None => (window.whole.0 * window.whole.1, (Mask::full(window.dims())?, window.spans())),
+    };
+    let each = 8 / bits.count();
+    let in_bytes: Vec<_> =
+        spans.iter().map(|span| span.start / each..span.end.div_ceil(each)).collect();
+    let raw = read_spans(source, &part("levels"), count.div_ceil(each), &in_bytes)?;
+    ensure!(raw.dtype == Dtype::U8, "{:?} is {:?}: expected U8", part("levels"), raw.dtype);
+    let (codes, mut levels, mut at) = (unpack_levels(bits, raw.bytes), Vec::new(), 0);
+    for (span, bytes) in spans.iter().zip(in_bytes) {
+        levels.extend_from_slice(&codes[at + span.start % each..][..span.len()]);
+        at += bytes.len() * each;
+    }
+    let values = window.in_groups(group).read(source, &part("level_scales"))?.floats()?;
+    let levels = mask.scatter(&levels)?;
+    let matrix = Rounded::new(bits, mask.into(), levels, Scales { group, values })?;
+    matrix.check_range(float).map(|()| matrix)
+}
+
+/// `None` where no weight is removed.
+pub fn places(source: &dyn Tensors, start: &str, dims: (usize, usize)) -> Result<Option<Mask>> {
+    let name = format!("{start}places");
+    source.has(&name).then(|| Mask::from_bytes(dims, source.bytes(&name)?)).transpose()
 }
 
 /// The parts that `read` takes, by the ends of their names.

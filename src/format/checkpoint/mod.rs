@@ -8,6 +8,7 @@ pub(crate) mod levels;
 mod raw;
 mod scaled;
 mod weight;
+mod window;
 
 pub use files::{
     CONFIG_FILE, Entry, FILES_KEY, INDEX_FILE, PATTERN_KEY, SINGLE_FILE, TensorFiles, VERSION_KEY,
@@ -17,3 +18,4 @@ pub use form::{Form, STACK, check_version_tensor, logical_tensors};
 pub use raw::{Raw, Tensors, as_matrix};
 pub use scaled::check_quantization_config;
 pub use weight::{Values, Weight};
+pub use window::Window;

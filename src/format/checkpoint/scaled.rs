@@ -2,17 +2,20 @@
 
 use super::raw::{Raw, Tensors, float_of};
 use super::weight::{Values, Weight};
+use super::window::Window;
 use crate::element::Float;
 use crate::error::{Result, ensure, fail};
 use crate::format::{Bitmask, GROUP_UNIT, Host, Mask, Rounded, Scales, padded_to};
 use crate::precision::Bits;
+use rayon::prelude::*;
 use safetensors::Dtype;
 use serde_json::Value;
 use std::sync::Arc;
 
 /// The numbers that the scales multiply, row-major.
 pub struct Unscaled {
-    pub dims: (usize, usize),
+    /// The part of the matrix that they are.
+    pub window: Window,
     pub numbers: Numbers,
     /// Where the file says which weights are kept.
     pub mask: Option<Arc<Mask>>,
@@ -23,6 +26,21 @@ pub struct Unscaled {
 pub enum Numbers {
     Whole(Vec<i8>),
     Floats(Vec<f32>),
+    /// Their codes, with one for zero.
+    Fp8(Vec<i8>),
+}
+
+impl Numbers {
+    fn with_fp8_found(self) -> Self {
+        match self {
+            Self::Floats(values)
+                if values.par_iter().all(|&value| Bits::Fp8.nearest(value) == value) =>
+            {
+                Self::Fp8(values.par_iter().map(|value| Bits::Fp8.code(value + 0.0)).collect())
+            }
+            other => other,
+        }
+    }
 }
 
 /// Refuses a config whose tensors or settings would give another model than the one that we build.
@@ -89,29 +107,34 @@ fn unpacked(words: impl Fn(usize) -> i64, index: usize, bits: usize) -> i8 {
 }
 
 /// The format `pack-quantized`.
-pub fn read_packed(source: &dyn Tensors, name: &str) -> Result<Unscaled> {
+pub fn read_packed(source: &dyn Tensors, name: &str, window: Option<&Window>) -> Result<Unscaled> {
     let [rows, cols] = source.stored_shape(&format!("{name}_shape"))?[..] else {
         fail!("\"{name}_shape\" is no matrix's: expected two sizes")
     };
-    let raw = source.read(&format!("{name}_packed"), Dtype::I64)?;
-    let fits = |bits: &usize| raw.shape == [rows, (cols * bits).div_ceil(32)];
-    let (Some(bits), Dtype::I32 | Dtype::I64) = ([4, 8].into_iter().find(fits), raw.dtype) else {
+    let name = format!("{name}_packed");
+    let whole = window.is_none().then(|| source.read(&name, Dtype::I64)).transpose()?;
+    let (dtype, shape) = whole
+        .as_ref()
+        .map_or_else(|| source.header(&name), |raw| Ok((raw.dtype, raw.shape.clone())))?;
+    let fits = |bits: &usize| shape == [rows, (cols * bits).div_ceil(32)];
+    let (Some(bits), Dtype::I32 | Dtype::I64) = ([4, 8].into_iter().find(fits), dtype) else {
         fail!(
-            "\"{name}_packed\" is {:?} of {:?}: expected {rows} x {cols} numbers of 4 or 8 bits, in I32",
-            raw.shape,
-            raw.dtype
+            "{name:?} is {shape:?} of {dtype:?}: expected {rows} x {cols} numbers of 4 or 8 bits, in I32"
         )
     };
-    let (words, mut levels) = (raw.integers()?, Vec::with_capacity(rows * cols));
-    for row in words.chunks(raw.shape[1]) {
-        levels.extend((0..cols).map(|column| unpacked(|at| row[at], column, bits)));
+    let window = window.cloned().unwrap_or(Window::all((rows, cols)));
+    let in_words = window.in_groups(32 / bits);
+    let words = whole.map_or_else(|| in_words.read(source, &name), Ok)?.integers()?;
+    let mut levels = Vec::with_capacity(window.rows.len() * window.cols.len());
+    for row in words.chunks(in_words.cols.len()) {
+        levels.extend(
+            window
+                .cols
+                .clone()
+                .map(|column| unpacked(|at| row[at - in_words.cols.start], column, bits)),
+        );
     }
-    Ok(Unscaled {
-        dims: (rows, cols),
-        numbers: Numbers::Whole(levels),
-        mask: None,
-        packed_bits: Some(bits),
-    })
+    Ok(Unscaled { window, numbers: Numbers::Whole(levels), mask: None, packed_bits: Some(bits) })
 }
 
 /// The tensors that go with the numbers.
@@ -123,10 +146,11 @@ pub struct Scaling {
 }
 
 impl Scaling {
-    /// The kernels take whole numbers without zero points, in groups of their own kinds. Any other
+    /// The kernels take levels without zero points, in groups of their own kinds. Any other
     /// weight widens to the type of its scales.
     pub fn apply(self, unscaled: Unscaled) -> Result<Weight> {
-        let (dims @ (rows, cols), shape) = (unscaled.dims, vec![unscaled.dims.0, unscaled.dims.1]);
+        let Unscaled { window, numbers, mask, packed_bits } = unscaled;
+        let ((rows, cols), dims) = (window.whole, window.dims());
         let Some(float) = float_of(self.scale.dtype) else {
             fail!("a weight_scale of {:?}: expected f32, f16 or bf16", self.scale.dtype)
         };
@@ -136,40 +160,51 @@ impl Scaling {
                 (down, across)
             }
             _ => fail!(
-                "a weight_scale of shape {:?}: expected one that divides {shape:?}",
+                "a weight_scale of shape {:?}: expected one that divides [{rows}, {cols}]",
                 self.scale.shape
             ),
         };
         let (scales, group) = (self.scale.floats()?, cols / across);
-        let zeros = self.zero_points((down, across), unscaled.packed_bits)?;
+        let zeros = self.zero_points((down, across), packed_bits)?;
         let groups = self.groups(cols, across)?;
         let first_of = |row: usize| row / (rows / down) * across;
         let is_plain =
             zeros.iter().all(|&zero| zero == 0.0) && (0..cols).all(|at| groups[at] == at / group);
-        let bits = match &unscaled.numbers {
+        let numbers = if is_plain && across == 1 { numbers.with_fp8_found() } else { numbers };
+        let bits = match &numbers {
             Numbers::Whole(levels) if is_plain => narrowest_bits(levels, across, group),
+            Numbers::Fp8(_) => Some(Bits::Fp8),
             _ => None,
         };
-        let mut values = match (unscaled.numbers, bits) {
-            (Numbers::Whole(levels), Some(bits)) => {
-                let mask =
-                    unscaled.mask.map_or_else(|| mask_of(&levels, dims, bits).map(Arc::new), Ok)?;
-                let values =
-                    (0..rows).flat_map(|row| &scales[first_of(row)..][..across]).copied().collect();
+        let mut values = match (numbers, bits) {
+            (Numbers::Whole(levels) | Numbers::Fp8(levels), Some(bits)) => {
+                window.check_groups(group, "scale's group")?;
+                let mask = mask.map_or_else(|| mask_of(&levels, dims, bits).map(Arc::new), Ok)?;
+                let own = window.in_groups(group).cols;
+                let values = window
+                    .rows
+                    .flat_map(|row| &scales[first_of(row)..][own.clone()])
+                    .copied()
+                    .collect();
                 let matrix = Rounded::new(bits, mask, levels, Scales { group, values })?;
                 matrix.check_range(float)?;
-                return Ok(Weight { shape, values: Values::Rounded(matrix, float) });
+                return Ok(Weight {
+                    shape: vec![dims.0, dims.1],
+                    values: Values::Rounded(matrix, float),
+                });
             }
-            (Numbers::Whole(levels), None) => levels.into_iter().map(f32::from).collect(),
+            (Numbers::Whole(levels) | Numbers::Fp8(levels), None) => {
+                levels.into_iter().map(f32::from).collect()
+            }
             (Numbers::Floats(values), _) => values,
         };
-        for (row, values) in values.chunks_mut(cols).enumerate() {
+        for (row, values) in window.rows.zip(values.chunks_mut(dims.1)) {
             let (scales, zeros) = (&scales[first_of(row)..], &zeros[first_of(row)..]);
-            for (value, &group) in values.iter_mut().zip(&groups) {
+            for (value, &group) in values.iter_mut().zip(&groups[window.cols.start..]) {
                 *value = float.round(float.round(*value - zeros[group]) * scales[group]);
             }
         }
-        widened(&values, dims, float, unscaled.mask.is_some())
+        widened(&values, dims, float, mask.is_some())
     }
 
     fn zero_points(

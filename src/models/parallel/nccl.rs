@@ -1,0 +1,130 @@
+//! Ranks that are processes with a GPU each.
+
+use super::Ranks;
+use super::roll::Roll;
+use crate::cuda::nccl::{Communicator, new_id};
+use crate::error::{ensure, fail};
+use crate::ops::storage::{tensor_of, with_input};
+use candle_core::{Device, Result, Storage, Tensor};
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+const MEETING_TIME: Duration = Duration::from_secs(120);
+const WATCH_INTERVAL: Duration = Duration::from_millis(50);
+
+/// [`Ranks`] over NCCL, with one process and one GPU for each.
+///
+/// When a rank's process ends, however it does, the sums that lack its part fail in all the others.
+pub struct NcclRanks {
+    rank: usize,
+    world_size: usize,
+    device: Device,
+    state: Arc<State>,
+}
+
+struct State {
+    communicator: Communicator,
+    roll: Arc<Roll>,
+    /// How many this rank has started.
+    sums: AtomicU64,
+}
+
+impl NcclRanks {
+    /// Waits up to two minutes for all ranks. Rank 0 listens at `address`, and the others connect to it.
+    /// Neither that nor NCCL asks who is calling, so use an address that only the ranks can reach.
+    ///
+    /// # Errors
+    /// If a rank does not come or dies, two have one number or one GPU, or the device is no GPU.
+    pub fn join(
+        address: SocketAddr,
+        rank: usize,
+        world_size: usize,
+        device: &Device,
+    ) -> Result<Self> {
+        let Device::Cuda(gpu) = device.clone() else {
+            fail!("a rank on {device:?}: expected a CUDA device")
+        };
+        ensure!(i32::try_from(world_size).is_ok(), "{world_size} ranks: expected fewer");
+        let mut id = if rank == 0 { new_id()? } else { [0; _] };
+        let roll = Roll::meet(address, [rank as u64, world_size as u64], &mut id, MEETING_TIME)?;
+        // Nothing can interrupt NCCL's start, so its thread is left behind if a rank dies meanwhile.
+        let (sender, receiver) = mpsc::channel();
+        std::thread::spawn(move || {
+            drop(sender.send(Communicator::new(gpu, id, rank as i32, world_size as i32)))
+        });
+        let started = loop {
+            match (receiver.recv_timeout(WATCH_INTERVAL), roll.check(1)) {
+                (Ok(started), _) => break started,
+                (Err(RecvTimeoutError::Timeout), Ok(())) => {}
+                (Err(_), Err(error)) => break Err(error.into()),
+                (Err(error), _) => break Err(candle_core::Error::wrap(error)),
+            }
+        };
+        let communicator = started.inspect_err(|_| roll.leave(0))?;
+        let state = Arc::new(State { communicator, roll, sums: 0.into() });
+        let watched = Arc::downgrade(&state);
+        std::thread::spawn(move || watch(&watched));
+        Ok(Self { rank, world_size, device: device.clone(), state })
+    }
+}
+
+/// A kernel that waits for a missing part ends only when its communicator is aborted.
+fn watch(state: &Weak<State>) {
+    while let Some(state) = state.upgrade() {
+        if state.roll.check(state.sums.load(SeqCst)).is_err() {
+            return state.communicator.abort();
+        }
+        drop(state);
+        std::thread::sleep(WATCH_INTERVAL);
+    }
+}
+
+impl Ranks for NcclRanks {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    fn all_reduce(&self, part: &Tensor) -> Result<Tensor> {
+        let State { communicator, roll, sums } = &*self.state;
+        ensure!(
+            !part.track_op(),
+            "gradients do not pass between ranks: expected a constant tensor"
+        );
+        let number = sums.fetch_add(1, SeqCst) + 1;
+        let sum = with_input(part, |part| communicator.all_reduce(part));
+        // The others would wait for a part that never comes.
+        let sum = roll
+            .check(number)
+            .map_err(Into::into)
+            .and(sum)
+            .inspect_err(|_| roll.leave(number - 1))?;
+        Ok(tensor_of(Storage::Cuda(sum), part.shape()))
+    }
+
+    fn confirm(&self) -> Result<()> {
+        let waited = self.device.synchronize();
+        self.state.roll.check(self.state.sums.load(SeqCst))?;
+        waited
+    }
+}
+
+impl Drop for NcclRanks {
+    fn drop(&mut self) {
+        let finished = if self.confirm().is_ok() { self.state.sums.load(SeqCst) } else { 0 };
+        self.state.roll.leave(finished);
+        self.state.communicator.abort();
+    }
+}
+
+impl std::fmt::Debug for NcclRanks {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "NcclRanks[{} of {}]", self.rank, self.world_size)
+    }
+}
