@@ -5,8 +5,8 @@
 //                    [ rank 0    ][ rank down ]             ring     [stages]: x [TOKENS][128 bytes], swizzled; weights
 //     outputs        [ rank 1    ][ ...       ]             chunks   [warpgroup][CHUNKS]: y [64 tokens][64 outputs], swizzled
 //
-// Blocks in a column share x, and those in a row share weights. Each warpgroup owns BANDS bands of four strips,
-// but for the last. Its warps take turns to fill a stage, since one alone is slower at that than the tensor cores.
+// Blocks in a column share x, and those in a row share weights. Each warpgroup owns a band of four strips, but
+// for the last. Its warps take turns to fill a stage, since one alone is slower at that than the tensor cores.
 #pragma once
 #include "jobs.cuh"
 #include "wgmma.cuh"
@@ -20,22 +20,21 @@ struct Schedule {
   const float* token_scales;  // of x in FP8, for whole jobs
   const uint4* steps;         // of gemm_blocks.cu
 };
-SHARED_LAYOUT(Schedule, 48, AT(jobs, 0) && AT(down, 20) && AT(across, 24) && AT(stages, 28) && AT(token_scales, 32) && AT(steps, 40))
+SHARED_LAYOUT(Schedule, 56, AT(jobs, 0) && AT(down, 24) && AT(across, 28) && AT(stages, 32) && AT(token_scales, 40) && AT(steps, 48))
 
 // src/cuda/plan/gemm.rs lists the shapes that are compiled.
-template <int GROUPS_, int BANDS_, int TOKENS_, int CHUNKS_> struct Shape {
-  static constexpr int GROUPS = GROUPS_, BANDS = BANDS_, TOKENS = TOKENS_, CHUNKS = CHUNKS_;
-  static constexpr u32 STRIPS = 4 * GROUPS * BANDS, X_BYTES = TOKENS * 128;
+template <int GROUPS_, int TOKENS_, int CHUNKS_> struct Shape {
+  static constexpr int GROUPS = GROUPS_, TOKENS = TOKENS_, CHUNKS = CHUNKS_;
+  static constexpr u32 STRIPS = 4 * GROUPS, X_BYTES = TOKENS * 128;
   // Sums this many need registers from the warpgroup that feeds.
-  static constexpr bool TRADES_REGISTERS = GROUPS * BANDS * TOKENS > 384 || BANDS * TOKENS > 192;
-  // And these leave room for eight registers of weights.
-  static constexpr bool IS_TIGHT = GROUPS * BANDS * TOKENS > 640;
+  static constexpr bool TRADES_REGISTERS = TOKENS == 256;
 };
 
 template <class S> struct Block {
   u32 down, across, size, row, column;  // the cluster's sides, and this block's place in it
   u32 base, barriers, stages, stage_bytes;
   u32 stage = 0, parity = 0;
+  u32 queued = MOST_STAGES;  // the stage that the tensor cores may still read
 
   INLINE Block(const Schedule& s, u32 base, u32 barriers, u32 weight_bytes)
       : down(s.down), across(s.across), size(down * across), row(blockIdx.x % down), column(blockIdx.x % size / down),
@@ -74,9 +73,22 @@ template <class S> struct Block {
   INLINE void give_back(u32 of_stage) const {
     if (lane_id() < size) barrier_arrive_in(empty(of_stage), lane_id());
   }
+
+  // Follows the instructions for this stage: gives back the one before when that is done, and moves on.
+  INLINE void queue_stage() {
+    wgmma_commit(), wgmma_await<1>();
+    if (queued < MOST_STAGES) give_back(queued);
+    queued = stage, advance();
+  }
+
+  INLINE void finish_stages() {
+    wgmma_await();
+    if (queued < MOST_STAGES) give_back(queued);
+    queued = MOST_STAGES;
+  }
 };
 
-// Writes a warpgroup's sums for one band. `turn` counts its chunks.
+// Writes a warpgroup's sums. `turn` counts its chunks.
 template <class S, bool BY_TOKEN, class Out>
 INLINE void store_band(const float* sums, const Out& output, const Schedule& s, const TensorMap& y, u32 chunks, u32& turn, u32 first_token) {
   const u32 lane = lane_id(), warp = threadIdx.x / 32 % 4, group = threadIdx.x / 128;
@@ -112,7 +124,7 @@ template <class S, class Feed, class Multiply> INLINE void run_roles(const Sched
   extern __shared__ u8 memory[];
   __shared__ u64 barriers[2 * MOST_STAGES];
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), group = warp / 4;
-  Block<S> block(s, (shared_address(memory) + 1023) & ~1023u, shared_address(barriers), weight_bytes);
+  Block<S> block(s, held((shared_address(memory) + 1023) & ~1023u), held(shared_address(barriers)), weight_bytes);
   admit_next_kernel();
   if (threadIdx.x < s.stages) {
     barrier_init(block.full(threadIdx.x), 1), barrier_init(block.empty(threadIdx.x), 4 * S::GROUPS * block.size);
@@ -122,14 +134,14 @@ template <class S, class Feed, class Multiply> INLINE void run_roles(const Sched
   if (block.size > 1) meet_cluster();
 
   if (group == S::GROUPS) {
-    if (S::TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(S::GROUPS == 2 ? 40 : 56));
+    if (S::TRADES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     block.advance(warp % FEEDERS);
     if (is_elected()) feed(block, warp % FEEDERS);
     __syncwarp();
     // No block may leave while another can still reach into its shared memory.
     if (block.size > 1) meet_cluster();
   } else {
-    if (S::TRADES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(S::GROUPS == 2 ? 232 : 152));
+    if (S::TRADES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     await_earlier_kernels();
     multiply(block, group);
     await_stores_read<0>();
@@ -138,8 +150,8 @@ template <class S, class Feed, class Multiply> INLINE void run_roles(const Sched
 }
 
 #define MAP const __grid_constant__ TensorMap
-#define DEFINE_GEMM(FORMAT, T, GROUPS, BANDS, TOKENS, CHUNKS)                                                            \
-  KERNEL __launch_bounds__(128 * (GROUPS + 1), 1)                                                                        \
-      gemm_##FORMAT##_##T##_##TOKENS##_##GROUPS##x##BANDS##_##CHUNKS(Tiles w, Operands io, Schedule s, MAP x, MAP y, MAP tiles) { \
-    product<FORMAT, T, Shape<GROUPS, BANDS, TOKENS, CHUNKS>>(w, io, s, x, y, tiles);                                     \
+#define DEFINE_GEMM(FORMAT, T, GROUPS, TOKENS, CHUNKS)                                                     \
+  KERNEL __launch_bounds__(128 * (GROUPS + 1), GROUPS == 1 ? 2 : 1)                                        \
+      gemm_##FORMAT##_##T##_##TOKENS##_##GROUPS(Tiles w, Operands io, Schedule s, MAP x, MAP y, MAP tiles) { \
+    product<FORMAT, T, Shape<GROUPS, TOKENS, CHUNKS>>(w, io, s, x, y, tiles);                              \
   }

@@ -1,9 +1,9 @@
-// y = x W' for large batches and whole blocks of 64 x 64, on the skeleton of gemm.cuh. The L2 cache binds,
-// so as many bands as the registers hold share their x, and a cluster's blocks share their weights.
+// y = x W' for large batches and whole blocks of 64 x 64, on the skeleton of gemm.cuh. A job's two bands
+// share the x that both need, and a cluster's blocks share their weights.
 //
 //   a stage's weights   [2 slots][4 strips][2048 bytes]
 //   steps               for each job row where its steps begin and end, and then all steps
-//   a step              the tile along the inputs, with a bit from 24 for each of the one or two bands that have it;
+//   a step              the tile along the inputs, with a bit from 24 for each band that has it;
 //                       where each slot's first strip has it; and in 16 bits each, how many tiles their strips hold
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "gemm.cuh"
@@ -46,42 +46,40 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
   };
 
   auto multiply = [&](Block<S> block, u32 group) {
-    const u32 warp = threadIdx.x / 32 % 4, first_band = S::BANDS * group;
     u32 turn = 0;
     block.each_job(s, io, [&](u32 row, u32 first_strip, u32 first_token) {
       const uint4 range = __ldg(s.steps + row);
-      float sums[S::BANDS][S::TOKENS / 2] = {};
-      for (auto& band : sums) pin(band);
-      for (u32 at = range.x; at < range.y; at++, block.advance()) {
-        barrier_wait(block.full(block.stage), block.parity);
-        const u32 bands = __shfl_sync(ALL_LANES, load_shared_u32(notes + 4 * block.stage), 0);
-#pragma unroll
-        for (int band = 0; band < S::BANDS; band++) {
-          if (!(bands >> (first_band + band) & 1)) continue;
-          const u32 tile = block.weights() + (bands & bits_below(first_band + band) ? SLOT_BYTES : 0) + warp * TILE_BYTES + Blocks::first_pair();
-          // The sums leave room for the weights of two steps.
-#pragma unroll
-          for (int step = 0; step < 4; step++) {
-            const uint2 left = load_shared_pair(tile + 512 * step), right = load_shared_pair(tile + 512 * step + 32);
-            const u32 a[4] = {left.x, left.y, right.x, right.y};
-            wgmma_begin();
-            dense_wgmma<T, S::TOKENS>(sums[band], a, describe_x(block.x(block.stage)) + 2 * step);
-            wgmma_commit();
-            if (S::IS_TIGHT) wgmma_await<1>();
-          }
-          wgmma_await();
-          pin(sums[band]);
+      const Output<T> output(w, io, first_strip + threadIdx.x / 32);
+      float sums[S::TOKENS / 2] = {};
+      u32 left = range.y - range.x;
+      // Goes to the band's next block, if there is one, and queues its product.
+      auto take = [&](DenseFragment& f) {
+        u32 bands;
+        for (;; left--, block.advance()) {
+          if (left == 0) return false;
+          barrier_wait(block.full(block.stage), block.parity);
+          bands = __shfl_sync(ALL_LANES, load_shared_u32(notes + 4 * block.stage), 0);
+          if (bands >> group & 1) break;
+          block.give_back(block.stage), block.finish_stages();
         }
-        block.give_back(block.stage);
-      }
+        Blocks::decode(f, block.weights() + (bands & group) * SLOT_BYTES + threadIdx.x / 32 % 4 * TILE_BYTES, 15, 0);
+        wgmma_begin();
 #pragma unroll
-      for (int band = 0; band < S::BANDS; band++)
-        store_band<S, false>(sums[band], Output<T>(w, io, first_strip + 4 * (first_band + band) + warp), s, y, block.chunks(group), turn, first_token);
+        for (int step = 0; step < 4; step++) dense_wgmma<T, S::TOKENS>(sums, f.a + 4 * step, describe_x(block.x(block.stage)) + 2 * step);
+        block.queue_stage(), left--;
+        return true;
+      };
+      DenseFragment even, odd;
+      pin(sums);
+      while (take(even) && take(odd)) continue;
+      block.finish_stages();
+      pin(sums);
+      store_band<S, false>(sums, output, s, y, block.chunks(group), turn, first_token);
     });
   };
   run_roles<S>(s, 2 * SLOT_BYTES, feed, multiply);
 }
 
-#define DEFINE(T) DEFINE_GEMM(Blocks, T, 2, 1, 128, 2) DEFINE_GEMM(Blocks, T, 2, 1, 256, 1) DEFINE_GEMM(Blocks, T, 2, 1, 256, 3)
+#define DEFINE(T) DEFINE_GEMM(Blocks, T, 2, 128, 2) DEFINE_GEMM(Blocks, T, 2, 192, 1) DEFINE_GEMM(Blocks, T, 2, 256, 2)
 DEFINE(f16) DEFINE(bf16)
 #endif

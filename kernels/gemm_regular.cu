@@ -9,6 +9,7 @@
 
 // Weights that reach the tensor cores in the type of x.
 template <class Format, class T> struct Operand {
+  static constexpr bool IS_FP8 = false;
   static constexpr u32 DEPTH = 1;
   typename Format::Fragment f;
 
@@ -28,6 +29,7 @@ template <class Format, class T> struct Operand {
 // bytes, and fp8_inputs.cu moves the columns of x to meet them.
 template <bool SPARSE, class T> struct Operand<Regular<Fp8, SPARSE>, T> {
   using Format = Regular<Fp8, SPARSE>;
+  static constexpr bool IS_FP8 = true;
   static constexpr u32 DEPTH = 2, WORDS = Format::WORDS;
   u32 a[DEPTH * WORDS], places[DEPTH];
 
@@ -86,43 +88,35 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
   };
 
   auto multiply = [&](Block<S> block, u32 group) {
-    const u32 own_strip = 4 * S::BANDS * group + threadIdx.x / 32 % 4;
+    const u32 own_strip = threadIdx.x / 32;
     u32 turn = 0;
     block.each_job(s, io, [&](u32, u32 first_strip, u32 first_token) {
-      const Output<T, Format::SCALED> outputs[2] = {{w, io, first_strip + own_strip}, {w, io, first_strip + own_strip + 4 * (S::BANDS - 1)}};
-      if (DEPTH == 2 && lane_id() <= S::TOKENS / 32) prefetch_to_l1(s.token_scales + first_token + 32 * lane_id());
-      float sums[S::BANDS][S::TOKENS / 2] = {};
-      u32 spent = MOST_STAGES;
+      const Output<T, Format::SCALED> output(w, io, first_strip + own_strip);
+      if (Weights::IS_FP8 && lane_id() < S::TOKENS / 32) prefetch_to_l1(s.token_scales + first_token + 32 * lane_id());
+      float sums[S::TOKENS / 2] = {};
       // One fragment loads while the tensor cores work on the other, and is queued before they finish.
-      auto take = [&](Weights& weights, int band) {
-        if (band == 0) barrier_wait(block.full(block.stage), block.parity);
-        weights.load(block.weights() + (own_strip + 4 * band) * STRIP_BYTES);
+      auto take = [&](Weights& weights) {
+        barrier_wait(block.full(block.stage), block.parity);
+        weights.load(block.weights() + own_strip * STRIP_BYTES);
         wgmma_begin();
-        weights.template multiply<S::TOKENS>(sums[band], describe_x(block.x(block.stage)));
-        wgmma_commit();
-        wgmma_await<!S::IS_TIGHT>();
-        if (band == S::BANDS - 1 && S::IS_TIGHT) block.give_back(block.stage);
-        if (band == 0 && !S::IS_TIGHT && spent < MOST_STAGES) block.give_back(spent);
-        if (band == S::BANDS - 1) spent = block.stage, block.advance();
+        weights.template multiply<S::TOKENS>(sums, describe_x(block.x(block.stage)));
+        block.queue_stage();
       };
       Weights even, odd;
-      for (auto& band : sums) pin(band);
-      for (u32 left = steps * S::BANDS; left > 1; left -= 2) take(even, 0), take(odd, S::BANDS - 1);
-      if (steps * S::BANDS % 2) take(even, 0);
-      wgmma_await();
-      for (auto& band : sums) pin(band);
-      if (!S::IS_TIGHT) block.give_back(spent);
-#pragma unroll
-      for (int band = 0; band < S::BANDS; band++) store_band<S, DEPTH == 2>(sums[band], outputs[band], s, y, block.chunks(group), turn, first_token);
+      pin(sums);
+      for (u32 left = steps; left > 1; left -= 2) take(even), take(odd);
+      if (steps % 2) take(even);
+      block.finish_stages();
+      pin(sums);
+      store_band<S, Weights::IS_FP8>(sums, output, s, y, block.chunks(group), turn, first_token);
     });
   };
   run_roles<S>(s, (WEIGHT_BYTES + 1023) & ~1023u, feed, multiply);
 }
 
-#define DEFINE_SHAPES(FORMAT, T)                                                                           \
-  DEFINE_GEMM(FORMAT, T, 1, 1, 64, 1) DEFINE_GEMM(FORMAT, T, 1, 1, 128, 1) DEFINE_GEMM(FORMAT, T, 2, 1, 128, 2) \
-  DEFINE_GEMM(FORMAT, T, 3, 1, 128, 2) DEFINE_GEMM(FORMAT, T, 2, 1, 192, 2) DEFINE_GEMM(FORMAT, T, 3, 1, 192, 2) \
-  DEFINE_GEMM(FORMAT, T, 2, 2, 128, 3) DEFINE_GEMM(FORMAT, T, 2, 1, 256, 1) DEFINE_GEMM(FORMAT, T, 2, 1, 256, 3)
+#define DEFINE_SHAPES(FORMAT, T)                                                                     \
+  DEFINE_GEMM(FORMAT, T, 1, 64, 1) DEFINE_GEMM(FORMAT, T, 2, 128, 2) DEFINE_GEMM(FORMAT, T, 3, 128, 2) \
+  DEFINE_GEMM(FORMAT, T, 2, 192, 2) DEFINE_GEMM(FORMAT, T, 2, 256, 3)
 #define DEFINE(FORMAT) DEFINE_SHAPES(FORMAT, f16) DEFINE_SHAPES(FORMAT, bf16)
 DEFINE(TwoFour) DEFINE(TwoFourFp8) DEFINE(DenseFp8)
 #endif

@@ -13,6 +13,9 @@ INLINE bool is_elected() {
   return elected;
 }
 
+// An address that the compiler keeps. It would otherwise derive it from a slow special register at each use.
+INLINE u32 held(u32 address) { return __shfl_sync(ALL_LANES, address, 0); }
+
 INLINE void barrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

@@ -20,7 +20,7 @@ struct Schedule {
   u32 slices, stages, depth;
   const u32* block_columns;
 };
-SHARED_LAYOUT(Schedule, 40, AT(jobs, 0) && AT(slices, 20) && AT(stages, 24) && AT(depth, 28) && AT(block_columns, 32))
+SHARED_LAYOUT(Schedule, 48, AT(jobs, 0) && AT(slices, 24) && AT(stages, 28) && AT(depth, 32) && AT(block_columns, 40))
 
 template <int TOKENS> struct Ring {
   static constexpr u32 X_BYTES = TOKENS * 128;

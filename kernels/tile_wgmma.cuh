@@ -9,6 +9,7 @@
 // none of its strips has a weight, so that block rows can share a job's x.
 #pragma once
 #include "jobs.cuh"
+#include "tiles/bitmap.cuh"
 #include "wgmma.cuh"
 
 constexpr u32 MAX_STAGES = 16;
@@ -151,6 +152,38 @@ INLINE void feed(const Tiles& w, const Operands& io, const Schedule& s, const Te
   }
 }
 
+// Decodes one strip's tiles of a job, in their order.
+template <class Format, class T, bool HAS_FEW_WARPS> struct Decoder {
+  INLINE Decoder(const Tiles&, const Job&, u32) {}
+
+  INLINE void operator()(typename Format::Fragment& f, u32 tile, u32 note, u32 scratch) { Format::template decode<T>(f, tile, note, scratch); }
+};
+
+// Too few warps run to hide a bitmap's chain of shuffles. So the next tile's run beside this
+// one's product, on a mask that comes straight from global memory and need not wait for its stage.
+template <class T> struct Decoder<Bitmap, T, true> {
+  const uint4* data;
+  const u32* table;
+  u32 next, last, offset, mask;
+  Bitmap::Counts counts;
+
+  INLINE u32 next_offset() { return __ldg(table + min(next++, last)); }
+  INLINE u32 mask_at(u32 start) const { return __ldg(reinterpret_cast<const u32*>(data + start) + lane_id()); }
+
+  INLINE Decoder(const Tiles& w, const Job& job, u32 warp)
+      : data(w.data), table(w.table), next(min(job.first_strip + warp, w.strips - 1) * w.per_strip + job.begin),
+        last(w.strips * w.per_strip - 1), counts(mask_at(next_offset())) {
+    mask = mask_at(next_offset()), offset = next_offset();
+  }
+
+  INLINE void operator()(DenseFragment& f, u32 tile, u32, u32) {
+    const Bitmap::Counts own = counts;
+    counts = Bitmap::Counts(mask);
+    mask = mask_at(offset), offset = next_offset();
+    Bitmap::gather(f, tile, own);
+  }
+};
+
 template <class Format, class T, int TOKENS>
 INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring<Format, TOKENS> ring, u32 warp, u32 rank) {
   const u32 scratch = ring.scratch + warp * Format::SCRATCH_BYTES;
@@ -160,6 +193,7 @@ INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring
     const Job job(w, s, io, index, rank);
     Output<T, Format::SCALED> output(w, io, job.first_strip + warp);
     output.tokens = job.first_token + s.jobs.height;
+    Decoder<Format, T, TOKENS >= 128> decode(w, job, warp);
     float sums[TOKENS / 2] = {};
     u32 left = job.end - job.begin, level = 0, spent = 0;
     auto give_back = [&] {
@@ -176,9 +210,11 @@ INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring
       // Blocks take no time to decode, and gain more from a stage that is refilled sooner.
       if (Format::HAS_GAPS && spent) finish_last_tile();
       if (level == 0) barrier_wait(ring.full(ring.stage), ring.parity);
-      const u32 note = Format::FIXED_BYTES ? level * Format::FIXED_BYTES << 16 : load_shared_u32(ring.note(warp * s.depth + level));
+      // A stage's first bitmap needs nothing from its note.
+      const bool has_note = !Format::FIXED_BYTES && (!std::is_same_v<Format, Bitmap> || level > 0);
+      const u32 note = has_note ? load_shared_u32(ring.note(warp * s.depth + level)) : level * Format::FIXED_BYTES << 16;
       if (Format::HAS_GAPS && __any_sync(ALL_LANES, note & IDLE)) return finish_last_tile(), pass_tile(), give_back();
-      Format::template decode<T>(f, ring.strip(warp) + (note >> 16), note & 0xffff, scratch);
+      decode(f, ring.strip(warp) + (note >> 16), note & 0xffff, scratch);
       const u64 x = describe_x(ring.x(ring.stage, level));
       finish_last_tile();
       wgmma_begin();
@@ -213,7 +249,7 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
   extern __shared__ u8 memory[];
   __shared__ u64 barriers[2 * MAX_STAGES];
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), rank = blockIdx.x % s.jobs.split;
-  Ring<Format, TOKENS> ring(w, s, (shared_address(memory) + 1023) & ~1023u, shared_address(barriers));
+  Ring<Format, TOKENS> ring(w, s, held((shared_address(memory) + 1023) & ~1023u), held(shared_address(barriers)));
   admit_next_kernel();
   if (threadIdx.x < s.stages) {
     barrier_init(ring.full(threadIdx.x), ARRIVING_LANES<Format>);

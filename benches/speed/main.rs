@@ -77,10 +77,14 @@ struct Options {
     /// What `layers`, `memory`, `scaling` and `sweep` round the weights to.
     #[arg(long, default_value_t)]
     values: Precision,
-    /// Sweep only the plans that have this in their description.
+    /// Sweep only the plans that have one of these in their description.
+    #[cfg(feature = "cuda")]
+    #[arg(long, value_delimiter = ',')]
+    plans: Vec<String>,
+    /// Sweep only the first few. Those with an estimate come last, the cheapest first.
     #[cfg(feature = "cuda")]
     #[arg(long)]
-    plans: Option<String>,
+    most_plans: Option<usize>,
     /// How many layers the model on a GPU has.
     #[cfg(feature = "cuda")]
     #[arg(long, default_value_t = 32)]

@@ -1,4 +1,4 @@
-//! Times every CUDA plan: what the table in `src/cuda/table.rs` is filled from.
+//! Times every CUDA plan: what the rules in `src/cuda/table.rs` and the constants in `cost.rs` come from.
 
 use crate::Options;
 use crate::support::*;
@@ -25,14 +25,12 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
                 println!(
                     "{pattern},{outputs},{inputs},{batch},{theirs:.2},{chosen:.2},the table's"
                 );
-                for plan in plans(sparse[0].weight(), batch)? {
-                    if options
-                        .plans
-                        .as_ref()
-                        .is_some_and(|name| !format!("{plan:?}").contains(name))
-                    {
-                        continue;
-                    }
+                let mut all = plans(sparse[0].weight(), batch)?;
+                all.retain(|plan| {
+                    options.plans.is_empty()
+                        || options.plans.iter().any(|name| format!("{plan:?}").contains(name))
+                });
+                for plan in all.into_iter().take(options.most_plans.unwrap_or(usize::MAX)) {
                     let y = plan.scope(|| sparse[0].forward(&x))?;
                     check_values(&y, &expected, options.values)
                         .with_context(|| format!("{pattern}, batch {batch}, {plan:?}"))?;

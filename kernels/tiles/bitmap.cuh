@@ -11,32 +11,41 @@
 struct Bitmap : FormatDefaults {
   static constexpr u32 RUN = 8, EACH_BYTE = 0x01010101;
 
-  template <class T = void> static INLINE void decode(Fragment& f, u32 tile, u32, u32) {
-    const u32 mask = load_shared_u32(tile + 4 * lane_id());
-    u32 next = tile + 128;
+  // What a lane must learn from the others, for four quads at a time, with one count in each byte.
+  struct Counts {
+    u32 mask, before[2], totals[2];
+
+    INLINE Counts(u32 mask) : mask(mask) {
 #pragma unroll
-    for (int round = 0; round < 2; round++) {
-      // Four quads at a time, with one count in each byte.
-      u32 stored[4], summed[4];
+      for (int round = 0; round < 2; round++) {
+        u32 summed[4];
 #pragma unroll
-      for (int q = 0; q < 4; q++) {
-        stored[q] = mask >> (4 * round + q) & EACH_BYTE;
-        summed[q] = stored[q] * EACH_BYTE;
-      }
-      const u32 own = __byte_perm(__byte_perm(summed[0], summed[1], 0x73), __byte_perm(summed[2], summed[3], 0x73), 0x5410);
-      const u32 through = warp_prefix_sum(own), totals = __shfl_sync(ALL_LANES, through, 31), before = through - own;
-#pragma unroll
-      for (int q = 0; q < 4; q++) {
-        const u32 start = __dp4a(before, 2u << 8 * q, next);
-        const u32 middle = __dp4a(stored[q], 0x0202u, start), end = __dp4a(stored[q], 2 * EACH_BYTE, start);
-        next = __dp4a(totals, 2u << 8 * q, next);
-        // All four loads always run. Where a value is absent, the selector takes the load's zero upper half.
-        const u32 selectors = 0x76327632 - 0x22 * stored[q];
-        u32* a = f.a + 8 * round + 2 * q;
-        a[0] = pick_bytes(load_shared_u16(start), load_shared_u16(middle - 2), selectors);
-        a[1] = pick_bytes(load_shared_u16(middle), load_shared_u16(end - 2), selectors >> 16);
+        for (int q = 0; q < 4; q++) summed[q] = stored(4 * round + q) * EACH_BYTE;
+        const u32 own = __byte_perm(__byte_perm(summed[0], summed[1], 0x73), __byte_perm(summed[2], summed[3], 0x73), 0x5410);
+        const u32 through = warp_prefix_sum(own);
+        totals[round] = __shfl_sync(ALL_LANES, through, 31), before[round] = through - own;
       }
     }
+
+    INLINE u32 stored(int quad) const { return mask >> quad & EACH_BYTE; }
+  };
+
+  static INLINE void gather(Fragment& f, u32 tile, const Counts& counts) {
+    u32 next = tile + 128;
+#pragma unroll
+    for (int quad = 0; quad < 8; quad++) {
+      const u32 stored = counts.stored(quad), start = __dp4a(counts.before[quad / 4], 2u << quad % 4 * 8, next);
+      const u32 middle = __dp4a(stored, 0x0202u, start), end = __dp4a(stored, 2 * EACH_BYTE, start);
+      next = __dp4a(counts.totals[quad / 4], 2u << quad % 4 * 8, next);
+      // All four loads always run. Where a value is absent, the selector takes the load's zero upper half.
+      const u32 selectors = 0x76327632 - 0x22 * stored;
+      f.a[2 * quad] = pick_bytes(load_shared_u16(start), load_shared_u16(middle - 2), selectors);
+      f.a[2 * quad + 1] = pick_bytes(load_shared_u16(middle), load_shared_u16(end - 2), selectors >> 16);
+    }
+  }
+
+  template <class T = void> static INLINE void decode(Fragment& f, u32 tile, u32, u32) {
+    gather(f, tile, Counts(load_shared_u32(tile + 4 * lane_id())));
   }
 
   // Unlike __byte_perm, this does not mask its selector first.

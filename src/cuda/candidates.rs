@@ -1,26 +1,33 @@
-//! The plans that the benchmark's sweep times, and that the tests hold against a dense reference.
+//! The plans that the cost model chooses among, that the benchmark's sweep times, and that the tests hold against a dense reference.
 
+use super::cost::estimate;
 use super::gpu::Chip;
 use super::plan::{Gemm, NarrowStream, Panels, Plan, Stream, Warpgroups, Warps, width_for};
 use super::tiles::Tiles;
 
 pub fn all(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
-    let mut plans = vec![Plan::Expand];
+    let mut plans = Vec::new();
     plans.extend([1, 2, 4, 6, 8, 12, 16].map(|warps| Plan::Stream(Stream { warps })));
     for strips in [1, 2, 4] {
         plans.extend([4, 8, 16].map(|warps| Plan::NarrowStream(NarrowStream { strips, warps })));
     }
     plans.extend(on_warps(tokens));
     plans.extend(on_panels(tiles, tokens, chip));
-    plans.extend(on_warpgroups(tiles, tokens, chip));
-    for &shape in Gemm::shapes(tiles).iter().filter(|shape| shape.tokens < 2 * tokens) {
-        let clusters = [(1, 1), (2, 1), (1, 2)]
-            .into_iter()
-            .filter(|&(_, across)| across == 1 || tokens > shape.tokens);
-        plans.extend(clusters.map(|(down, across)| Plan::Gemm(Gemm { shape, down, across })));
-    }
     plans.retain(|plan| plan.can_run(tiles, tokens, chip));
+    plans.extend(by_cost(tiles, tokens, chip));
     plans
+}
+
+/// Those that have an estimate, the cheapest first.
+pub fn by_cost(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
+    let shapes = Gemm::shapes(tiles).iter().filter(|shape| shape.tokens < 2 * tokens);
+    let gemms = shapes.map(|&shape| Plan::Gemm(Gemm::new(shape, tiles, tokens, chip)));
+    let plans = gemms.chain(on_warpgroups(tiles, tokens, chip)).chain([Plan::Expand]);
+    let priced = |plan: Plan| Some((estimate(&plan, tiles, tokens, chip)?, plan));
+    let mut plans: Vec<_> =
+        plans.filter(|plan| plan.can_run(tiles, tokens, chip)).filter_map(priced).collect();
+    plans.sort_by(|a, b| a.0.total_cmp(&b.0));
+    plans.into_iter().map(|plan| plan.1).collect()
 }
 
 fn on_warps(tokens: usize) -> Vec<Plan> {
@@ -62,29 +69,23 @@ fn on_warpgroups(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
     let is_near = |&width: &usize| width == widest || (64.max(widest / 2)..widest).contains(&width);
     for width in Warpgroups::TOKENS.into_iter().filter(is_near) {
         let depths = match width {
-            ..=32 => &[2, 4, 8][..],
+            ..=32 => &[2, 4][..],
             64 => &[1, 2, 4],
             _ => &[1, 2],
         };
-        let residents = match width {
-            ..=32 => &[1, 2, 3, 4, 6][..],
-            64 | 128 => &[1, 2, 3],
-            _ => &[1],
-        };
-        for split in [1, 2, 3, 4, 6, 8] {
-            for strips in [4, 8, 12, 16] {
-                for (&depth, &resident) in
-                    depths.iter().flat_map(|d| residents.iter().map(move |r| (d, r)))
-                {
-                    let plan = Warpgroups { tokens: width, strips, depth, split, resident };
-                    let jobs = plan.job_count(tiles, tokens);
-                    let fits = split == 1 || jobs * split <= 2 * resident * chip.processors;
-                    let fills = 4 * jobs * split
-                        >= chip.processors.min(tiles.view.strips as usize / 16) * 3;
-                    if fits && fills {
-                        plans.push(Plan::Warpgroups(plan));
-                    }
-                }
+        for (strips, split) in
+            [4, 8, 12, 16].into_iter().flat_map(|strips| (1..=4).map(move |split| (strips, split)))
+        {
+            // Tall jobs are slow to add up, and pay only where decoding needs their warps.
+            let is_lean = strips <= 8 || split == 1 && (width == 128 || !tiles.format.is_regular());
+            let jobs = (tiles.view.strips as usize).div_ceil(strips) * tokens.div_ceil(width);
+            for resident in (1..=4).filter(|resident| {
+                is_lean && (split == 1 || jobs * split <= 2 * resident * chip.processors)
+            }) {
+                let plan = |&depth: &usize| {
+                    Plan::Warpgroups(Warpgroups { tokens: width, strips, depth, split, resident })
+                };
+                plans.extend(depths.iter().map(plan));
             }
         }
     }

@@ -9,7 +9,7 @@ use super::memory::{Buffer, Values};
 use super::narrow::Packed;
 use super::plan::Plan;
 use super::row_bitmap::RowBitmap;
-use super::table;
+use super::table::Planner;
 use super::tiles::Tiles;
 use crate::cpu::Rule;
 use crate::element::Float;
@@ -49,6 +49,7 @@ pub struct Matrix {
     pub nnz: usize,
     layout: Layout,
     rounding: Option<Rounding>,
+    planner: Planner,
 }
 
 impl Matrix {
@@ -190,7 +191,15 @@ impl Matrix {
     ) -> Result<Self> {
         // Products read the weights without waiting: early, or from another thread's stream.
         gpu.stream.synchronize().w()?;
-        Ok(Self { device: gpu.device.clone(), dims, float, nnz, layout, rounding: None })
+        Ok(Self {
+            device: gpu.device.clone(),
+            dims,
+            float,
+            nnz,
+            layout,
+            rounding: None,
+            planner: Planner::default(),
+        })
     }
 
     pub fn size_in_bytes(&self) -> usize {
@@ -263,7 +272,7 @@ impl Matrix {
 
     pub fn chosen_plan(&self, tokens: usize) -> Result<Option<Plan>> {
         let Layout::Tiles(tiles) = &self.layout else { return Ok(None) };
-        Ok(Some(table::choose(tiles, tokens, Gpu::new(&self.device)?.chip())))
+        Ok(Some(self.planner.choose(tiles, tokens, Gpu::new(&self.device)?.chip())))
     }
 
     /// Whether `multiply` takes this rule with this many tokens.
@@ -317,7 +326,7 @@ impl Matrix {
                 Operands { x: x.at, bias, y: y.at, tokens: tokens as u32, stride: x.stride as u32 };
             match &self.layout {
                 Layout::Tiles(tiles) => {
-                    table::choose(tiles, tokens, gpu.chip()).run(&gpu, tiles, &io)
+                    self.planner.choose(tiles, tokens, gpu.chip()).run(&gpu, tiles, &io)
                 }
                 Layout::RowBitmap(rows) if io.tokens <= MOST_F32_TOKENS => rows.multiply(&gpu, &io),
                 _ => self.with_dense(&gpu, |dense| dense.multiply(&gpu, &io)),

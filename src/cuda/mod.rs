@@ -6,6 +6,7 @@ pub(crate) mod attention_gradient;
 mod boxes;
 mod by_input;
 mod candidates;
+mod cost;
 mod csr;
 mod dense;
 mod format;

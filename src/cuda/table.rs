@@ -1,10 +1,15 @@
-//! Picks the plan for a product with tiles. `cargo bench --bench speed -- sweep` times them all.
+//! Picks the plan for a product with tiles: by rule for few tokens, and on Hopper by `cost` for more.
+//! `cargo bench --bench speed -- sweep` times them all.
 
+use super::candidates::by_cost;
 use super::format::Format;
 use super::gpu::Chip;
-use super::plan::{NarrowStream, Panels, Plan, Stream, Warpgroups, Warps, width_for};
+use super::plan::{NarrowStream, Panels, Plan, Stream, Warps, width_for};
 use super::tiles::Tiles;
+use crate::lock::locked;
 use std::cell::Cell;
+use std::collections::HashMap;
+use std::sync::Mutex;
 
 thread_local! {
     static FORCED: Cell<Option<Plan>> = const { Cell::new(None) };
@@ -20,52 +25,30 @@ impl Plan {
     }
 }
 
-pub fn choose(tiles: &Tiles, tokens: usize, chip: Chip) -> Plan {
-    let problem = Problem { tiles, tokens, chip };
-    let plans = [
-        FORCED.get(),
-        problem.on_narrow_stream(),
-        problem.on_panels(),
-        problem.for_decoding(),
-        problem.on_warpgroups(),
-        problem.on_warps(),
-    ];
-    plans
-        .into_iter()
-        .flatten()
-        .find(|plan| plan.can_run(tiles, tokens, chip))
-        .unwrap_or(Plan::Expand)
-}
+/// Of one matrix. It keeps the plans that took estimates to find.
+#[derive(Default)]
+pub struct Planner(Mutex<HashMap<usize, Plan>>);
 
-/// How `tile_wgmma.cuh` divides a product.
-#[derive(Clone, Copy)]
-struct TileShape {
-    /// The tokens and the strips of a thread block's tile.
-    tokens: usize,
-    strips: usize,
-    /// The tiles along K in one pipeline stage.
-    depth: usize,
-    /// The thread blocks that are resident on a multiprocessor.
-    occupancy: usize,
-    /// Split-K goes on until each multiprocessor has this many thread blocks.
-    split_k_target: usize,
-}
+impl Planner {
+    const MOST_KEPT: usize = 256;
 
-const fn tile(tokens: usize, strips: usize) -> TileShape {
-    TileShape { tokens, strips, depth: 1, occupancy: 1, split_k_target: 1 }
-}
-
-impl TileShape {
-    const fn depth(self, depth: usize) -> Self {
-        Self { depth, ..self }
+    pub fn choose(&self, tiles: &Tiles, tokens: usize, chip: Chip) -> Plan {
+        let problem = Problem { tiles, tokens, chip };
+        let ruled =
+            [FORCED.get(), problem.on_narrow_stream(), problem.on_panels(), problem.for_decoding()];
+        match problem.first_that_runs(ruled.into_iter().flatten()) {
+            Some(plan) => plan,
+            None if chip.is_hopper => self.cheapest(tiles, tokens.next_multiple_of(16), chip),
+            None => problem.on_warps().unwrap_or(Plan::Expand),
+        }
     }
 
-    const fn occupancy(self, occupancy: usize) -> Self {
-        Self { occupancy, split_k_target: occupancy, ..self }
-    }
-
-    const fn split_k_target(self, split_k_target: usize) -> Self {
-        Self { split_k_target, ..self }
+    fn cheapest(&self, tiles: &Tiles, tokens: usize, chip: Chip) -> Plan {
+        let mut known = locked(&self.0);
+        if known.len() > Self::MOST_KEPT {
+            known.clear();
+        }
+        *known.entry(tokens).or_insert_with(|| by_cost(tiles, tokens, chip)[0])
     }
 }
 
@@ -76,6 +59,10 @@ struct Problem<'a> {
 }
 
 impl Problem<'_> {
+    fn first_that_runs(&self, plans: impl IntoIterator<Item = Plan>) -> Option<Plan> {
+        plans.into_iter().find(|plan| plan.can_run(self.tiles, self.tokens, self.chip))
+    }
+
     fn strips(&self) -> usize {
         self.tiles.view.strips as usize
     }
@@ -121,7 +108,7 @@ impl Problem<'_> {
         let most = wanted.min(self.per_strip().div_ceil(depth)).max(strips);
         let plans = [most, most / 2, most / 4]
             .map(|warps| Plan::NarrowStream(NarrowStream { strips, warps }));
-        plans.into_iter().find(|plan| plan.can_run(self.tiles, self.tokens, self.chip))
+        self.first_that_runs(plans)
     }
 
     /// Memory binds, so the inputs are split until every multiprocessor has warps enough.
@@ -132,9 +119,10 @@ impl Problem<'_> {
         let shares = tokens == 16 && self.chip.is_hopper && self.is_tall();
         let filling = (24 * self.chip.processors).div_ceil(self.strips()).clamp(4, 12);
         let warps = match format {
+            TwoFour if (9..=32).contains(&self.tokens) => return self.in_one_wave(),
             _ if self.tokens > 16 || shares || format.is_narrow() => return None,
             TwoFour => {
-                let strips = if self.is_tall() { tokens / 4 } else { 1 };
+                let strips = 1 + usize::from(self.is_tall());
                 return Some(Plan::Warps(Warps { tokens, strips, slices: 8 / strips }));
             }
             Blocks if tokens == 8 => filling,
@@ -208,109 +196,33 @@ impl Problem<'_> {
             slices,
             split,
         });
-        plans.map(Plan::Panels).find(|plan| plan.can_run(self.tiles, self.tokens, self.chip))
+        self.first_that_runs(plans.map(Plan::Panels))
     }
 
-    /// The winners of a sweep on an H100, for a short matrix and for a tall one.
-    #[allow(clippy::match_overlapping_arm, reason = "the first row that fits is the one")]
-    fn warpgroup_shapes(&self) -> Option<[TileShape; 2]> {
-        use Format::{Bitmap, Blocks, Scatter, TwoFour};
-        let is_listed = !self.tiles.lists.is_empty();
-        let like = match self.tiles.format {
-            format if format.is_regular() => TwoFour,
-            format if format.is_narrow() => Bitmap,
-            format => format,
+    /// As many warps divide the inputs as leave room for all blocks at once, since a second wave would
+    /// start with memory idle. On Hopper, a large matrix does better on the copy engine.
+    fn in_one_wave(&self) -> Option<Plan> {
+        let tokens = width_for(&Warps::TOKENS, self.tokens);
+        let fitting = |(strips, least): (usize, usize)| {
+            let together = self.strips().div_ceil(strips).div_ceil(self.chip.processors);
+            let plans = (least..=(16 / strips).min(self.per_strip().max(least)))
+                .rev()
+                .map(|slices| Warps { tokens, strips, slices });
+            plans.into_iter().find(|plan| {
+                together * (plan.shared_bytes(self.tiles) + 1024) <= self.chip.shared_bytes + 2048
+            })
         };
-        Some(match (like, self.tokens) {
-            (_, ..=16) if is_listed => [
-                tile(16, 4).depth(2).occupancy(4).split_k_target(2),
-                tile(16, 4).depth(2).occupancy(4),
-            ],
-            (_, ..=32) if is_listed => [
-                tile(32, 4).depth(2).occupancy(4).split_k_target(2),
-                tile(32, 4).depth(2).occupancy(4),
-            ],
-            (_, ..=64) if is_listed => [
-                tile(64, 4).depth(2).occupancy(3).split_k_target(2),
-                tile(64, 4).depth(2).occupancy(2).split_k_target(1),
-            ],
-            (_, ..=128) if is_listed => [
-                tile(128, 4).occupancy(3).split_k_target(2),
-                tile(128, 4).depth(2).occupancy(2).split_k_target(1),
-            ],
-            (_, ..=192 | 257..=384) if is_listed => [tile(192, 4).depth(2); 2],
-            (_, ..=1024) if is_listed && self.has_short_k() => {
-                [tile(128, 4).depth(2).occupancy(2), tile(256, 8)]
-            }
-            (_, ..=1024) if is_listed => [tile(256, 8); 2],
-            (_, _) if is_listed => [tile(256, 8).depth(2); 2],
-            (TwoFour, ..=32) if self.tiles.format.is_narrow() => {
-                let depth = if self.tiles.view.capacity < 600 { 4 } else { 2 };
-                [
-                    tile(32, 8).depth(2).occupancy(3).split_k_target(2),
-                    tile(32, 8).depth(depth).occupancy(2).split_k_target(1),
-                ]
-            }
-            (TwoFour, ..=16) => [
-                tile(16, 4).depth(2).occupancy(4).split_k_target(2),
-                tile(16, 8).depth(2).occupancy(2).split_k_target(1),
-            ],
-            (TwoFour, ..=32) => [
-                tile(32, 4).depth(2).occupancy(4).split_k_target(2),
-                tile(32, 8).depth(2).occupancy(2).split_k_target(1),
-            ],
-            (TwoFour, ..=64) => [tile(64, 4).depth(4), tile(64, 8).depth(4)],
-            (TwoFour, ..=128) => [tile(128, 4).depth(2), tile(128, 8).depth(2)],
-            (TwoFour, ..=192) => [tile(192, 4), tile(192, 8)],
-            (TwoFour, 257..=384) => [tile(192, 8); 2],
-            (TwoFour, ..=512) if self.has_short_k() => [tile(128, 8).depth(2), tile(256, 8)],
-            (Blocks, ..=32) => [
-                tile(32, 4).depth(2).occupancy(3).split_k_target(2),
-                tile(32, 4).depth(2).occupancy(4),
-            ],
-            (Blocks, ..=64) => {
-                [tile(64, 4).depth(4), tile(64, 4).depth(2).occupancy(2).split_k_target(1)]
-            }
-            (_, ..=16) => [tile(16, 4).depth(2).occupancy(4); 2],
-            (_, ..=32) => [
-                tile(32, 4).depth(2).occupancy(4).split_k_target(3),
-                tile(32, 8).depth(2).occupancy(2),
-            ],
-            (_, ..=64) => [tile(64, 4).depth(2).occupancy(3), tile(64, 8).depth(2).occupancy(2)],
-            (Bitmap, ..=128) if self.has_short_k() => {
-                [tile(128, 4).occupancy(3).split_k_target(2), tile(128, 8).depth(2)]
-            }
-            (_, ..=128) => [tile(128, 8).depth(2); 2],
-            (_, ..=192 | 257..=384) => [tile(192, 8).depth(2); 2],
-            (_, ..=256) => [tile(128, 8).depth(2), tile(256, 8)],
-            (Scatter, ..=1024) => [tile(256, 8).depth(2); 2],
-            (Bitmap, ..=768) | (Blocks, ..=2048) | (TwoFour, _) => [tile(256, 8); 2],
-            (_, _) => return None,
-        })
+        let plan = [(1, 4), (2, 3), (4, 2)].into_iter().find_map(fitting);
+        plan.filter(|_| tokens == 16 || self.tiles.size_in_bytes() < 8 << 20).map(Plan::Warps)
     }
 
-    fn on_warpgroups(&self) -> Option<Plan> {
-        let TileShape { tokens, strips, depth, occupancy: resident, split_k_target } =
-            self.warpgroup_shapes()?[usize::from(self.is_tall())];
-        let plan = Warpgroups { tokens, strips, depth, split: 1, resident };
-        let jobs = plan.job_count(self.tiles, self.tokens);
-        // Clusters of four lone blocks leave multiprocessors unused, and spill into a second wave.
-        let split = (split_k_target * self.chip.processors / jobs)
-            .min(self.per_strip() / 4)
-            .clamp(1, if resident == 1 { 3 } else { 6 });
-        // Uneven weights have some large tiles, which leave room for fewer blocks.
-        let plans = (1..=resident).rev().map(|resident| Warpgroups { split, resident, ..plan });
-        plans.map(Plan::Warpgroups).find(|plan| plan.can_run(self.tiles, self.tokens, self.chip))
-    }
-
+    /// With less shared memory, fewer warps divide the inputs.
     fn on_warps(&self) -> Option<Plan> {
         let tokens = width_for(&Warps::TOKENS, self.tokens);
-        let (strips, slices) = if tokens <= 32 { (2, 4) } else { (4, 1) };
-        // With less shared memory, fewer warps divide the inputs.
-        let plans = [slices, slices.div_ceil(2), 1]
-            .map(|slices| Plan::Warps(Warps { tokens, strips, slices }));
-        let fitting =
-            plans.into_iter().find(|plan| plan.can_run(self.tiles, self.tokens, self.chip));
-        fitting.filter(|_| self.tokens <= if self.is_structured() { 256 } else { 64 })
+        let (strips, slices) = if tokens <= 32 { (2, &[4, 2, 1][..]) } else { (4, &[1][..]) };
+        let plan = self.first_that_runs(
+            slices.iter().map(|&slices| Plan::Warps(Warps { tokens, strips, slices })),
+        );
+        plan.filter(|_| self.tokens <= if self.is_structured() { 256 } else { 64 })
     }
 }

@@ -68,12 +68,6 @@ impl View {
     }
 }
 
-/// The steps of `kernels/gemm_blocks.cu`.
-pub struct Steps {
-    pub list: Buffer,
-    pub count: usize,
-}
-
 pub struct Tiles {
     pub format: Format,
     pub float: Float,
@@ -83,8 +77,10 @@ pub struct Tiles {
     pub lists: Vec<Buffer>,
     /// For `Format::Blocks`, the column of each stored block.
     pub block_columns: Option<Buffer>,
-    /// For a matrix of whole blocks of 64 x 64.
-    pub steps: Option<Steps>,
+    /// For whole blocks of 64 x 64, the steps of `kernels/gemm_blocks.cu`.
+    pub steps: Option<Buffer>,
+    /// The share of a band's tiles that a warpgroup multiplies.
+    pub band_share: f64,
     data: Buffer,
     table: Buffer,
     row_scales: Option<Buffer>,
@@ -138,12 +134,9 @@ impl Tiles {
         let block_columns = (format == Format::Blocks).then(upload_columns).transpose()?;
         let steps =
             (format == Format::Blocks).then(|| block_steps(&summaries, per_strip)).flatten();
-        let upload_steps = |list: Vec<[u32; 4]>| {
-            let count = list.len() - list[0][0] as usize;
-            gpu.upload(&list).map(|list| Steps { list, count })
-        };
         Ok(Self {
-            steps: steps.map(upload_steps).transpose()?,
+            steps: steps.map(|steps| gpu.upload(&steps)).transpose()?,
+            band_share: if format == Format::Blocks { used_share } else { 1.0 },
             format,
             float: source.float,
             view,
@@ -172,6 +165,7 @@ impl Tiles {
             lists: Vec::new(),
             block_columns: None,
             steps: None,
+            band_share: 1.0,
             data,
             table,
             row_scales,
@@ -233,7 +227,7 @@ impl Tiles {
 
     pub fn size_in_bytes(&self) -> usize {
         let sides = self.lists.iter().chain(&self.block_columns).chain(&self.row_scales);
-        let sides = sides.chain(self.steps.as_ref().map(|steps| &steps.list));
+        let sides = sides.chain(&self.steps);
         sides.chain([&self.data, &self.table]).map(Buffer::size).sum()
     }
 

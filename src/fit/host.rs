@@ -6,7 +6,7 @@ use crate::Pattern;
 use crate::element::Float;
 use crate::error::{Error, Result, filled};
 use crate::format::{Bitmask, Host, Rounded, Stored};
-use crate::prune::{Ranking, round::nearest};
+use crate::prune::Ranking;
 use faer::MatRef;
 use rayon::prelude::*;
 use std::borrow::Cow;
@@ -166,7 +166,7 @@ impl Dense for HostMatrix {
             Unary::Root => self.each(f32::sqrt),
             Unary::Sign => self.each(|value| f32::from(value > 0.0) - f32::from(value < 0.0)),
             Unary::NonZero => self.each(|value| f32::from(value != 0.0)),
-            Unary::Round => self.each(nearest),
+            Unary::Round => self.each(f32::round_ties_even),
             Unary::Affine(factor, term) => self.each(|value| value * factor as f32 + term as f32),
             Unary::Clamp(lowest, highest) => self.each(|value| value.clamp(lowest, highest)),
         }

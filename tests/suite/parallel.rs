@@ -192,7 +192,7 @@ fn parts_of_other_tools_layers_are_parts_of_what_they_read() -> Result<()> {
                 &Device::Cpu,
             )?;
             assert_same(
-                part.to_dense()?.weight(),
+                part.weight(),
                 &expected.chunk(2, dim)?[rank],
                 (name, dim, rank),
             );

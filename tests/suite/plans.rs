@@ -71,9 +71,12 @@ ends_of_each_family!(
 );
 
 fn ends(plans: Vec<Plan>) -> Vec<Plan> {
-    let families = plans.chunk_by(|a, b| discriminant(a) == discriminant(b));
-    let mut ends: Vec<_> = families.flat_map(|all| [all[0], all[all.len() - 1]]).collect();
-    ends.dedup();
+    let of_kind = |kind| plans.iter().copied().filter(move |plan| discriminant(plan) == kind);
+    let mut ends = plans.clone();
+    ends.retain(|&plan| {
+        [of_kind(discriminant(&plan)).next(), of_kind(discriminant(&plan)).next_back()]
+            .contains(&Some(plan))
+    });
     ends
 }
 

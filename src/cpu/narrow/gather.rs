@@ -10,7 +10,6 @@ use crate::cpu::simd::bytes::{Bytes, VECTOR, on_bytes};
 use crate::cpu::simd::{LANES, Lanes, prefetch, vectorized};
 use crate::cpu::threads::{self, Shared};
 use crate::precision::Bits;
-use crate::prune::round::nearest;
 use std::ops::Range;
 
 /// More streams at once would get less from memory, and fewer would pass over the totals more often.
@@ -106,7 +105,7 @@ impl Narrow {
                 let scale = f32::from_bits(peak) / highest + f32::MIN_POSITIVE;
                 sweeps.push(Sweep {
                     rows,
-                    levels: values.map(|value| nearest(value / scale) as i8),
+                    levels: values.map(|value| Bits::Eight.nearest(value / scale) as i8),
                     scale,
                     group,
                 });

@@ -1,6 +1,6 @@
 //! Launches the kernels on `kernels/gemm.cuh`.
 
-use super::{Jobs, RING_ALIGNMENT, kernel_name, ring_budget};
+use super::{Jobs, Pipeline, RING_ALIGNMENT, kernel_name, ring_budget};
 use crate::cuda::boxes;
 use crate::cuda::dense::Operands;
 use crate::cuda::format::Format;
@@ -20,23 +20,22 @@ const CHUNK_TOKENS: usize = 64;
 /// The kernel's template.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Shape {
-    /// The warpgroups that multiply, and the bands of each.
-    pub groups: usize,
-    pub bands: usize,
+    /// The warpgroups that multiply.
+    groups: usize,
     pub tokens: usize,
     chunks: usize,
 }
 
-const fn shape(groups: usize, bands: usize, tokens: usize, chunks: usize) -> Shape {
-    Shape { groups, bands, tokens, chunks }
+const fn shape(groups: usize, tokens: usize, chunks: usize) -> Shape {
+    Shape { groups, tokens, chunks }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Gemm {
-    pub(in crate::cuda) shape: Shape,
+    shape: Shape,
     /// A cluster's blocks along the outputs, which share x, and along the tokens, which share weights.
-    pub(in crate::cuda) down: usize,
-    pub(in crate::cuda) across: usize,
+    down: usize,
+    across: usize,
 }
 
 #[repr(C)]
@@ -48,31 +47,39 @@ struct Schedule {
     token_scales: u64,
     steps: u64,
 }
-shared_layout!(Schedule, 48, jobs: 0, down: 20, across: 24, stages: 28, token_scales: 32, steps: 40);
+shared_layout!(Schedule, 56, jobs: 0, down: 24, across: 28, stages: 32, token_scales: 40, steps: 48);
 
 impl Gemm {
     /// Those that are compiled for some tiles.
     pub(in crate::cuda) fn shapes(tiles: &Tiles) -> &'static [Shape] {
-        const OF_REGULAR: [Shape; 9] = [
-            shape(1, 1, 64, 1),
-            shape(1, 1, 128, 1),
-            shape(2, 1, 128, 2),
-            shape(3, 1, 128, 2),
-            shape(2, 1, 192, 2),
-            shape(3, 1, 192, 2),
-            shape(2, 2, 128, 3),
-            shape(2, 1, 256, 1),
-            shape(2, 1, 256, 3),
+        const OF_REGULAR: [Shape; 5] = [
+            shape(1, 64, 1),
+            shape(2, 128, 2),
+            shape(3, 128, 2),
+            shape(2, 192, 2),
+            shape(2, 256, 3),
         ];
-        const OF_BLOCKS: [Shape; 3] = [
-            shape(STEP_BANDS, 1, 128, 2),
-            shape(STEP_BANDS, 1, 256, 1),
-            shape(STEP_BANDS, 1, 256, 3),
-        ];
+        const OF_BLOCKS: [Shape; 3] =
+            [shape(STEP_BANDS, 128, 2), shape(STEP_BANDS, 192, 1), shape(STEP_BANDS, 256, 2)];
         match tiles.format {
             Format::TwoFour | Format::TwoFourFp8 | Format::DenseFp8 => &OF_REGULAR,
             Format::Blocks if tiles.steps.is_some() => &OF_BLOCKS,
             _ => &[],
+        }
+    }
+
+    /// Blocks pair up unless the product is too short to repay that, or many would have no partner. They share
+    /// weights where those are each read a few times and so from memory, and otherwise x, which is more bytes.
+    pub(in crate::cuda) fn new(shape: Shape, tiles: &Tiles, tokens: usize, chip: Chip) -> Self {
+        let alone = Self { shape, down: 1, across: 1 };
+        let jobs = alone.jobs(tiles, tokens);
+        let is_long =
+            tiles.view.per_strip >= 32 || jobs.count() > chip.processors * alone.resident();
+        let pairs = |count: u32| is_long && (count.is_multiple_of(2) || count > 20);
+        match tiles.format == Format::Blocks || jobs.columns <= 4 {
+            true if pairs(jobs.columns) => Self { across: 2, ..alone },
+            false if pairs(jobs.rows) => Self { down: 2, ..alone },
+            _ => alone,
         }
     }
 
@@ -85,17 +92,17 @@ impl Gemm {
             && self.stages(tiles) >= FEEDERS
     }
 
-    pub(in crate::cuda) fn strips(&self) -> usize {
-        BAND * self.shape.groups * self.shape.bands
+    fn strips(&self) -> usize {
+        BAND * self.shape.groups
     }
 
     /// The blocks on a multiprocessor.
-    pub(in crate::cuda) fn resident(&self) -> usize {
+    fn resident(&self) -> usize {
         if self.shape.groups == 1 { 2 } else { 1 }
     }
 
     /// The tiles of a strip in a stage.
-    pub(in crate::cuda) fn depth(tiles: &Tiles) -> usize {
+    fn depth(tiles: &Tiles) -> usize {
         if tiles.format.is_regular_fp8() { 2 } else { 1 }
     }
 
@@ -121,14 +128,21 @@ impl Gemm {
         }
     }
 
-    /// Those of all clusters' blocks.
-    pub(in crate::cuda) fn job_count(&self, tiles: &Tiles, tokens: usize) -> usize {
-        self.jobs(tiles, tokens).count() * self.down * self.across
+    pub(in crate::cuda) fn pipeline(&self, tiles: &Tiles, tokens: usize) -> Pipeline {
+        Pipeline {
+            tokens: self.shape.tokens,
+            height: self.shape.tokens,
+            strips: self.strips(),
+            depth: Self::depth(tiles),
+            stages: self.stages(tiles),
+            split: 1,
+            resident: self.resident(),
+            blocks: self.jobs(tiles, tokens).count() * self.down * self.across,
+        }
     }
 
     pub(super) unsafe fn run(&self, gpu: &Gpu, tiles: &Tiles, io: &Operands) -> Result<()> {
-        let (Shape { groups, bands, tokens, chunks }, cluster) =
-            (self.shape, self.down * self.across);
+        let (Shape { groups, tokens, .. }, cluster) = (self.shape, self.down * self.across);
         let (jobs, stages) = (self.jobs(tiles, io.tokens as usize), self.stages(tiles));
         // SAFETY: the caller's.
         let rounded = tiles
@@ -144,7 +158,7 @@ impl Gemm {
             across: self.across as u32,
             stages: stages as u32,
             token_scales,
-            steps: tiles.steps.as_ref().map_or(0, |steps| steps.list.at),
+            steps: tiles.steps.as_ref().map_or(0, |steps| steps.at),
         };
         let grid = Grid {
             blocks: [
@@ -165,7 +179,7 @@ impl Gemm {
                 boxes::of_tiles(&tiles.view, self.strips() / self.across, Self::depth(tiles))?,
             ),
         };
-        let name = format!("{}_{groups}x{bands}_{chunks}", kernel_name("gemm", tiles, tokens));
+        let name = format!("{}_{groups}", kernel_name("gemm", tiles, tokens));
         // SAFETY: the caller's.
         unsafe { gpu.launch(kernels, name, grid, &[&tiles.view, io, &schedule, &x, &y, &weights]) }
     }

@@ -123,6 +123,21 @@ fn kernel_name(family: &str, tiles: &Tiles, tokens: usize) -> String {
     format!("{family}_{:?}_{}_{tokens}", tiles.format, tiles.float.name())
 }
 
+/// How a plan of Hopper's warpgroups divides a product.
+pub(super) struct Pipeline {
+    /// Of a job: the tokens that the instructions take, those that it loads, and its strips.
+    pub tokens: usize,
+    pub height: usize,
+    pub strips: usize,
+    /// The tiles of a strip in a stage.
+    pub depth: usize,
+    pub stages: usize,
+    /// The blocks that divide a job's inputs, those on a multiprocessor at once, and those of all jobs.
+    pub split: usize,
+    pub resident: usize,
+    pub blocks: usize,
+}
+
 /// As in `kernels/jobs.cuh`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -132,20 +147,30 @@ struct Jobs {
     rows: u32,
     columns: u32,
     split: u32,
+    sweep: u32,
 }
 
-shared_layout!(Jobs, 20, strips: 0, height: 4, rows: 8, columns: 12, split: 16);
+shared_layout!(Jobs, 24, strips: 0, height: 4, rows: 8, columns: 12, split: 16, sweep: 20);
 
 impl Jobs {
     /// Each has `strips` strips and at most `width` tokens.
     fn new(tiles: &Tiles, tokens: usize, [strips, width, split]: [usize; 3]) -> Self {
-        let columns = tokens.div_ceil(width);
+        /// Weights that stay in L2 beside the x and y that pass through it.
+        const SWEEP_BYTES: usize = 12 << 20;
+        /// With fewer, the jobs that run together would read too many tokens.
+        const LEAST_SWEEP_STRIPS: usize = 128;
+        let (columns, rows) = (tokens.div_ceil(width), tiles.view.strips.div_ceil(strips as u32));
+        let sweeps = tiles
+            .size_in_bytes()
+            .div_ceil(SWEEP_BYTES)
+            .min((tiles.view.strips as usize).div_ceil(LEAST_SWEEP_STRIPS));
         Self {
             strips: strips as u32,
             height: tokens.div_ceil(columns) as u32,
-            rows: tiles.view.strips.div_ceil(strips as u32),
+            rows,
             columns: columns as u32,
             split: split as u32,
+            sweep: rows.div_ceil(sweeps as u32),
         }
     }
 

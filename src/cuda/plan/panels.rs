@@ -29,7 +29,7 @@ struct Schedule {
     depth: u32,
     block_columns: u64,
 }
-shared_layout!(Schedule, 40, jobs: 0, slices: 20, stages: 24, depth: 28, block_columns: 32);
+shared_layout!(Schedule, 48, jobs: 0, slices: 24, stages: 28, depth: 32, block_columns: 40);
 
 impl Panels {
     /// Of all slices together.

@@ -1,6 +1,6 @@
 //! Launches `kernels/tile_wgmma.cuh`.
 
-use super::{Jobs, RING_ALIGNMENT, kernel_name, ring_budget, scratch_bytes};
+use super::{Jobs, Pipeline, RING_ALIGNMENT, kernel_name, ring_budget, scratch_bytes};
 use crate::cuda::boxes;
 use crate::cuda::dense::Operands;
 use crate::cuda::gpu::{Chip, Gpu, Grid, Source, shared_layout, source};
@@ -38,6 +38,8 @@ impl Warpgroups {
     pub(super) fn can_run(&self, tiles: &Tiles, chip: Chip) -> bool {
         chip.is_hopper
             && self.strips <= Self::most_strips(self.tokens)
+            && (self.resident == 1
+                || (self.strips + 1) * self.resident <= Self::most_warps(self.tokens))
             && self.strips * self.depth <= 32
             && self.stages(tiles) >= 2
             && self.shared_bytes(tiles) <= chip.shared_bytes
@@ -49,6 +51,16 @@ impl Warpgroups {
             32 | 64 => 16,
             128 => 12,
             _ => 8,
+        }
+    }
+
+    /// As a multiprocessor's registers allow.
+    fn most_warps(tokens: usize) -> usize {
+        match tokens {
+            ..=32 => 28,
+            64 => 20,
+            128 => 16,
+            _ => 0,
         }
     }
 
@@ -73,8 +85,11 @@ impl Warpgroups {
         RING_ALIGNMENT + ring.max(partial_sums)
     }
 
-    pub(in crate::cuda) fn job_count(&self, tiles: &Tiles, tokens: usize) -> usize {
-        Jobs::new(tiles, tokens, [self.strips, self.tokens, self.split]).count()
+    pub(in crate::cuda) fn pipeline(&self, tiles: &Tiles, tokens: usize) -> Pipeline {
+        let (Self { strips, depth, split, resident, .. }, stages) = (*self, self.stages(tiles));
+        let jobs = Jobs::new(tiles, tokens, [strips, self.tokens, split]);
+        let (height, blocks) = (jobs.height as usize, jobs.count() * split);
+        Pipeline { tokens: self.tokens, height, strips, depth, stages, split, resident, blocks }
     }
 
     pub(super) unsafe fn run(&self, gpu: &Gpu, tiles: &Tiles, io: &Operands) -> Result<()> {

@@ -26,7 +26,7 @@ impl Warps {
             && tokens.div_ceil(self.tokens) <= GRID_HEIGHT
     }
 
-    fn shared_bytes(&self, tiles: &Tiles) -> usize {
+    pub(in crate::cuda) fn shared_bytes(&self, tiles: &Tiles) -> usize {
         let warps = self.strips * self.slices;
         let stage = self.slices * self.tokens * 128 + warps * tiles.view.capacity as usize;
         let partial_sums = if self.slices > 1 { warps * self.tokens * 64 } else { 0 };

@@ -64,7 +64,7 @@ pub fn read_window(
     header: &Header,
     window: &Window,
 ) -> Result<Rounded> {
-    let (part, Header { bits, group, float, .. }) = (|part| format!("{start}{part}"), *header);
+    let (part, &Header { bits, group, float, .. }) = (|part| format!("{start}{part}"), header);
     window.check_groups(group, "scale's group")?;
     let (count, (mask, spans)) = match places(source, start, window.whole)? {
         Some(whole) => (whole.count(), window.of_mask(&whole)?),

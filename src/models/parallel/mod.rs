@@ -78,14 +78,12 @@ impl Share {
 
     /// The config of a model that is as wide as this rank's part.
     pub fn narrowed(&self, config: &Fields) -> Fields {
-        let count = self.ranks.world_size();
-        Fields {
-            heads: config.heads / count,
-            key_heads: config.key_heads / count,
-            intermediate_size: config.intermediate_size / count,
-            vocab_size: self.tokens.len(),
-            ..config.clone()
+        let (mut own, count) = (config.clone(), self.ranks.world_size());
+        for size in [&mut own.heads, &mut own.key_heads, &mut own.intermediate_size] {
+            *size /= count;
         }
+        own.vocab_size = self.tokens.len();
+        own
     }
 
     /// A builder whose layers are this rank's parts. Those that write the stream are cut along their inputs.
