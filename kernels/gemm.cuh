@@ -1,21 +1,23 @@
-// What Hopper's kernels for large batches share: persistent thread blocks in clusters, which multicast
+// What Hopper's kernels for large batches share: persistent thread blocks, alone or in pairs, which multicast
 // the operands that they have in common, and store y through the copy engine while they go on.
 //
-//   a cluster's job           tokens ->                   a block's shared memory
-//                    [ rank 0    ][ rank down ]             ring     [stages]: x [TOKENS][128 bytes], swizzled; weights
-//     outputs        [ rank 1    ][ ...       ]             chunks   [warpgroup][CHUNKS]: y [64 tokens][64 outputs], swizzled
+//   a pair's job, with tokens across               a block's shared memory
+//     down     [ rank 0 ]   they share x             ring     [stages]: x [TOKENS][128 bytes], swizzled; weights
+//              [ rank 1 ]                            chunks   [warpgroup][CHUNKS]: y [64 tokens][64 outputs], swizzled
+//     across   [ rank 0 ][ rank 1 ]   or weights
 //
-// Blocks in a column share x, and those in a row share weights. Each warpgroup owns a band of four strips, but
+// Each warpgroup owns a band of four strips, but
 // for the last. Its warps take turns to fill a stage, since one alone is slower at that than the tensor cores.
 #pragma once
 #include "jobs.cuh"
 #include "wgmma.cuh"
 
 constexpr u32 FEEDERS = 4, MOST_STAGES = 8, CHUNK_TOKENS = 64, CHUNK_BYTES = CHUNK_TOKENS * 128;
+constexpr u16 BOTH_RANKS = 0b11;
 
 struct Schedule {
   Jobs jobs;  // of whole clusters
-  u32 down, across;  // 1 or 2
+  u32 down, across;  // one of them may be 2
   u32 stages;        // at least FEEDERS, or a wait could mistake its phase
   const float* token_scales;  // of x in FP8, for whole jobs
   const uint4* steps;         // of gemm_blocks.cu
@@ -50,10 +52,6 @@ template <class S> struct Block {
     if ((stage += count) >= stages) stage -= stages, parity ^= 1;
   }
 
-  // The ranks that take this block's x, and its weights.
-  INLINE u32 own_column() const { return bits_below(down) << column * down; }
-  INLINE u32 own_row() const { return across == 1 ? 1 << row : (1 | 1 << down) << row; }
-
   // Calls visit(the cluster's job row, this block's first strip, its first token).
   template <class Visit> INLINE void each_job(const Schedule& s, const Operands& io, Visit visit) const {
     for (u32 index = blockIdx.x / size; index < s.jobs.rows * s.jobs.columns; index += gridDim.x / size) {
@@ -66,10 +64,11 @@ template <class S> struct Block {
   INLINE void fetch_x(const TensorMap& map, u32 first_token, u32 first_column) const {
     const u32 skipped = row * (S::TOKENS / 2);
     if (down == 1) copy_box(x(stage), map, first_token, first_column, full(stage));
-    else multicast_box(x(stage) + skipped * 128, map, first_token + skipped, first_column, full(stage), own_column());
+    else multicast_box(x(stage) + skipped * 128, map, first_token + skipped, first_column, full(stage), BOTH_RANKS);
   }
 
-  // A stage is refilled by every block of the cluster, so a warp gives it back to each.
+  // A stage is refilled by every block of the cluster, so a warp gives it back to each. It must do so in the
+  // ring's order, from which a feeder knows that the stages before its last one are free.
   INLINE void give_back(u32 of_stage) const {
     if (lane_id() < size) barrier_arrive_in(empty(of_stage), lane_id());
   }
@@ -153,5 +152,5 @@ template <class S, class Feed, class Multiply> INLINE void run_roles(const Sched
 #define DEFINE_GEMM(FORMAT, T, GROUPS, TOKENS, CHUNKS)                                                     \
   KERNEL __launch_bounds__(128 * (GROUPS + 1), GROUPS == 1 ? 2 : 1)                                        \
       gemm_##FORMAT##_##T##_##TOKENS##_##GROUPS(Tiles w, Operands io, Schedule s, MAP x, MAP y, MAP tiles) { \
-    product<FORMAT, T, Shape<GROUPS, TOKENS, CHUNKS>>(w, io, s, x, y, tiles);                              \
+    product<FORMAT, T, Shape<GROUPS, TOKENS, (CHUNKS)>>(w, io, s, x, y, tiles);                            \
   }

@@ -1,8 +1,8 @@
-// y = x W' for large batches and whole blocks of 64 x 64, on the skeleton of gemm.cuh. A job's two bands
-// share the x that both need, and a cluster's blocks share their weights.
+// y = x W' for large batches and whole blocks of 64 x 64, on the skeleton of gemm.cuh. The L2 cache binds. So a job
+// has two bands with many inputs in common, which share that x, and a cluster's blocks share their weights.
 //
 //   a stage's weights   [2 slots][4 strips][2048 bytes]
-//   steps               for each job row where its steps begin and end, and then all steps
+//   steps               for each job row where its steps begin and end, and its two bands; then all steps
 //   a step              the tile along the inputs, with a bit from 24 for each band that has it;
 //                       where each slot's first strip has it; and in 16 bits each, how many tiles their strips hold
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -35,7 +35,7 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
             const u32 to = block.weights() + slot * SLOT_BYTES + strip * TILE_BYTES;
             const uint4* from = w.data + start + strip * length * (TILE_BYTES / 16);
             if (block.across == 1) copy_bytes(to, from, TILE_BYTES, full);
-            else multicast_bytes(to, from, TILE_BYTES, full, block.own_row());
+            else multicast_bytes(to, from, TILE_BYTES, full, BOTH_RANKS);
           }
         };
         fetch(0, step.y, step.w & 0xffff);
@@ -47,9 +47,9 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
 
   auto multiply = [&](Block<S> block, u32 group) {
     u32 turn = 0;
-    block.each_job(s, io, [&](u32 row, u32 first_strip, u32 first_token) {
+    block.each_job(s, io, [&](u32 row, u32, u32 first_token) {
       const uint4 range = __ldg(s.steps + row);
-      const Output<T> output(w, io, first_strip + threadIdx.x / 32);
+      const Output<T> output(w, io, 4 * (group ? range.w : range.z) + threadIdx.x / 32 % 4);
       float sums[S::TOKENS / 2] = {};
       u32 left = range.y - range.x;
       // Goes to the band's next block, if there is one, and queues its product.
@@ -60,7 +60,7 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
           barrier_wait(block.full(block.stage), block.parity);
           bands = __shfl_sync(ALL_LANES, load_shared_u32(notes + 4 * block.stage), 0);
           if (bands >> group & 1) break;
-          block.give_back(block.stage), block.finish_stages();
+          block.finish_stages(), block.give_back(block.stage);
         }
         Blocks::decode(f, block.weights() + (bands & group) * SLOT_BYTES + threadIdx.x / 32 % 4 * TILE_BYTES, 15, 0);
         wgmma_begin();

@@ -7,13 +7,19 @@
 #include "gemm.cuh"
 #include "tiles/narrow.cuh"
 
+// A tile outside the matrix arrives as zeros, which the instruction does not allow of places.
+INLINE u32 allowed(u32 places) { return places ? places : 0x44444444; }
+
 // Weights that reach the tensor cores in the type of x.
 template <class Format, class T> struct Operand {
   static constexpr bool IS_FP8 = false;
   static constexpr u32 DEPTH = 1;
   typename Format::Fragment f;
 
-  INLINE void load(u32 tile) { Format::template decode<T>(f, tile, 0, 0); }
+  INLINE void load(u32 tile) {
+    Format::template decode<T>(f, tile, 0, 0);
+    if constexpr (Format::HALF_EMPTY) f.places = allowed(f.places);
+  }
 
   template <int TOKENS> INLINE void multiply(float* sums, u64 x) const {
     if constexpr (Format::HALF_EMPTY) {
@@ -38,8 +44,7 @@ template <bool SPARSE, class T> struct Operand<Regular<Fp8, SPARSE>, T> {
     const uint2 stored = load_shared_pair(tile + Format::PLACES + lane_id() / 2 * 8);
     const u32 both = __byte_perm(stored.x, stored.y, lane_id() % 2 ? 0x7362 : 0x5140);
     const u32 swapped = (both ^ both >> 4) & 0x00f000f0;
-    // A tile past the last is all zeros, which the instruction does not allow of places.
-    return both == 0 ? 0x44444444 : both ^ swapped ^ swapped << 4;
+    return allowed(both ^ swapped ^ swapped << 4);
   }
 
   INLINE void load(u32 tile) {
@@ -78,7 +83,7 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
         barrier_wait(block.empty(block.stage), block.parity ^ 1);
         barrier_arrive_expecting(full, S::X_BYTES + WEIGHT_BYTES);
         if (block.across == 1) copy_tile_box(to, tiles, first_strip, step * DEPTH, full);
-        else multicast_tile_box(to, tiles, first_strip + skipped, step * DEPTH, full, block.own_row());
+        else multicast_tile_box(to, tiles, first_strip + skipped, step * DEPTH, full, BOTH_RANKS);
         // The first weights are on their way while the kernel that writes x may still run.
         await_earlier_kernels();
         block.fetch_x(x, first_token, step * TILE_COLS);
@@ -116,7 +121,7 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
 
 #define DEFINE_SHAPES(FORMAT, T)                                                                     \
   DEFINE_GEMM(FORMAT, T, 1, 64, 1) DEFINE_GEMM(FORMAT, T, 2, 128, 2) DEFINE_GEMM(FORMAT, T, 3, 128, 2) \
-  DEFINE_GEMM(FORMAT, T, 2, 192, 2) DEFINE_GEMM(FORMAT, T, 2, 256, 3)
+  DEFINE_GEMM(FORMAT, T, 2, 192, 2) DEFINE_GEMM(FORMAT, T, 2, 256, FORMAT::HALF_EMPTY ? 3 : 2)
 #define DEFINE(FORMAT) DEFINE_SHAPES(FORMAT, f16) DEFINE_SHAPES(FORMAT, bf16)
 DEFINE(TwoFour) DEFINE(TwoFourFp8) DEFINE(DenseFp8)
 #endif

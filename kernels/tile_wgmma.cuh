@@ -153,14 +153,14 @@ INLINE void feed(const Tiles& w, const Operands& io, const Schedule& s, const Te
 }
 
 // Decodes one strip's tiles of a job, in their order.
-template <class Format, class T, bool HAS_FEW_WARPS> struct Decoder {
+template <class Format, class T, bool LOOKS_AHEAD> struct Decoder {
   INLINE Decoder(const Tiles&, const Job&, u32) {}
 
   INLINE void operator()(typename Format::Fragment& f, u32 tile, u32 note, u32 scratch) { Format::template decode<T>(f, tile, note, scratch); }
 };
 
-// Too few warps run to hide a bitmap's chain of shuffles. So the next tile's run beside this
-// one's product, on a mask that comes straight from global memory and need not wait for its stage.
+// At 128 tokens, neither other warps nor the product hide a bitmap's chain of shuffles. So the next tile's
+// run beside this one's product, on a mask that comes straight from global memory and need not wait for its stage.
 template <class T> struct Decoder<Bitmap, T, true> {
   const uint4* data;
   const u32* table;
@@ -193,7 +193,7 @@ INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring
     const Job job(w, s, io, index, rank);
     Output<T, Format::SCALED> output(w, io, job.first_strip + warp);
     output.tokens = job.first_token + s.jobs.height;
-    Decoder<Format, T, TOKENS >= 128> decode(w, job, warp);
+    Decoder<Format, T, TOKENS == 128> decode(w, job, warp);
     float sums[TOKENS / 2] = {};
     u32 left = job.end - job.begin, level = 0, spent = 0;
     auto give_back = [&] {
@@ -282,6 +282,6 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
     product<FORMAT, T, TOKENS>(w, io, s, x, tiles);                                         \
   }
 #define DEFINE_SIZES(FORMAT, T)                                                                         \
-  DEFINE_ONE(FORMAT, T, 16, 288, 3) DEFINE_ONE(FORMAT, T, 32, 640, 1) DEFINE_ONE(FORMAT, T, 64, 640, 1) \
+  DEFINE_ONE(FORMAT, T, 16, 288, 3) DEFINE_ONE(FORMAT, T, 32, 768, 1) DEFINE_ONE(FORMAT, T, 64, 640, 1) \
   DEFINE_ONE(FORMAT, T, 128, 512, 1) DEFINE_ONE(FORMAT, T, 192, 384, 1) DEFINE_ONE(FORMAT, T, 256, 384, 1)
 #define DEFINE(FORMAT) DEFINE_SIZES(FORMAT, f16) DEFINE_SIZES(FORMAT, bf16)

@@ -21,8 +21,9 @@ pub enum Precision {
     Int8,
     /// Whole numbers from -8 to 7, times a scale for every 64 kept weights or more of an output.
     Int4,
-    /// 8-bit floats (E4M3), times a scale for each output. Hopper's tensor cores multiply them as they are.
-    /// Other GPUs widen them as they read them, and the CPU holds them in 16 bits.
+    /// 8-bit floats (E4M3), times a scale for each output. For many tokens, Hopper's tensor cores multiply
+    /// dense and 2:4 ones as they are, by inputs that are rounded to FP8 too. Otherwise a GPU widens them as it
+    /// reads them, and the CPU holds them in 16 bits.
     Fp8,
 }
 

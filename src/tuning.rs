@@ -12,7 +12,7 @@ pub use crate::cuda::{Card, Plan};
 
 pub use crate::format::checkpoint::{WEIGHT_FILES, shards_in};
 pub use crate::io::companions::is_companion;
-pub use crate::io::files::{Draft, read_text};
+pub use crate::io::files::{Draft, Siblings, read_text};
 pub use crate::io::tokenizer::tokenizer_json;
 #[cfg(feature = "embed")]
 pub use crate::models::embed::Reader;

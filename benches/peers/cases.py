@@ -46,14 +46,17 @@ class Peers:
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.dtype)
 
-    def rotating(self, weight: Tensor, size: float, product: Callable[[Tensor], Tensor]) -> float:
-        return self.timed([partial(product, weight.clone()) for _ in range(timing.copies_for(size))])
+    def rotating(self, weight: Tensor, size: float, batch: int, product: Callable[[Tensor], Tensor]) -> float:
+        calls = [partial(product, weight.clone()) for _ in range(timing.copies_for(size))]
+        # As for ours: at the power limit, a GPU needs this long to settle.
+        return timing.on_gpu(calls, 0.2) if self.on_gpu and batch >= 256 else self.timed(calls)
 
     def dense(self, outputs: int, inputs: int, batch: int) -> Seconds:
         key = outputs, inputs, batch
         if key not in self.dense_times:
             weight, x = self.normal(outputs, inputs), self.normal(batch, inputs)
-            times = {"cuBLAS" if self.on_gpu else "MKL": self.rotating(weight, weight.nbytes, lambda w: x @ w.T)}
+            seconds = self.rotating(weight, weight.nbytes, batch, lambda w: x @ w.T)
+            times = {"cuBLAS" if self.on_gpu else "MKL": seconds}
             if self.openblas:
                 times["OpenBLAS"] = float(subprocess.check_output([self.openblas, timing.__file__, *map(str, key)]))
             self.dense_times[key] = times
@@ -71,6 +74,8 @@ class Peers:
         return self.normal(outputs, inputs) * keep
 
     def sparse(self, pattern: str, outputs: int, inputs: int, batch: int) -> Seconds:
+        if "+" in pattern:
+            return {"cuBLASLt FP8": self.fp8(outputs, inputs, batch)} if self.on_gpu and "fp8" in pattern else {}
         weight, x = self.pruned(pattern, outputs, inputs), self.normal(inputs, batch)
         if self.on_gpu and pattern == "2:4":
             return {"cuSPARSELt": self.two_four(weight, batch)}
@@ -81,7 +86,7 @@ class Peers:
         rows = weight.to_sparse_csr()
         narrow = torch.sparse_csr_tensor(rows.crow_indices().int(), rows.col_indices().int(), rows.values(), rows.shape)
         operand, size = x.squeeze(1), narrow.values().nbytes + narrow.col_indices().nbytes
-        return {self.csr_library: self.rotating(narrow, size, lambda w: w @ operand)}
+        return {self.csr_library: self.rotating(narrow, size, batch, lambda w: w @ operand)}
 
     def two_four(self, weight: Tensor, batch: int) -> float:
         """The faster of its default and what its own search finds. It takes no fewer than 8 tokens."""
@@ -89,14 +94,21 @@ class Peers:
         algorithm, split, mode, _ = torch._C._cusparselt.mm_search(packed, x, None, None, None, False)
         choices = [{}, {"alg_id": algorithm, "split_k": split, "split_k_mode": mode}]
         products = [partial(torch._cslt_sparse_mm, dense_B=x, **choice) for choice in choices]
-        return min(self.rotating(packed, packed.nbytes, product) for product in products)
+        return min(self.rotating(packed, packed.nbytes, batch, product) for product in products)
+
+    def fp8(self, outputs: int, inputs: int, batch: int) -> float:
+        """Dense, with its fast sums, and with x already rounded."""
+        weight, x = (self.normal(rows, inputs).to(torch.float8_e4m3fn) for rows in (outputs, batch))
+        one = torch.ones(1, device=self.device)
+        product = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=self.dtype, use_fast_accum=True)
+        return self.rotating(weight, weight.nbytes, batch, lambda w: product(x, w.T))
 
     def blocks(self, weight: Tensor, x: Tensor, side: int) -> float:
         """PyTorch's Triton kernel, which takes no fewer than 16 tokens."""
         from torch.sparse._triton_ops import bsr_dense_mm
 
         blocks, wide = weight.to_sparse_bsr((side, side)), self.normal(x.shape[0], max(x.shape[1], 16))
-        return self.rotating(blocks, blocks.values().nbytes, lambda w: bsr_dense_mm(w, wide))
+        return self.rotating(blocks, blocks.values().nbytes, x.shape[1], lambda w: bsr_dense_mm(w, wide))
 
     def top_k(self, tokens: int, width: int, k: int) -> Seconds:
         def select(x: Tensor) -> Tensor:

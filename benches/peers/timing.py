@@ -39,7 +39,7 @@ def on_cpu(calls: Sequence[Call]) -> float:
     return median(partial(run_all, calls), 0.3) / len(calls)
 
 
-def on_gpu(calls: Sequence[Call]) -> float:
+def on_gpu(calls: Sequence[Call], effort: float = 0.02) -> float:
     """The seconds of one call, in replays of a graph that lasts at least 2 ms."""
     import torch
 
@@ -59,7 +59,7 @@ def on_gpu(calls: Sequence[Call]) -> float:
     torch.cuda.synchronize()
     estimate = replayed(calls, 0.0)
     rounds = math.ceil(2e-3 / (estimate * len(calls)))
-    return estimate if rounds == 1 else replayed([*calls] * rounds, 0.02)
+    return replayed([*calls] * rounds, effort)
 
 
 def numpy_product(outputs: int, inputs: int, batch: int) -> float:

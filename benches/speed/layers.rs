@@ -5,7 +5,8 @@ use crate::support::*;
 use anyhow::Result;
 use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::Linear;
-use candle_sparse::SparseMatrix;
+use candle_sparse::{Precision, SparseMatrix};
+use std::collections::HashMap;
 use std::time::Instant;
 
 /// The speed-up for each shape.
@@ -33,23 +34,35 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
     let mut cells = vec![vec![Cell::default(); batches.len()]; patterns.len()];
     for (outputs, inputs) in shapes(options, device) {
         let weight = normal((outputs, inputs), options.dtype.unwrap_or(dtype), device)?;
-        let dense = dense_copies(&weight.to_dtype(dtype)?)?;
+        let (dense, mut settled) = (dense_copies(&weight.to_dtype(dtype)?)?, HashMap::new());
         for (pattern, cells) in patterns.iter().zip(&mut cells) {
             let sparse = sparse_copies(&weight, pattern, options.values)?;
             let masked = Linear::new(sparse[0].weight().to_dense()?.to_dtype(dtype)?, None);
             for (&batch, cell) in batches.iter().zip(cells) {
                 let x = normal((batch, inputs), dtype, device)?;
                 check_values(&sparse[0].forward(&x)?, &masked.forward(&x)?, options.values)?;
-                // A GPU slows as it nears its power limit, so neither may always run second.
-                let (theirs, ours) = (time_layers(&dense, &x)?, time_layers(&sparse, &x)?);
-                let ours = ours.midpoint(time_layers(&sparse, &x)?);
-                let theirs = theirs.midpoint(time_layers(&dense, &x)?);
+                let theirs = match settled.get(&batch) {
+                    Some(&seconds) => seconds,
+                    None => time_layers(&dense, &x)?,
+                };
+                let (mut theirs, mut ours) = (theirs, time_layers(&sparse, &x)?);
+                if reaches_power_limit(&x) {
+                    settled.insert(batch, theirs);
+                } else {
+                    // A machine's speed drifts, so neither may always run second.
+                    ours = ours.midpoint(time_layers(&sparse, &x)?);
+                    theirs = theirs.midpoint(time_layers(&dense, &x)?);
+                }
                 cell.replayed.push(theirs / ours);
                 if device.is_cuda() {
                     cell.eager.push(time_eagerly(&dense, &x)? / time_eagerly(&sparse, &x)?);
                 }
-                record(options, &format!("layer {pattern} {outputs} {inputs} {batch}"), ours)?;
-                record(options, &format!("dense {pattern} {outputs} {inputs} {batch}"), theirs)?;
+                let case = match options.values {
+                    Precision::Exact => format!("{pattern} {outputs} {inputs} {batch}"),
+                    values => format!("{pattern}+{values} {outputs} {inputs} {batch}"),
+                };
+                record(options, &format!("layer {case}"), ours)?;
+                record(options, &format!("dense {case}"), theirs)?;
             }
         }
     }

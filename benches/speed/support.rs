@@ -24,9 +24,9 @@ pub type Shapes = Vec<(usize, usize)>;
 const OF_LLAMA_3: [(usize, usize); 4] = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)];
 /// BERT and SmolLM2-1.7B.
 const SMALL: [(usize, usize); 2] = [(768, 768), (8192, 2048)];
-/// BERT, Llama-3.2-3B, Qwen3-4B, Llama-2-7B, Qwen2-7B and Llama-2-13B. Fit no plan to these.
+/// BERT-large, Llama-3.2-1B, Phi-3, Llama-2-7B, Gemma-2-9B and Llama-2-13B. Fit no plan to these.
 const UNTUNED: [(usize, usize); 6] =
-    [(3072, 768), (3072, 8192), (2560, 9728), (11008, 4096), (18944, 3584), (5120, 13824)];
+    [(1024, 4096), (2048, 8192), (9216, 3072), (4096, 11008), (3584, 14336), (13824, 5120)];
 
 pub fn parse_shapes(text: &str) -> Result<Shapes> {
     Ok(match (text, text.split_once('x')) {
@@ -89,9 +89,18 @@ pub fn timer(device: &Device, copies: usize) -> Timer<'_> {
     Timer { device, copies, effort: Duration::from_millis(if device.is_cpu() { 300 } else { 20 }) }
 }
 
+/// A GPU then slows within some tens of milliseconds, so every library is timed for long enough to settle.
+pub fn reaches_power_limit(x: &Tensor) -> bool {
+    x.device().is_cuda() && x.dims()[0] >= 256
+}
+
 /// The seconds of one call, in graph replays where the device has them.
 pub fn time_layers(layers: &[impl Module], x: &Tensor) -> Result<f64> {
-    Ok(timer(x.device(), layers.len()).replayed(|copy| layers[copy].forward(x))?)
+    let mut timer = timer(x.device(), layers.len());
+    if reaches_power_limit(x) {
+        timer.effort = Duration::from_millis(200);
+    }
+    Ok(timer.replayed(|copy| layers[copy].forward(x))?)
 }
 
 pub fn check(got: &Tensor, expected: &Tensor) -> Result<()> {

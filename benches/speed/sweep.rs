@@ -20,8 +20,12 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
             let timer = Timer { device, copies: sparse.len(), effort: Duration::ZERO };
             for batch in batches(options, device) {
                 let x = normal((batch, inputs), dtype, device)?;
-                let (expected, theirs) = (masked.forward(&x)?, 1e6 * time_layers(&dense, &x)?);
-                let chosen = 1e6 * time_layers(&sparse, &x)?;
+                let (expected, theirs) = (
+                    masked.forward(&x)?,
+                    1e6 * Timer { copies: dense.len(), ..timer }
+                        .replayed(|copy| dense[copy].forward(&x))?,
+                );
+                let chosen = 1e6 * timer.replayed(|copy| sparse[copy].forward(&x))?;
                 println!(
                     "{pattern},{outputs},{inputs},{batch},{theirs:.2},{chosen:.2},the table's"
                 );

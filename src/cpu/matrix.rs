@@ -17,7 +17,7 @@ const MOST_TOKENS: usize = 512;
 enum Packed {
     Exact(Exact),
     Narrow(Narrow),
-    Widened(Widened),
+    Widened(Box<Widened>),
 }
 
 pub struct Matrix {
@@ -33,7 +33,7 @@ impl Matrix {
     /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
     pub fn narrow(matrix: &Rounded, by_input: bool) -> Self {
         let packed = match matrix.bits() {
-            Bits::Fp8 => Packed::Widened(Widened::new(matrix)),
+            Bits::Fp8 => Packed::Widened(Widened::new(matrix).into()),
             _ => Packed::Narrow(Narrow::new(matrix, by_input)),
         };
         Self { dims: matrix.dims(), packed }
@@ -78,7 +78,11 @@ impl Matrix {
 
     /// Whether `multiply` takes `[cols][tokens]` to `[rows][tokens]`, and not the transposes.
     pub fn takes_columns(&self) -> bool {
-        matches!(&self.packed, Packed::Exact(matrix) | Packed::Widened(Widened { levels: matrix, .. }) if matrix.takes_columns())
+        match &self.packed {
+            Packed::Exact(matrix) => matrix.takes_columns(),
+            Packed::Widened(matrix) => matrix.levels.takes_columns(),
+            Packed::Narrow(_) => false,
+        }
     }
 
     /// `[tokens][cols]` to `[tokens][rows]`, unless it `takes_columns`. No size is zero.

@@ -20,7 +20,12 @@ pub fn all(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
 
 /// Those that have an estimate, the cheapest first.
 pub fn by_cost(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
-    let shapes = Gemm::shapes(tiles).iter().filter(|shape| shape.tokens < 2 * tokens);
+    // The smallest jobs are for products so short that their start and end bind.
+    let jobs = (tiles.view.strips as usize).div_ceil(4) * tokens.div_ceil(64);
+    let is_short = jobs <= 2 * chip.processors && (tokens <= 128 || tiles.view.per_strip <= 32);
+    let shapes = Gemm::shapes(tiles)
+        .iter()
+        .filter(|shape| shape.tokens < 2 * tokens && (shape.tokens > 64 || is_short));
     let gemms = shapes.map(|&shape| Plan::Gemm(Gemm::new(shape, tiles, tokens, chip)));
     let plans = gemms.chain(on_warpgroups(tiles, tokens, chip)).chain([Plan::Expand]);
     let priced = |plan: Plan| Some((estimate(&plan, tiles, tokens, chip)?, plan));
@@ -66,7 +71,7 @@ fn on_panels(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
 fn on_warpgroups(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
     let mut plans = Vec::new();
     let widest = width_for(&Warpgroups::TOKENS, tokens);
-    let is_near = |&width: &usize| width == widest || (64.max(widest / 2)..widest).contains(&width);
+    let is_near = |&width: &usize| width == widest || (128..widest).contains(&width);
     for width in Warpgroups::TOKENS.into_iter().filter(is_near) {
         let depths = match width {
             ..=32 => &[2, 4][..],
@@ -85,7 +90,12 @@ fn on_warpgroups(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
                 let plan = |&depth: &usize| {
                     Plan::Warpgroups(Warpgroups { tokens: width, strips, depth, split, resident })
                 };
-                plans.extend(depths.iter().map(plan));
+                plans.extend(
+                    depths
+                        .iter()
+                        .filter(|&&depth| depth * strips * width <= 1024 || depth <= 2)
+                        .map(plan),
+                );
             }
         }
     }

@@ -10,30 +10,32 @@ use super::plan::{Pipeline, Plan};
 use super::tiles::{BAND, Tiles};
 
 /// A launch's start and end, in microseconds, and what it saves where the next one has room to start early.
-const LAUNCH: f64 = 3.2;
-const EARLY_START: f64 = 0.67;
-const MEMORY_BYTES_A_MICROSECOND: f64 = 3.07e6;
+const LAUNCH: f64 = 3.3;
+const EARLY_START: f64 = 0.87;
+/// What a tall job of few tokens takes longer to start.
+const TALL_START: f64 = 0.25;
+const MEMORY_BYTES_A_MICROSECOND: f64 = 3.15e6;
 /// Nanoseconds of a multiprocessor: for a band, a token and 32 kept weights of each row; for a byte that it is sent.
-const PRODUCT: f64 = 0.534;
-const ARRIVAL: f64 = 0.215 / 128.0;
+const PRODUCT: f64 = 0.56;
+const ARRIVAL: f64 = 0.0044;
 /// Nanoseconds that a warp waits: in each tile, in each stage of `tile_wgmma.cuh`, and for a stage's refill.
-const TILE_LATENCY: f64 = 106.0;
-const STAGE_LATENCY: f64 = 51.0;
+const TILE_LATENCY: f64 = 98.0;
+const STAGE_LATENCY: f64 = 39.0;
 const REFILL_LATENCY: f64 = 600.0;
 /// Nanoseconds for a strip's outputs of a token: to store them, and to add up a cluster's parts.
-const STORING: f64 = 1.1;
-const JOINING: f64 = 1.84;
+const STORING: f64 = 1.06;
+const JOINING: f64 = 2.0;
 /// Microseconds for a cluster's barriers.
-const CLUSTER: f64 = 1.27;
+const CLUSTER: f64 = 1.08;
 
 /// Nanoseconds to decode a band's tiles: of a multiprocessor, and until they are there.
 fn decoding(format: Format) -> (f64, f64) {
     match format {
-        Format::TwoFour => (0.0, 0.0),
-        _ if format.is_regular() => (12.5, 33.0),
-        Format::Blocks => (38.0, 404.0),
-        Format::Scatter => (60.0, 300.0),
-        _ => (80.0, 330.0),
+        Format::TwoFour => (5.0, 0.0),
+        _ if format.is_regular() => (21.0, 28.0),
+        Format::Blocks => (20.0, 297.0),
+        Format::Scatter => (40.0, 147.0),
+        _ => (163.0, 342.0),
     }
 }
 
@@ -45,25 +47,27 @@ pub fn estimate(plan: &Plan, tiles: &Tiles, tokens: usize, chip: Chip) -> Option
         Plan::Gemm(plan) => plan.pipeline(tiles, tokens),
         Plan::Expand => {
             return Some(
-                4.9 + rows * cols * (1.43e-6 + 312e-9 * tokens as f64 / chip.processors as f64),
+                4.9 + rows * cols * (1.25e-6 + 330e-9 * tokens as f64 / chip.processors as f64),
             );
         }
         _ => return None,
     };
     let is_gemm = matches!(plan, Plan::Gemm(_));
     let is_fp8 = is_gemm && tiles.format.is_regular_fp8();
-    // Clusters of more than two do not fill the chip's groups of multiprocessors.
-    let usable = if pipeline.split > 2 { chip.processors * 10 / 11 } else { chip.processors };
-    let each = pipeline.blocks.div_ceil(usable);
+    let each = pipeline.blocks.div_ceil(chip.cluster_reach[pipeline.split - 1]);
     let wave = |together: usize| wave(&pipeline, tiles, together as f64, [is_gemm, is_fp8]);
     let (whole, rest) = (each / pipeline.resident, each % pipeline.resident);
     let computing =
         whole as f64 * wave(pipeline.resident) + if rest > 0 { wave(rest) } else { 0.0 };
     let moving =
         (tiles.size_in_bytes() as f64 + 2.0 * rows * tokens as f64) / MEMORY_BYTES_A_MICROSECOND;
-    let rounding_x = 1.06 + cols * tokens as f64 / 1.05e6;
-    let extras =
-        [(rest == each, -EARLY_START), (pipeline.split > 1, CLUSTER), (is_fp8, rounding_x)];
+    let rounding_x = 1.33 + cols * tokens as f64 / 1.05e6;
+    let extras = [
+        (rest == each, -EARLY_START),
+        (pipeline.split > 1, CLUSTER),
+        (is_fp8, rounding_x),
+        (pipeline.strips > BAND && pipeline.tokens <= 64, TALL_START),
+    ];
     Some(
         LAUNCH
             + computing.hypot(moving)
@@ -81,13 +85,12 @@ fn wave(pipeline: &Pipeline, tiles: &Tiles, together: f64, [is_gemm, is_fp8]: [b
         if tiles.lists.len() >= bands || is_gemm { 1.0 - idle.powi(bands as i32) } else { 1.0 };
     let busy = tiles.band_share / visited.max(f64::EPSILON);
     let ((decoding, decoding_latency), value_bytes) =
-        if is_fp8 { ((0.0, 0.0), 1.0) } else { (decoding(tiles.format), 2.0) };
+        if is_fp8 { ((3.0, 0.0), 1.0) } else { (decoding(tiles.format), 2.0) };
     let products = tokens * value_bytes / if tiles.format.is_two_four() { 2.0 } else { 1.0 };
     let tile_bytes = tiles.share() * (2 * TILE_ROWS * TILE_COLS) as f64 / visited.max(f64::EPSILON);
     let arriving = height * value_bytes * TILE_COLS as f64 + strips * tile_bytes;
 
-    let work =
-        together * (bands as f64 * busy * (products * PRODUCT + decoding) + arriving * ARRIVAL);
+    let work = together * bands as f64 * busy * (products * PRODUCT + decoding);
     let waiting = busy * (TILE_LATENCY + decoding_latency)
         + if is_gemm { 0.0 } else { STAGE_LATENCY / depth };
     let refilling = REFILL_LATENCY / ((pipeline.stages - 1) as f64 * depth);
@@ -95,6 +98,8 @@ fn wave(pipeline: &Pipeline, tiles: &Tiles, together: f64, [is_gemm, is_fp8]: [b
     let ending =
         together * strips * height * (STORING + if pipeline.split > 1 { JOINING } else { 0.0 });
     // Its steps are listed whole, where the other kernel's feeders look up each tile.
-    let gain = if is_gemm && tiles.format == Format::Blocks { 0.85 } else { 1.0 };
-    gain * (steps * work.hypot(waiting).hypot(refilling) + ending) / 1000.0
+    let gain = if is_gemm && tiles.format == Format::Blocks { 0.9 } else { 1.0 };
+    gain * (steps * work.hypot(together * arriving * ARRIVAL).hypot(waiting).hypot(refilling)
+        + ending)
+        / 1000.0
 }

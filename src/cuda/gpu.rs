@@ -9,6 +9,7 @@ use cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream};
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::c_void;
+use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
 
 /// One file of `kernels/`, compiled for Hopper and for every other GPU.
@@ -29,6 +30,8 @@ macro_rules! source {
     };
 }
 pub(super) use source;
+
+pub static ROWS: Source = source!("rows");
 
 thread_local! {
     static IMITATED: Cell<Option<Card>> = const { Cell::new(None) };
@@ -64,6 +67,9 @@ pub struct Chip {
     pub processors: usize,
     /// The most dynamic shared memory that a block may ask for.
     pub shared_bytes: usize,
+    /// On Hopper, the multiprocessors that clusters of one to four blocks can fill. A cluster stays inside
+    /// one of the chip's groups, whose sizes differ from card to card.
+    pub cluster_reach: [usize; 4],
 }
 
 struct Library {
@@ -99,15 +105,36 @@ impl Library {
         let shared =
             attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let chip = Chip {
+            cluster_reach: [processors; 4],
             is_hopper: (major, minor) == (9, 0) && key.1.is_none(),
             processors: key.1.map_or(processors, |card| card.processors),
             shared_bytes: key.1.map_or(shared, |card| shared.min(card.shared_kib << 10))
                 - STATIC_SHARED_BYTES,
         };
-        let library = Self { chip, context: context.clone(), loaded: Mutex::default() };
+        let mut library = Self { chip, context: context.clone(), loaded: Mutex::default() };
+        for size in (2..=4).filter(|_| chip.is_hopper) {
+            library.chip.cluster_reach[size - 1] = size * library.most_clusters(size)?;
+        }
         let library = &*Box::leak(Box::new(library));
         all.push((key, library));
         Ok(library)
+    }
+
+    /// How many run at once if each block has a multiprocessor to itself. Any kernel serves to ask.
+    fn most_clusters(&self, size: usize) -> Result<usize> {
+        self.context.bind_to_thread().w()?;
+        let function = self.function(&ROWS, "copy_rows".into(), true)?;
+        let grid = Grid {
+            shared_bytes: self.chip.shared_bytes,
+            cluster: size,
+            ..Grid::new([size, 1], [32, 1, 1])
+        };
+        let mut count = 0;
+        // SAFETY: the function is loaded, and the count is there to be written.
+        grid.configured(null_mut(), |config| unsafe {
+            sys::cuOccupancyMaxActiveClusters(&raw mut count, function, config)
+        })?;
+        Ok((count as usize).max(1))
     }
 
     fn function(&self, source: &Source, name: String, is_dynamic: bool) -> Result<sys::CUfunction> {
@@ -169,6 +196,45 @@ impl Grid {
     pub fn threads(count: usize) -> Self {
         Self::new([count.div_ceil(256), 1], [256, 1, 1])
     }
+
+    fn configured(
+        &self,
+        stream: sys::CUstream,
+        call: impl FnOnce(&sys::CUlaunchConfig) -> sys::CUresult,
+    ) -> Result<()> {
+        let mut attributes = Vec::new();
+        let mut set = |id, words: [u32; 3]| {
+            // SAFETY: the attribute is plain numbers, and its value is a union of at least three words.
+            attributes.push(unsafe {
+                let mut attribute = sys::CUlaunchAttribute { id, ..std::mem::zeroed() };
+                (&raw mut attribute.value).cast::<[u32; 3]>().write(words);
+                attribute
+            });
+        };
+        if self.cluster > 1 {
+            let size = [self.cluster as u32, 1, 1];
+            set(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, size);
+        }
+        if self.starts_early {
+            set(
+                CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                [1, 0, 0],
+            );
+        }
+        let config = sys::CUlaunchConfig {
+            gridDimX: self.blocks[0] as u32,
+            gridDimY: self.blocks[1] as u32,
+            gridDimZ: 1,
+            blockDimX: self.threads[0] as u32,
+            blockDimY: self.threads[1] as u32,
+            blockDimZ: self.threads[2] as u32,
+            sharedMemBytes: self.shared_bytes as u32,
+            hStream: stream,
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
+        };
+        call(&config).result().w()
+    }
 }
 
 /// The most blocks along a grid's second axis.
@@ -206,44 +272,12 @@ impl Gpu {
         }
         self.stream.context().bind_to_thread().w()?;
         let function = self.library.function(source, name.into(), grid.shared_bytes > 0)?;
-        let mut attributes = Vec::new();
-        let mut set = |id, words: [u32; 3]| {
-            // SAFETY: the attribute is plain numbers, and its value is a union of at least three words.
-            attributes.push(unsafe {
-                let mut attribute = sys::CUlaunchAttribute { id, ..std::mem::zeroed() };
-                (&raw mut attribute.value).cast::<[u32; 3]>().write(words);
-                attribute
-            });
-        };
-        if grid.cluster > 1 {
-            let size = [grid.cluster as u32, 1, 1];
-            set(CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, size);
-        }
-        if grid.starts_early && self.chip().is_hopper {
-            set(
-                CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                [1, 0, 0],
-            );
-        }
-        let config = sys::CUlaunchConfig {
-            gridDimX: grid.blocks[0] as u32,
-            gridDimY: grid.blocks[1] as u32,
-            gridDimZ: 1,
-            blockDimX: grid.threads[0] as u32,
-            blockDimY: grid.threads[1] as u32,
-            blockDimZ: grid.threads[2] as u32,
-            sharedMemBytes: grid.shared_bytes as u32,
-            hStream: self.stream.cu_stream(),
-            attrs: attributes.as_mut_ptr(),
-            numAttrs: attributes.len() as u32,
-        };
         let address = |argument: &&dyn Argument| std::ptr::from_ref(*argument) as *mut c_void;
         let mut addresses: Vec<_> = arguments.iter().map(address).collect();
+        let grid = Grid { starts_early: grid.starts_early && self.chip().is_hopper, ..grid };
         // SAFETY: the caller's; the driver copies the arguments before it returns.
-        unsafe {
-            sys::cuLaunchKernelEx(&config, function, addresses.as_mut_ptr(), std::ptr::null_mut())
-        }
-        .result()
-        .w()
+        grid.configured(self.stream.cu_stream(), |config| unsafe {
+            sys::cuLaunchKernelEx(config, function, addresses.as_mut_ptr(), null_mut())
+        })
     }
 }

@@ -1,14 +1,12 @@
 //! Device memory, as the addresses that kernels take.
 
-use super::gpu::{GRID_HEIGHT, Gpu, Grid, Source, source};
+use super::gpu::{GRID_HEIGHT, Gpu, Grid, ROWS};
 use crate::element::{Element, Float, with_element};
 use crate::error::fail;
 use bytemuck::Pod;
 use candle_core::cuda::{CudaDType, CudaStorageSlice, WrapErr};
 use candle_core::{CudaStorage, Layout, Result};
 use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut, DeviceRepr};
-
-pub static ROWS: Source = source!("rows");
 
 /// Bytes that the crate owns.
 pub struct Buffer {

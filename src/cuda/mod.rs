@@ -3,6 +3,7 @@
 pub(crate) mod activations;
 pub(crate) mod attention;
 pub(crate) mod attention_gradient;
+mod block_steps;
 mod boxes;
 mod by_input;
 mod candidates;

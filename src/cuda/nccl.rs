@@ -58,7 +58,8 @@ impl Communicator {
             fail!("the ranks have parted");
         }
         gpu.stream.context().bind_to_thread().w()?;
-        // SAFETY: both hold `count` values of this kind, and `abort` waits for the turn.
+        // SAFETY: both hold `count` values of this kind, and the handle is live as the call starts. `abort` takes
+        // it from a call only if that is stuck, which NCCL ends by the flag that aborting sets.
         unsafe {
             result::all_reduce(
                 values.at as _,

@@ -209,11 +209,14 @@ impl Problem<'_> {
                 .rev()
                 .map(|slices| Warps { tokens, strips, slices });
             plans.into_iter().find(|plan| {
-                together * (plan.shared_bytes(self.tiles) + 1024) <= self.chip.shared_bytes + 2048
+                together * (plan.shared_bytes(self.tiles) + 1024) <= self.chip.shared_bytes + 1024
             })
         };
         let plan = [(1, 4), (2, 3), (4, 2)].into_iter().find_map(fitting);
-        plan.filter(|_| tokens == 16 || self.tiles.size_in_bytes() < 8 << 20).map(Plan::Warps)
+        plan.filter(|_| {
+            tokens == 16 || !self.chip.is_hopper || self.tiles.size_in_bytes() < 8 << 20
+        })
+        .map(Plan::Warps)
     }
 
     /// With less shared memory, fewer warps divide the inputs.

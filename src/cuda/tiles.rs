@@ -1,5 +1,6 @@
 //! The layouts of `kernels/tiles/`. For 16-bit values it picks a format and packs it, and it expands any.
 
+use super::block_steps::block_steps;
 use super::dense::Dense;
 use super::format::{Format, TILE_COLS, TILE_ROWS};
 use super::gpu::{Gpu, Grid, Source, shared_layout, source};
@@ -12,8 +13,6 @@ use candle_core::Result;
 static KERNELS: Source = source!("tile_pack");
 /// The strips that one warpgroup multiplies.
 pub const BAND: usize = 4;
-/// The bands of a job in `kernels/gemm_blocks.cu`.
-pub const STEP_BANDS: usize = 2;
 /// Up to this density most tiles scatter in one round, which is faster than decoding a bitmap.
 const SCATTER_DENSITY: f64 = 0.14;
 
@@ -132,10 +131,10 @@ impl Tiles {
         let lists = (1..=listed_bands).map(upload_lists).collect::<Result<_>>()?;
         let upload_columns = || gpu.upload(&block_columns(&summaries, per_strip));
         let block_columns = (format == Format::Blocks).then(upload_columns).transpose()?;
-        let steps =
-            (format == Format::Blocks).then(|| block_steps(&summaries, per_strip)).flatten();
+        let bands =
+            (format == Format::Blocks).then(|| whole_blocks(&summaries, per_strip)).flatten();
         Ok(Self {
-            steps: steps.map(|steps| gpu.upload(&steps)).transpose()?,
+            steps: bands.map(|bands| gpu.upload(&block_steps(&bands, per_strip))).transpose()?,
             band_share: if format == Format::Blocks { used_share } else { 1.0 },
             format,
             float: source.float,
@@ -299,35 +298,16 @@ fn block_columns(summaries: &[Summary], per_strip: usize) -> Vec<u32> {
     steps.collect()
 }
 
-/// As `kernels/gemm_blocks.cu` has them, if every band's tiles are whole in all four strips or in none.
-fn block_steps(summaries: &[Summary], per_strip: usize) -> Option<Vec<[u32; 4]>> {
-    let bands: Vec<_> = summaries.chunks(BAND * per_strip).collect();
-    let is_whole = |band: &&[Summary]| {
+/// The tiles of each band, if all are whole in its four strips or in none.
+fn whole_blocks(summaries: &[Summary], per_strip: usize) -> Option<Vec<Vec<u32>>> {
+    let of_band = |band: &[Summary]| {
         let is_like_the_first = |(at, tile): (usize, &Summary)| {
             tile.steps() == band[at % per_strip].steps() && tile.steps() % 15 == 0
         };
-        band.len() == BAND * per_strip && band.iter().enumerate().all(is_like_the_first)
+        let is_whole =
+            band.len() == BAND * per_strip && band.iter().enumerate().all(is_like_the_first);
+        (is_whole && per_strip <= u16::MAX.into())
+            .then(|| used_tiles(&band[..per_strip], per_strip).collect())
     };
-    if per_strip > u16::MAX.into() || !bands.iter().all(is_whole) {
-        return None;
-    }
-    let (mut list, mut end) = (vec![[0; 4]; bands.len().div_ceil(STEP_BANDS)], 0);
-    for (index, job) in bands.chunks(STEP_BANDS).enumerate() {
-        let (mut steps, begin) =
-            (Vec::from_iter((0..per_strip as u32).map(|tile| [tile, 0, 0, 0])), list.len());
-        for (band, tiles) in job.iter().enumerate() {
-            let used: Vec<_> = used_tiles(&tiles[..per_strip], per_strip).collect();
-            for (before, &tile) in used.iter().enumerate() {
-                let step = &mut steps[tile as usize];
-                let slot = (step[0] >> 24).count_ones() as usize;
-                step[0] |= 1 << (24 + band);
-                step[1 + slot] = 128 * (end + before) as u32;
-                step[3] |= (used.len() as u32) << (16 * slot);
-            }
-            end += BAND * used.len();
-        }
-        list.extend(steps.into_iter().filter(|step| step[0] >> 24 != 0));
-        list[index] = [begin as u32, list.len() as u32, 0, 0];
-    }
-    Some(list)
+    summaries.chunks(BAND * per_strip).map(of_band).collect()
 }

@@ -2,14 +2,13 @@
 
 use super::Checkpoint;
 use super::companions::{self, Files};
-use super::files::{at, parent_of};
+use super::files::{Siblings, at, parent_of};
 use crate::error::ensure;
 use crate::format::checkpoint::{
     CONFIG_FILE, FILES_KEY, INDEX_FILE, TensorFiles, VERSION_KEY, WEIGHT_FILES,
 };
 use candle_core::Result;
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -126,13 +125,7 @@ impl Destination {
 
     /// Has `fill` write into a folder beside this one, which then takes its name.
     pub fn publish(&self, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        for leftover in self.leftovers()? {
-            fs::remove_dir_all(&leftover).map_err(at(&leftover))?;
-        }
-        let staging = tempfile::Builder::new()
-            .prefix(&self.staging_prefix())
-            .tempdir_in(self.parent())
-            .map_err(at(self.parent()))?;
+        let staging = self.staging().swept()?.folder()?;
         let (new, old) = (staging.path().join("new"), staging.path().join(EARLIER));
         fs::create_dir(&new).map_err(at(&new))?;
         fill(&new)?;
@@ -146,25 +139,18 @@ impl Destination {
             .inspect_err(|_| drop(fs::rename(&old, &self.folder)))
     }
 
-    fn staging_prefix(&self) -> OsString {
-        [".".as_ref(), self.folder.file_name().unwrap_or_default(), ".partial-".as_ref()]
-            .into_iter()
-            .collect()
-    }
-
-    /// The staging folders of runs that were killed while they wrote.
-    fn leftovers(&self) -> Result<impl Iterator<Item = PathBuf>> {
-        let (prefix, entries) =
-            (self.staging_prefix(), fs::read_dir(self.parent()).map_err(at(self.parent()))?);
-        let is_ours = move |entry: &fs::DirEntry| {
-            entry.file_name().as_encoded_bytes().starts_with(prefix.as_encoded_bytes())
-        };
-        Ok(entries.flatten().filter(is_ours).map(|entry| entry.path()))
+    fn staging(&self) -> Siblings {
+        Siblings::of(&self.folder, "partial")
     }
 
     /// For a run that was killed between its two renames.
     fn restore_earlier_model(&self) -> Result<()> {
-        match self.leftovers()?.map(|staging| staging.join(EARLIER)).find(|path| path.exists()) {
+        match self
+            .staging()
+            .leftovers()?
+            .map(|staging| staging.join(EARLIER))
+            .find(|path| path.exists())
+        {
             Some(earlier) if !self.folder.exists() => {
                 fs::rename(&earlier, &self.folder).map_err(at(&earlier))
             }

@@ -1,10 +1,11 @@
 //! Reading and writing files, with errors that name them.
 
 use candle_core::{Error, Result};
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 /// Puts a path before an error.
 pub fn at<E: Display>(path: &Path) -> impl Fn(E) -> Error {
@@ -27,6 +28,49 @@ pub fn write_json(path: &Path, value: &serde_json::Value) -> Result<()> {
 
 pub fn parent_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Hidden folders beside an output, each named after it and after what it is for.
+pub struct Siblings {
+    parent: PathBuf,
+    prefix: OsString,
+}
+
+impl Siblings {
+    /// The folder above `output` exists.
+    pub fn of(output: &Path, purpose: &str) -> Self {
+        let parts = [
+            ".".as_ref(),
+            output.file_name().unwrap_or_default(),
+            ".".as_ref(),
+            purpose.as_ref(),
+            "-".as_ref(),
+        ];
+        Self { parent: parent_of(output).into(), prefix: parts.into_iter().collect() }
+    }
+
+    /// Those of runs that were killed.
+    pub fn leftovers(&self) -> Result<impl Iterator<Item = PathBuf>> {
+        let is_ours = |entry: &std::fs::DirEntry| {
+            entry.file_name().as_encoded_bytes().starts_with(self.prefix.as_encoded_bytes())
+        };
+        let entries = std::fs::read_dir(&self.parent).map_err(at(&self.parent))?;
+        Ok(entries.flatten().filter(is_ours).map(|entry| entry.path()))
+    }
+
+    /// With the leftovers removed.
+    pub fn swept(self) -> Result<Self> {
+        self.leftovers()?.try_for_each(|path| std::fs::remove_dir_all(&path).map_err(at(&path)))?;
+        Ok(self)
+    }
+
+    /// A new one. Dropping it removes it.
+    pub fn folder(&self) -> Result<TempDir> {
+        tempfile::Builder::new()
+            .prefix(&self.prefix)
+            .tempdir_in(&self.parent)
+            .map_err(at(&self.parent))
+    }
 }
 
 /// A whole file under a temporary name. Dropping it removes it.

@@ -10,6 +10,7 @@ use crate::error::ensure;
 use crate::format::checkpoint::levels::{self, THRESHOLD, Threshold};
 use crate::format::checkpoint::{CONFIG_FILE, FILES_KEY, PATTERN_KEY, Raw, STACK, VERSION_KEY};
 use crate::format::{Bitmask, Mask, Rounded};
+use crate::precision::Bits;
 use crate::{Pattern, SparseMatrix};
 use candle_core::Result;
 use safetensors::Dtype;
@@ -102,7 +103,12 @@ impl Output {
         self.groups.insert(tensor, group);
         self.compressed.insert(
             name.into(),
-            Compressed { pattern: *pattern, elements, nnz: weight.mask().count() },
+            Compressed {
+                is_fp8: matches!(weight, Stored::Narrow(matrix, _) if matrix.bits() == Bits::Fp8),
+                pattern: *pattern,
+                elements,
+                nnz: weight.mask().count(),
+            },
         );
         Ok(bytes)
     }
@@ -130,6 +136,14 @@ impl Output {
 
     /// Gives the folder its name, and returns the bytes of all tensors. `layers` names every layer.
     pub fn finish(mut self, layers: &[&str]) -> Result<usize> {
+        let skips = |name: &String| self.has(&format!("{name}.{THRESHOLD}"));
+        if let Some((name, _)) =
+            self.compressed.iter().find(|(name, own)| own.is_fp8 && skips(name))
+        {
+            crate::error::fail!(
+                "layer {name:?} is fp8 and skips inputs: expected exact, int8 or int4"
+            );
+        }
         let is_new = |piece: &Piece| {
             piece.name.rsplit('.').next() == Some("rounding") || piece.name.ends_with(THRESHOLD)
         };

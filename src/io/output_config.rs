@@ -12,6 +12,8 @@ const ADVICE: &str = "these weights are compressed by candle-sparse: \
 
 /// A layer that was written compressed.
 pub struct Compressed {
+    /// FP8 cannot skip inputs.
+    pub is_fp8: bool,
     pub pattern: Pattern,
     pub elements: usize,
     pub nnz: usize,

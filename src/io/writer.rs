@@ -118,9 +118,9 @@ impl CheckpointWriter {
     pub fn finish(mut self) -> Result<usize> {
         for layer in self.layers.clone() {
             let name = layer.name();
-            let is_dense = |own: &Compressed| own.pattern.sparsity() == 0.0;
+            let can_skip = |own: &Compressed| own.pattern.sparsity() == 0.0 && !own.is_fp8;
             let threshold =
-                layer.threshold.filter(|_| self.output.compressed.get(name).is_none_or(is_dense));
+                layer.threshold.filter(|_| self.output.compressed.get(name).is_none_or(can_skip));
             if let Some(threshold) =
                 threshold.filter(|_| !self.output.has(&format!("{name}.{THRESHOLD}")))
             {

@@ -112,7 +112,7 @@ impl Llama {
     pub fn forward(&self, tokens: &Tensor, cache: &mut Cache) -> Result<Tensor> {
         let hidden = self.hidden(tokens, cache)?;
         let (batch, count, _) = hidden.dims3()?;
-        self.whole_logits(self.head.logits(&hidden.flatten_to(1)?)?)?.reshape((batch, count, ()))
+        self.logits(&hidden.flatten_to(1)?)?.reshape((batch, count, ()))
     }
 
     /// As [`forward`](Self::forward), for the last token only: `[batch, vocabulary]`.
@@ -120,14 +120,20 @@ impl Llama {
         let mut last = None;
         self.in_pieces(tokens, cache, |hidden| last = Some(hidden))?;
         let hidden = last.expect("there is at least one token");
-        self.whole_logits(
-            self.head
-                .logits(&hidden.narrow(1, hidden.dim(1)? - 1, 1)?.squeeze(1)?.contiguous()?)?,
-        )
+        self.logits(&hidden.narrow(1, hidden.dim(1)? - 1, 1)?.squeeze(1)?.contiguous()?)
     }
 
-    fn whole_logits(&self, own: Tensor) -> Result<Tensor> {
-        self.share.as_ref().map_or(Ok(own.clone()), |share| share.join_logits(&own))
+    /// `[tokens, hidden]` gives `[tokens, vocabulary]`.
+    fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        match &self.share {
+            Some(share) => share.join_logits(self.head.logits(hidden)),
+            None => self.head.logits(hidden),
+        }
+    }
+
+    /// Tells the other ranks if this one's part of a pass has failed.
+    fn together<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|_| self.share.iter().for_each(Share::abandon))
     }
 
     fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
@@ -217,9 +223,9 @@ impl Llama {
             }
             (whole, _) => Ok(whole),
         };
-        let Stream(stream, pending) =
-            self.sublayers.iter().zip(caches).try_fold(Stream(embedded, None), pass)?;
-        self.norm.of(&stream, pending.as_ref())
+        let Stream(stream, pending) = self
+            .together(self.sublayers.iter().zip(caches).try_fold(Stream(embedded, None), pass))?;
+        self.together(self.norm.of(&stream, pending.as_ref()))
     }
 
     /// One token for each text. It is recorded anew whenever the cache has grown.
@@ -370,7 +376,10 @@ impl Llama {
     ) -> Result<()> {
         let hidden =
             self.hidden(&Tensor::new(tokens, &self.device)?.unsqueeze(0)?, &mut Cache::default())?;
-        self.head.each_logits(&hidden.get(0)?, |own| each(self.whole_logits(own)?))
+        let Some(share) = &self.share else { return self.head.each_logits(&hidden.get(0)?, each) };
+        self.together(
+            self.head.each_logits(&hidden.get(0)?, |own| each(share.join_logits(Ok(own))?)),
+        )
     }
 
     /// As [`hidden`](Self::hidden), with no cache and in one piece, for training.

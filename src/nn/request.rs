@@ -150,7 +150,7 @@ pub fn quantized<'a, 'b: 'a>(
 
 /// Has the dense layers that `ratio_of` names keep only that share of each token's inputs, as
 /// [`SparseInputLinear::keep_ratio`](crate::SparseInputLinear::keep_ratio) does. Otherwise as
-/// [`pruned`](crate::pruned). Loading fails for a layer that is pruned as well.
+/// [`pruned`]. Loading fails for a layer that is pruned as well.
 pub fn with_sparse_inputs<'a, 'b: 'a>(
     vb: VarBuilder<'b>,
     ratio_of: impl Fn(&str) -> Option<f64> + Send + Sync + 'a,

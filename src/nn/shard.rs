@@ -6,7 +6,7 @@ use super::{Linear, SparseLinear};
 use crate::Pattern;
 use crate::error::{ensure, fail, in_layer};
 use crate::format::checkpoint::levels::Threshold;
-use crate::format::checkpoint::{Form, Values, Weight, Window};
+use crate::format::checkpoint::{Form, Values, Weight, Window, check_version_tensor};
 use crate::io::Checkpoint;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::{VarBuilder, var_builder::Shard};
@@ -75,7 +75,7 @@ pub(super) fn load(
     }
     // Other tools' files do not name their pattern.
     if let Err(error) = window.check_groups(4, "N:M group")
-        && form.is_two_four(files)?
+        && form.is_two_four(files, window.whole)?
     {
         return Err(error.into());
     }
@@ -104,6 +104,7 @@ fn find(
     name: &str,
     Shard { dim, rank, world_size }: Shard,
 ) -> Result<(Form, Window)> {
+    check_version_tensor(checkpoint.files())?;
     let form = Form::required(checkpoint.files(), &format!("{name}.weight"))?;
     let shape = form.header(checkpoint.files())?.0;
     let [rows, cols] = shape[..] else { fail!("a weight of shape {shape:?}: expected a matrix") };

@@ -185,7 +185,7 @@ fn a_damaged_record_is_an_error() -> Result {
     for (part, word, cause) in [
         ("mask", -1, "256 bits"),
         ("scales", -1, "NaN"),
-        ("rounding", 8, "4 bits"),
+        ("rounding", 8, "4 for int4"),
         ("rounding", 4, "every 4 inputs"),
     ] {
         assert_error(

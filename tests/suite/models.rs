@@ -236,7 +236,7 @@ fn bad_configs_and_tokens_are_refused() -> Result<()> {
 #[cfg(feature = "cuda")]
 #[test]
 #[ignore = "needs a GPU and a model"]
-fn minilm_pruned_on_the_gpu_gives_the_embeddings_of_the_cpu() -> Result<()> {
+fn data_minilm_pruned_on_the_gpu_gives_the_embeddings_of_the_cpu() -> Result<()> {
     let _turn = GPU.read();
     let checkpoint = Checkpoint::open(std::env::var("CANDLE_SPARSE_MINILM").unwrap())?;
     for pattern in ["2:4", "0.5"] {

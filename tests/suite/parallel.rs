@@ -1,7 +1,7 @@
 //! Tensor parallelism, with threads for ranks and an all-reduce of the tests' own.
 
 use crate::support::*;
-use crate::tiny::{DECODERS, Tiny, tokens};
+use crate::tiny::{DECODERS, Tiny, is_in_block, tokens};
 use candle_core::{DType, Device, Result, Tensor, bail, safetensors};
 use candle_nn::var_builder::Shard;
 use candle_sparse::calibrate::Method;
@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 on_every_device!(ranks_agree_with_the_whole_model);
 
 /// A channel to every rank, and one from each.
-struct Threads(usize, Vec<Sender<Tensor>>, Mutex<Vec<Receiver<Tensor>>>);
+struct Threads(usize, Vec<Sender<Option<Tensor>>>, Mutex<Vec<Receiver<Option<Tensor>>>>);
 
 impl Threads {
     fn all(count: usize) -> Vec<Arc<Self>> {
@@ -41,13 +41,17 @@ impl Ranks for Threads {
 
     fn all_reduce(&self, part: &Tensor) -> Result<Tensor> {
         let own = part.to_device(&Device::Cpu)?.to_dtype(DType::F32)?;
-        self.1.iter().for_each(|to| drop(to.send(own.clone())));
+        self.1.iter().for_each(|to| drop(to.send(Some(own.clone()))));
         let mut sum = own.zeros_like()?;
         for (rank, from) in self.2.lock().unwrap().iter().enumerate() {
-            let Ok(other) = from.recv() else { bail!("rank {rank} has gone") };
+            let Ok(Some(other)) = from.recv() else { bail!("rank {rank} has gone") };
             sum = (sum + other)?;
         }
         sum.to_dtype(part.dtype())?.to_device(part.device())
+    }
+
+    fn abandon(&self) {
+        self.1.iter().for_each(|to| drop(to.send(None)));
     }
 }
 
@@ -79,8 +83,10 @@ fn save(
     let (source, pattern) = (Checkpoint::open(dense)?, pattern.parse()?);
     let mut writer = CheckpointWriter::new(&source, &packed, true)?;
     let pruner = Pruner::new(&source, &pattern, Method::Magnitude)?.with_precision(values.parse()?);
-    pruner
-        .run(None, &Device::Cpu, |name, weight, _| writer.put(name, &weight, &pattern).map(drop))?;
+    let pattern_of = |name: &str| if is_in_block(name) { Ok(pattern) } else { "0".parse() };
+    pruner.run(None, &Device::Cpu, |name, weight, _| {
+        writer.put(name, &weight, &pattern_of(name)?).map(drop)
+    })?;
     writer.finish()?;
     if pattern.sparsity() == 0.0 && values == "exact" {
         Ok(source)
@@ -177,6 +183,30 @@ fn a_rank_that_goes_ends_the_others_text() -> Result<()> {
 }
 
 #[test]
+fn a_pass_that_fails_in_one_rank_fails_in_the_other() -> Result<()> {
+    let (folder, both_ended) = (tempfile::tempdir()?, std::sync::Barrier::new(2));
+    let checkpoint = save("llama", 96, ("0", "exact"), folder.path())?;
+    let ends = in_ranks(2, |ranks| {
+        let (rank, vb) = (ranks.rank(), checkpoint.var_builder(DType::F32, &Device::Cpu));
+        let config = Config::from_checkpoint(&checkpoint)?;
+        let (model, mut cache, x) = (
+            Llama::load_parallel(vb.clone(), &config, ranks)?,
+            Cache::default(),
+            tokens(1, 2, &Device::Cpu)?,
+        );
+        if rank == 1 {
+            Llama::load(vb, &config)?.forward(&x, &mut cache)?;
+        }
+        let end = model.forward(&x, &mut cache);
+        both_ended.wait();
+        end
+    });
+    assert_error(ends[1].as_ref(), &["cache of another model"]);
+    assert_error(ends[0].as_ref(), &["rank 1"]);
+    Ok(())
+}
+
+#[test]
 fn parts_of_other_tools_layers_are_parts_of_what_they_read() -> Result<()> {
     let fixtures = Path::new("tests/fixtures/peers");
     let checkpoint = Checkpoint::open(fixtures.join("quantised.safetensors"))?;
@@ -191,11 +221,7 @@ fn parts_of_other_tools_layers_are_parts_of_what_they_read() -> Result<()> {
                 DType::BF16,
                 &Device::Cpu,
             )?;
-            assert_same(
-                part.weight(),
-                &expected.chunk(2, dim)?[rank],
-                (name, dim, rank),
-            );
+            assert_same(part.weight(), &expected.chunk(2, dim)?[rank], (name, dim, rank));
         }
     }
     let cut = checkpoint.linear_shard(

@@ -121,6 +121,37 @@ fn an_encoder_has_a_ladder_of_its_own_and_a_killed_runs_trials_go() {
 }
 
 #[test]
+fn time_gives_both_speeds_beside_the_agreement() {
+    for (family, key, unit) in
+        [("llama", "tokens_per_second", "tokens/s"), ("bert", "texts_per_second", "texts/s")]
+    {
+        let (place, line) = (
+            Workplace::new(family),
+            "prune dense --values int8 --method magnitude --device cpu --force --output out",
+        );
+        let report = place.json(&format!("{line} --time"));
+        assert!(
+            ["before", "after"].iter().all(|side| report["speed"][key][side].as_f64() > Some(0.0)),
+            "{report}"
+        );
+        let printed = place.run(&format!("{line} --time")).unwrap();
+        assert!(printed.contains("agreement") && printed.contains(unit), "{printed}");
+        assert!(place.json(line)["speed"].is_null());
+    }
+}
+
+#[test]
+fn fp8_drops_the_thresholds_of_a_model_that_skipped_inputs() {
+    let place = Workplace::new("llama");
+    place.json(
+        "prune dense --skip-inputs 0.2 --windows 2 --window 32 --method wanda --output skipping",
+    );
+    let report = place.json("prune skipping --values fp8 --method magnitude --output rounded");
+    assert!(report["agreement"].as_f64() > Some(0.3), "{report}");
+    assert_eq!(place.json("inspect rounded")["layers"][1]["precision"], "fp8");
+}
+
+#[test]
 fn rounding_a_pruned_model_keeps_its_pattern() {
     let place = Workplace::new("llama");
     place.json("prune dense --pattern 2:4 --method magnitude --output pruned");

@@ -6,9 +6,8 @@ use anyhow::Result;
 use candle_core::Device;
 use candle_sparse::io::Checkpoint;
 use candle_sparse::models::{Config, Embedder};
-use candle_sparse::tuning::top_tokens_in_turns;
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use candle_sparse::tuning::{Siblings, top_tokens_in_turns};
+use std::path::Path;
 
 /// Below this, most answers have changed.
 const LOW: f64 = 0.5;
@@ -112,29 +111,6 @@ pub fn unchecked(cause: &anyhow::Error) -> String {
 }
 
 /// Hidden folders beside an output, for models that may not be kept.
-pub struct Trials {
-    parent: PathBuf,
-    prefix: OsString,
-}
-
-impl Trials {
-    /// Removes those that a killed run left. The folder above `output` exists.
-    pub fn beside(output: &Path) -> Result<Self> {
-        let output = std::path::absolute(output)?;
-        let parts = [".".as_ref(), output.file_name().unwrap_or_default(), ".trial-".as_ref()];
-        let trials = Self {
-            parent: output.parent().unwrap_or(&output).into(),
-            prefix: parts.into_iter().collect(),
-        };
-        for entry in std::fs::read_dir(&trials.parent)?.flatten() {
-            if entry.file_name().as_encoded_bytes().starts_with(trials.prefix.as_encoded_bytes()) {
-                std::fs::remove_dir_all(entry.path())?;
-            }
-        }
-        Ok(trials)
-    }
-
-    pub fn folder(&self) -> Result<tempfile::TempDir> {
-        Ok(tempfile::Builder::new().prefix(&self.prefix).tempdir_in(&self.parent)?)
-    }
+pub fn trials_beside(output: &Path) -> Result<Siblings> {
+    Ok(Siblings::of(&std::path::absolute(output)?, "trial").swept()?)
 }

@@ -38,10 +38,49 @@ pub fn recipes(is_decoder: bool, device: &Device) -> Result<Vec<Recipes>> {
     rungs.iter().map(parsed).collect()
 }
 
+/// Texts a second, or a decoder's tokens as it writes.
+fn speed(folder: &Path, reference: &Reference, device: &Device) -> Result<f64> {
+    let checkpoint = Checkpoint::open(folder)?;
+    Ok(if let Texts::Lines(lines) = &reference.held_out.texts {
+        let (embedder, texts) = (
+            Embedder::load(folder, device)?,
+            Vec::from_iter(lines.iter().take(64).map(String::as_str)),
+        );
+        texts.len() as f64
+            / Timer { device, copies: 1, effort: Duration::from_secs(1) }
+                .eager(|_| embedder.embed(&texts))?
+    } else {
+        let (config, vb) = (
+            Config::from_checkpoint(&checkpoint)?,
+            checkpoint.var_builder(source::fastest_dtype(device), device),
+        );
+        let prompt = config.context().div_ceil(2).min(32);
+        let figures = bench::measure(vb, &config, &[(prompt, prompt)], device)?.remove(0);
+        figures.decoding.unwrap_or(figures.prefill)
+    })
+}
+
+/// For `--time`: a line, and the same as JSON.
+pub fn timed(
+    [source, output]: [&Path; 2],
+    reference: &Reference,
+    device: &Device,
+) -> Result<(String, Value)> {
+    let (before, after) = (speed(source, reference, device)?, speed(output, reference, device)?);
+    let (unit, key) = unit(matches!(reference.held_out.texts, Texts::Windows(_)));
+    let line =
+        format!("speed here: {before:.1} -> {after:.1} {unit} ({:.1} times)", after / before);
+    Ok((line, json!({ key: {"before": before, "after": after} })))
+}
+
+/// A speed's title, and its key.
+fn unit(is_decoder: bool) -> (&'static str, &'static str) {
+    if is_decoder { ("tokens/s", "tokens_per_second") } else { ("texts/s", "texts_per_second") }
+}
+
 pub struct Rung {
     pub recipes: Recipes,
     pub agreement: f64,
-    /// Texts a second, or a decoder's tokens as it writes.
     pub speed: f64,
     bytes: usize,
 }
@@ -53,29 +92,11 @@ impl Rung {
         reference: &Reference,
         device: &Device,
     ) -> Result<Self> {
-        let checkpoint = Checkpoint::open(folder)?;
-        let speed = if let Texts::Lines(lines) = &reference.held_out.texts {
-            let (embedder, texts) = (
-                Embedder::load(folder, device)?,
-                Vec::from_iter(lines.iter().take(64).map(String::as_str)),
-            );
-            texts.len() as f64
-                / Timer { device, copies: 1, effort: Duration::from_secs(1) }
-                    .eager(|_| embedder.embed(&texts))?
-        } else {
-            let (config, vb) = (
-                Config::from_checkpoint(&checkpoint)?,
-                checkpoint.var_builder(source::fastest_dtype(device), device),
-            );
-            let prompt = config.context().div_ceil(2).min(32);
-            let figures = bench::measure(vb, &config, &[(prompt, prompt)], device)?.remove(0);
-            figures.decoding.unwrap_or(figures.prefill)
-        };
         Ok(Self {
             recipes,
             agreement: reference.agreement(folder, device)?,
-            speed,
-            bytes: checkpoint.size_in_bytes(),
+            speed: speed(folder, reference, device)?,
+            bytes: Checkpoint::open(folder)?.size_in_bytes(),
         })
     }
 
@@ -87,11 +108,7 @@ impl Rung {
 }
 
 pub fn listed(rungs: &[Rung], is_decoder: bool) -> (String, Value) {
-    let (title, key) = if is_decoder {
-        ("tokens/s", "tokens_per_second")
-    } else {
-        ("texts/s", "texts_per_second")
-    };
+    let (title, key) = unit(is_decoder);
     let row = |rung: &Rung| {
         [
             rung.flags(),

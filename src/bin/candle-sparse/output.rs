@@ -1,6 +1,6 @@
 //! Results on stdout, and progress on stderr.
 
-use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressState, ProgressStyle};
 use serde_json::Value;
 use std::io::Write;
 use std::time::{Duration, Instant};
@@ -71,6 +71,11 @@ pub fn sparsity(matrix: &candle_sparse::SparseMatrix) -> f64 {
     1.0 - matrix.nnz() as f64 / (rows as f64 * cols as f64).max(1.0)
 }
 
+/// By the mean pace. indicatif goes by the latest, and layers of one block differ tenfold.
+fn time_left(elapsed: Duration, done: u64, total: u64) -> HumanDuration {
+    HumanDuration(elapsed.mul_f64(total.saturating_sub(done) as f64 / done.max(1) as f64))
+}
+
 /// A bar on a terminal, and elsewhere a line now and then.
 pub struct Progress {
     bar: ProgressBar,
@@ -80,7 +85,11 @@ pub struct Progress {
 impl Progress {
     pub fn new(what: &'static str, total: usize) -> Self {
         let style = ProgressStyle::with_template("{msg} {wide_bar} {pos}/{len}, {eta} left")
-            .expect("the template is valid");
+            .expect("the template is valid")
+            .with_key("eta", |state: &ProgressState, to: &mut dyn std::fmt::Write| {
+                let left = time_left(state.elapsed(), state.pos(), state.len().unwrap_or(0));
+                write!(to, "{left:#}").unwrap_or(())
+            });
         let bar = ProgressBar::new(total as u64).with_style(style).with_message(what);
         bar.tick();
         Self { bar, last_line: Instant::now() }
@@ -122,8 +131,9 @@ impl Progress {
         self.bar.inc(steps as u64);
         if self.bar.is_hidden() && self.last_line.elapsed() > Duration::from_secs(15) {
             let bar = &self.bar;
-            let rest =
-                bar.length().map(|total| format!("/{total}, {} left", HumanDuration(bar.eta())));
+            let rest = bar.length().map(|total| {
+                format!("/{total}, {} left", time_left(bar.elapsed(), bar.position(), total))
+            });
             eprintln!("{} {}{}", bar.message(), bar.position(), rest.unwrap_or_default());
             self.last_line = Instant::now();
         }

@@ -41,6 +41,9 @@ pub struct Options {
     /// Replace a model that is already in the output folder.
     #[arg(long)]
     force: bool,
+    /// At the end, time MODEL and the result here. That loads each of them whole.
+    #[arg(long)]
+    time: bool,
     /// At the end, have the pruned model continue this text.
     #[arg(long, value_name = "TEXT")]
     prompt: Option<String>,
@@ -66,6 +69,10 @@ pub fn run(options: &Options) -> Result<Report> {
     let job = Job { options, checkpoint: Checkpoint::open(&folder)?, folder, device };
     if let Some(prompt) = &options.prompt {
         Decoder::open(&job.folder)?.prompt(prompt)?;
+    }
+    if options.time {
+        Config::from_checkpoint(&job.checkpoint)
+            .context("--time needs a model that this command can run")?;
     }
     let mut report = least.map_or_else(|| job.as_told(), |least| job.fastest_that_holds(least))?;
     if let Some(prompt) = &options.prompt {
@@ -106,14 +113,33 @@ impl Job<'_> {
         let checked = Reference::new(&self.folder, &mut samples, &self.device)
             .and_then(|reference| Ok((reference.agreement(output, &self.device)?, reference)));
         report.json["agreement"] = checked.as_ref().ok().map(|checked| checked.0).into();
-        report.text += &match checked {
-            Ok((agreement, reference)) => format!("\n{}", reference.verdict(agreement)),
+        report.text += &match &checked {
+            Ok((agreement, reference)) => format!("\n{}", reference.verdict(*agreement)),
             Err(cause) => {
-                eprintln!("warning: {}", check::unchecked(&cause));
+                eprintln!("warning: {}", check::unchecked(cause));
                 "\nnothing was checked: for a model that this command cannot run, see `candle_sparse::tracked`".into()
             }
         };
-        Ok(report)
+        Ok(if let Ok((_, reference)) = checked {
+            self.with_speeds(report, &reference)
+        } else {
+            report
+        })
+    }
+
+    /// The model is saved by now, so one that does not fit in memory is no failure.
+    fn with_speeds(&self, mut report: Report, reference: &Reference) -> Report {
+        let models = [self.folder.as_path(), &self.options.output];
+        match self.options.time.then(|| ladder::timed(models, reference, &self.device)) {
+            Some(Ok((line, json))) => {
+                (report.text, report.json["speed"]) = (format!("{}\n{line}", report.text), json)
+            }
+            Some(Err(cause)) => {
+                eprintln!("warning: nothing was timed: {}", printable(&format!("{cause:#}")))
+            }
+            None => {}
+        }
+        report
     }
 
     fn fastest_that_holds(&self, least: f64) -> Result<Report> {
@@ -126,7 +152,7 @@ impl Job<'_> {
         all.retain(|recipes| *method != Method::Magnitude || recipes.skip_inputs.is_none());
         let pruners = all.iter().map(|recipes| self.pruner(recipes)).collect::<Result<Vec<_>>>()?;
         drop(CheckpointWriter::new(&self.checkpoint, output, *force)?);
-        let (trials, mut samples) = (check::Trials::beside(output)?, self.samples(&all)?);
+        let (trials, mut samples) = (check::trials_beside(output)?, self.samples(&all)?);
         let reference =
             Reference::new(&self.folder, &mut samples, &self.device).context(cannot_check)?;
         let (mut rungs, mut best) = (Vec::<Rung>::new(), None);
@@ -163,7 +189,7 @@ impl Job<'_> {
             reference.verdict(rung.agreement)
         );
         (report.json["agreement"], report.json["tried"]) = (rung.agreement.into(), tried);
-        Ok(report)
+        Ok(self.with_speeds(report, &reference))
     }
 
     fn write(

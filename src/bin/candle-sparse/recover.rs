@@ -129,7 +129,7 @@ pub fn run(options: &Options) -> Result<Report> {
     )?;
     drop(tuition);
 
-    let trial = check::Trials::beside(&options.output)?.folder()?;
+    let trial = check::trials_beside(&options.output)?.folder()?;
     let result = trial.path().join("model");
     write(&student, &trained, &result)?;
     let reached = reference.agreement(&result, &device)?;

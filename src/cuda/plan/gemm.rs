@@ -6,7 +6,7 @@ use crate::cuda::dense::Operands;
 use crate::cuda::format::Format;
 use crate::cuda::gpu::{Chip, Gpu, Grid, Source, shared_layout, source};
 use crate::cuda::memory::Buffer;
-use crate::cuda::tiles::{BAND, STEP_BANDS, Tiles};
+use crate::cuda::tiles::{BAND, Tiles};
 use candle_core::Result;
 
 static REGULAR: Source = source!("gemm_regular");
@@ -52,17 +52,19 @@ shared_layout!(Schedule, 56, jobs: 0, down: 24, across: 28, stages: 32, token_sc
 impl Gemm {
     /// Those that are compiled for some tiles.
     pub(in crate::cuda) fn shapes(tiles: &Tiles) -> &'static [Shape] {
-        const OF_REGULAR: [Shape; 5] = [
+        const OF_TWO_FOUR: [Shape; 5] = [
             shape(1, 64, 1),
             shape(2, 128, 2),
             shape(3, 128, 2),
             shape(2, 192, 2),
             shape(2, 256, 3),
         ];
-        const OF_BLOCKS: [Shape; 3] =
-            [shape(STEP_BANDS, 128, 2), shape(STEP_BANDS, 192, 1), shape(STEP_BANDS, 256, 2)];
+        const OF_DENSE: [Shape; 5] =
+            [OF_TWO_FOUR[0], OF_TWO_FOUR[1], OF_TWO_FOUR[2], OF_TWO_FOUR[3], shape(2, 256, 2)];
+        const OF_BLOCKS: [Shape; 3] = [shape(2, 128, 2), shape(2, 192, 1), shape(2, 256, 2)];
         match tiles.format {
-            Format::TwoFour | Format::TwoFourFp8 | Format::DenseFp8 => &OF_REGULAR,
+            Format::TwoFour | Format::TwoFourFp8 => &OF_TWO_FOUR,
+            Format::DenseFp8 => &OF_DENSE,
             Format::Blocks if tiles.steps.is_some() => &OF_BLOCKS,
             _ => &[],
         }
@@ -88,7 +90,7 @@ impl Gemm {
         chip.is_hopper
             && tiles.view.rows.is_multiple_of(8)
             && Self::shapes(tiles).contains(&self.shape)
-            && (self.down == 1 || tiles.format != Format::Blocks)
+            && (tiles.format != Format::Blocks || self.down == 1 && tiles.view.capacity > 0)
             && self.stages(tiles) >= FEEDERS
     }
 
@@ -162,7 +164,8 @@ impl Gemm {
         };
         let grid = Grid {
             blocks: [
-                jobs.count().min(gpu.chip().processors / cluster * self.resident()) * cluster,
+                jobs.count().min(gpu.chip().cluster_reach[cluster - 1] / cluster * self.resident())
+                    * cluster,
                 1,
             ],
             threads: [128 * (groups + 1), 1, 1],

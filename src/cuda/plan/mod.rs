@@ -9,8 +9,7 @@ mod warps;
 
 use super::dense::Operands;
 use super::format::Format;
-use super::gpu::{Argument, Chip, Gpu, Grid, shared_layout};
-use super::memory::ROWS;
+use super::gpu::{Argument, Chip, Gpu, Grid, ROWS, shared_layout};
 use super::tiles::Tiles;
 use candle_core::Result;
 pub(super) use {

@@ -57,7 +57,8 @@ impl Warpgroups {
     /// As a multiprocessor's registers allow.
     fn most_warps(tokens: usize) -> usize {
         match tokens {
-            ..=32 => 28,
+            16 => 28,
+            32 => 24,
             64 => 20,
             128 => 16,
             _ => 0,
@@ -66,7 +67,7 @@ impl Warpgroups {
 
     /// Where blocks share a multiprocessor, its registers have room for one feeding warp in each.
     fn has_feeding_group(&self) -> bool {
-        self.tokens == 256 || self.resident == 1 && self.tokens > 16
+        self.resident == 1 && self.tokens > 16
     }
 
     fn stage_bytes(&self, tiles: &Tiles) -> usize {

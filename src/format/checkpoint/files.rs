@@ -232,17 +232,23 @@ impl Tensors for TensorFiles {
 
     fn read(&self, name: &str, _: Dtype) -> Result<Raw> {
         let shape = self.header(name)?.1;
-        self.read_part(name, 0..shape.iter().product()).map(|raw| Raw { shape, ..raw })
+        self.read_spans(name, std::slice::from_ref(&(0..shape.iter().product())))
+            .map(|raw| Raw { shape, ..raw })
     }
 
-    fn read_part(&self, name: &str, elements: Range<usize>) -> Result<Raw> {
+    fn read_spans(&self, name: &str, spans: &[Range<usize>]) -> Result<Raw> {
         let (file, Entry { dtype, shape, bytes, strides }) = self.entry(name)?;
         let offset = |element: usize| element * dtype.bitsize() / 8;
         let bytes = match strides {
             None => {
-                let [start, end] =
-                    [elements.start, elements.end].map(|at| bytes.start + offset(at) as u64);
-                self.read_in(*file, start..end)?
+                let mut all = Vec::new();
+                for run in spans.chunk_by(|before, after| before.end == after.start) {
+                    let [start, end] = [run[0].start, run[run.len() - 1].end]
+                        .map(|at| bytes.start + offset(at) as u64);
+                    let part = self.read_in(*file, start..end)?;
+                    if all.is_empty() { all = part } else { all.extend(part) }
+                }
+                all
             }
             Some(strides) => {
                 let stored = self.read_in(*file, bytes.clone())?;
@@ -250,13 +256,15 @@ impl Tensors for TensorFiles {
                     (rest / size, sum + rest % size * stride)
                 };
                 let stored_at = |at: usize| shape.iter().zip(strides).rev().fold((at, 0), step).1;
-                elements
-                    .clone()
+                spans
+                    .iter()
+                    .cloned()
+                    .flatten()
                     .flat_map(|at| &stored[offset(stored_at(at))..][..offset(1)])
                     .copied()
                     .collect()
             }
         };
-        Ok(Raw { dtype: *dtype, shape: vec![elements.len()], bytes })
+        Ok(Raw { dtype: *dtype, shape: vec![spans.iter().map(Range::len).sum()], bytes })
     }
 }

@@ -14,10 +14,10 @@ use super::levels::{self, Header};
 use super::raw::{Raw, Tensors, as_matrix, float_of};
 use super::scaled::{Numbers, Scaling, Unscaled, read_packed};
 use super::weight::{Values, Weight};
-use super::window::{Window, read_spans};
+use super::window::Window;
 use crate::element::Float;
 use crate::error::{Result, ensure, fail};
-use crate::format::{Bitmask, Host, Mask};
+use crate::format::{Bitmask, Host, Mask, first_non_finite};
 use safetensors::Dtype;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -282,6 +282,10 @@ impl Form {
                 let [original, mask] = ["orig", "mask"]
                     .map(|part| window.read(source, &format!("{}_{part}", self.name))?.floats());
                 let masked: Vec<_> = original?.iter().zip(mask?).map(|(a, b)| a * b).collect();
+                ensure!(
+                    first_non_finite(&masked).is_none(),
+                    "the weights hold NaN or infinity: expected finite numbers"
+                );
                 Values::Dense(Raw::of_floats(&masked, float, shape.clone()))
             }
             Storage::Bitmask(start) => {
@@ -297,11 +301,12 @@ impl Form {
         Ok(Weight { shape, values })
     }
 
-    /// Whether it is stored with a mask that keeps two of every four.
-    pub fn is_two_four(&self, source: &dyn Tensors) -> Result<bool> {
-        let Storage::Bitmask(start) = &self.storage else { return Ok(false) };
-        let mask = read_mask(source, start, &source.header(&format!("{start}compressed"))?.1)?.1;
-        Ok(mask.fullest_group(4) == 2 && 3 * mask.count() > mask.dims().0 * mask.dims().1)
+    /// Whether a matrix keeps two of every four, to judge by its first rows.
+    pub fn is_two_four(&self, source: &dyn Tensors, whole: (usize, usize)) -> Result<bool> {
+        let first = Window { rows: 0..whole.0.min(16), ..Window::all(whole) };
+        let values = self.read_window(source, &first)?.into_raw()?.floats()?;
+        let mask = Mask::of(&values, first.dims(), |&value| value != 0.0)?;
+        Ok(mask.fullest_group(4) == 2 && 3 * mask.count() > values.len())
     }
 }
 
@@ -318,11 +323,7 @@ fn read_bitmask(
     };
     let whole = read_mask(source, start, &source.header(&name)?.1)?.1;
     let (mask, spans) = window.of_mask(&whole)?;
-    Ok((
-        read_spans(source, &name, whole.count(), &spans)?,
-        vec![mask.dims().0, mask.dims().1],
-        mask,
-    ))
+    Ok((source.read_spans(&name, &spans)?, vec![mask.dims().0, mask.dims().1], mask))
 }
 
 /// The dense shape and the checked bits of a bitmask whose values have the shape `of_values`.

@@ -1,7 +1,7 @@
 //! The tensors of format version 2: our own rounded layers, and layers that skip inputs.
 
 use super::raw::{Raw, Tensors};
-use super::window::{Window, read_spans};
+use super::window::Window;
 use crate::element::Float;
 use crate::error::{Error, Result, ensure, fail};
 use crate::format::{Mask, Rounded, Scales, unpack_levels};
@@ -66,15 +66,21 @@ pub fn read_window(
 ) -> Result<Rounded> {
     let (part, &Header { bits, group, float, .. }) = (|part| format!("{start}{part}"), header);
     window.check_groups(group, "scale's group")?;
-    let (count, (mask, spans)) = match places(source, start, window.whole)? {
-        Some(whole) => (whole.count(), window.of_mask(&whole)?),
-        None => (window.whole.0 * window.whole.1, (Mask::full(window.dims())?, window.spans())),
+    let (whole, each) = (places(source, start, window.whole)?, 8 / bits.count());
+    let expected =
+        whole.as_ref().map_or(window.whole.0 * window.whole.1, Mask::count).div_ceil(each);
+    let (dtype, shape) = source.header(&part("levels"))?;
+    ensure!(
+        dtype == Dtype::U8 && shape == [expected],
+        "levels of {dtype:?} {shape:?}: expected U8 [{expected}]"
+    );
+    let (mask, spans) = match whole {
+        Some(whole) => window.of_mask(&whole)?,
+        None => (Mask::full(window.dims())?, window.spans()),
     };
-    let each = 8 / bits.count();
     let in_bytes: Vec<_> =
         spans.iter().map(|span| span.start / each..span.end.div_ceil(each)).collect();
-    let raw = read_spans(source, &part("levels"), count.div_ceil(each), &in_bytes)?;
-    ensure!(raw.dtype == Dtype::U8, "{:?} is {:?}: expected U8", part("levels"), raw.dtype);
+    let raw = source.read_spans(&part("levels"), &in_bytes)?;
     let (codes, mut levels, mut at) = (unpack_levels(bits, raw.bytes), Vec::new(), 0);
     for (span, bytes) in spans.iter().zip(in_bytes) {
         levels.extend_from_slice(&codes[at + span.start % each..][..span.len()]);
@@ -87,7 +93,7 @@ pub fn read_window(
 }
 
 /// `None` where no weight is removed.
-pub fn places(source: &dyn Tensors, start: &str, dims: (usize, usize)) -> Result<Option<Mask>> {
+fn places(source: &dyn Tensors, start: &str, dims: (usize, usize)) -> Result<Option<Mask>> {
     let name = format!("{start}places");
     source.has(&name).then(|| Mask::from_bytes(dims, source.bytes(&name)?)).transpose()
 }

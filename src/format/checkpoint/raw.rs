@@ -101,13 +101,13 @@ pub trait Tensors {
         self.read(name, Dtype::F32).map(|raw| (raw.dtype, raw.shape))
     }
 
-    /// Some elements in row-major order, which lie inside the tensor. A file reads no others.
-    fn read_part(&self, name: &str, elements: Range<usize>) -> Result<Raw> {
-        let mut raw = self.read(name, Dtype::F32)?;
-        let size = raw.dtype.bitsize() / 8;
-        raw.bytes.truncate(elements.end * size);
-        raw.bytes.drain(..elements.start * size);
-        Ok(Raw { shape: vec![elements.len()], ..raw })
+    /// Some runs of its row-major elements, which lie inside the tensor, one after another. A file reads no others.
+    fn read_spans(&self, name: &str, spans: &[Range<usize>]) -> Result<Raw> {
+        let Raw { dtype, bytes, .. } = self.read(name, Dtype::F32)?;
+        let size = dtype.bitsize() / 8;
+        let parts: Vec<_> =
+            spans.iter().map(|span| &bytes[span.start * size..span.end * size]).collect();
+        Ok(Raw { dtype, shape: vec![spans.iter().map(Range::len).sum()], bytes: parts.concat() })
     }
 
     fn bytes(&self, name: &str) -> Result<Vec<u8>> {

@@ -26,21 +26,12 @@ pub struct Unscaled {
 pub enum Numbers {
     Whole(Vec<i8>),
     Floats(Vec<f32>),
-    /// Their codes, with one for zero.
-    Fp8(Vec<i8>),
 }
 
-impl Numbers {
-    fn with_fp8_found(self) -> Self {
-        match self {
-            Self::Floats(values)
-                if values.par_iter().all(|&value| Bits::Fp8.nearest(value) == value) =>
-            {
-                Self::Fp8(values.par_iter().map(|value| Bits::Fp8.code(value + 0.0)).collect())
-            }
-            other => other,
-        }
-    }
+/// The codes of numbers that are all FP8's, with one code for zero.
+fn fp8_codes(values: &[f32]) -> Option<Vec<i8>> {
+    let is_fp8 = values.par_iter().all(|&value| Bits::Fp8.nearest(value) == value);
+    is_fp8.then(|| values.par_iter().map(|value| Bits::Fp8.code(value + 0.0)).collect())
 }
 
 /// Refuses a config whose tensors or settings would give another model than the one that we build.
@@ -168,35 +159,38 @@ impl Scaling {
         let zeros = self.zero_points((down, across), packed_bits)?;
         let groups = self.groups(cols, across)?;
         let first_of = |row: usize| row / (rows / down) * across;
-        let is_plain =
-            zeros.iter().all(|&zero| zero == 0.0) && (0..cols).all(|at| groups[at] == at / group);
-        let numbers = if is_plain && across == 1 { numbers.with_fp8_found() } else { numbers };
-        let bits = match &numbers {
-            Numbers::Whole(levels) if is_plain => narrowest_bits(levels, across, group),
-            Numbers::Fp8(_) => Some(Bits::Fp8),
-            _ => None,
+        let is_in_order = (0..cols).all(|at| groups[at] == at / group);
+        if is_in_order {
+            window.check_groups(group, "scale's group")?;
+        }
+        let is_plain = is_in_order && zeros.iter().all(|&zero| zero == 0.0);
+        let rounded = |bits: Bits, levels: Vec<i8>| {
+            let mask =
+                mask.clone().map_or_else(|| mask_of(&levels, dims, bits).map(Arc::new), Ok)?;
+            let own = window.in_groups(group).cols;
+            let values = window
+                .rows
+                .clone()
+                .flat_map(|row| &scales[first_of(row)..][own.clone()])
+                .copied()
+                .collect();
+            let matrix = Rounded::new(bits, mask, levels, Scales { group, values })?;
+            matrix.check_range(float)?;
+            Ok(Weight { shape: vec![dims.0, dims.1], values: Values::Rounded(matrix, float) })
         };
-        let mut values = match (numbers, bits) {
-            (Numbers::Whole(levels) | Numbers::Fp8(levels), Some(bits)) => {
-                window.check_groups(group, "scale's group")?;
-                let mask = mask.map_or_else(|| mask_of(&levels, dims, bits).map(Arc::new), Ok)?;
-                let own = window.in_groups(group).cols;
-                let values = window
-                    .rows
-                    .flat_map(|row| &scales[first_of(row)..][own.clone()])
-                    .copied()
-                    .collect();
-                let matrix = Rounded::new(bits, mask, levels, Scales { group, values })?;
-                matrix.check_range(float)?;
-                return Ok(Weight {
-                    shape: vec![dims.0, dims.1],
-                    values: Values::Rounded(matrix, float),
-                });
+        let mut values = match numbers {
+            Numbers::Whole(levels) => {
+                match narrowest_bits(&levels, across, group).filter(|_| is_plain) {
+                    Some(bits) => return rounded(bits, levels),
+                    None => levels.into_iter().map(f32::from).collect(),
+                }
             }
-            (Numbers::Whole(levels) | Numbers::Fp8(levels), None) => {
-                levels.into_iter().map(f32::from).collect()
+            Numbers::Floats(values) => {
+                match (is_plain && across == 1).then(|| fp8_codes(&values)).flatten() {
+                    Some(codes) => return rounded(Bits::Fp8, codes),
+                    None => values,
+                }
             }
-            (Numbers::Floats(values), _) => values,
         };
         for (row, values) in window.rows.zip(values.chunks_mut(dims.1)) {
             let (scales, zeros) = (&scales[first_of(row)..], &zeros[first_of(row)..]);

@@ -42,7 +42,9 @@ impl Window {
     /// Where each of its rows lies among the matrix's elements.
     pub fn spans(&self) -> Vec<Range<usize>> {
         let start = |row: usize| row * self.whole.1 + self.cols.start;
-        self.rows.clone().map(|row| start(row)..start(row) + self.cols.len()).collect()
+        // A file may claim any number of empty rows.
+        let rows = if self.cols.is_empty() { 0..0 } else { self.rows.clone() };
+        rows.map(|row| start(row)..start(row) + self.cols.len()).collect()
     }
 
     /// Its part of a mask, and where each of its rows lies among that mask's entries.
@@ -63,26 +65,9 @@ impl Window {
 
     /// Its part of the tensor `name`, which is the matrix.
     pub fn read(&self, source: &dyn Tensors, name: &str) -> Result<Raw> {
-        let raw = read_spans(source, name, self.whole.0 * self.whole.1, &self.spans())?;
+        let (shape, (rows, cols)) = (source.header(name)?.1, self.whole);
+        ensure!(shape == [rows, cols], "{name:?} has shape {shape:?}: expected [{rows}, {cols}]");
+        let raw = source.read_spans(name, &self.spans())?;
         Ok(Raw { shape: vec![self.rows.len(), self.cols.len()], ..raw })
     }
-}
-
-/// Some runs of a tensor's elements, which should be `count` in all, one after another.
-pub fn read_spans(
-    source: &dyn Tensors,
-    name: &str,
-    count: usize,
-    spans: &[Range<usize>],
-) -> Result<Raw> {
-    let (dtype, shape) = source.header(name)?;
-    ensure!(
-        shape.iter().product::<usize>() == count,
-        "{name:?} has shape {shape:?}: expected {count} elements"
-    );
-    let mut bytes = Vec::new();
-    for run in spans.chunk_by(|before, after| before.end == after.start) {
-        bytes.append(&mut source.read_part(name, run[0].start..run[run.len() - 1].end)?.bytes);
-    }
-    Ok(Raw { dtype, shape: vec![spans.iter().map(Range::len).sum()], bytes })
 }

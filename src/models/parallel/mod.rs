@@ -38,6 +38,10 @@ pub trait Ranks: Send + Sync {
     fn confirm(&self) -> Result<()> {
         Ok(())
     }
+
+    /// A model calls this when a pass fails part of the way. The other ranks' sums must then fail, and so
+    /// must this one's from now on, since they would be out of step.
+    fn abandon(&self);
 }
 
 /// What one rank does besides running its layers.
@@ -102,6 +106,10 @@ impl Share {
         self.ranks.all_reduce(part)
     }
 
+    pub fn abandon(&self) {
+        self.ranks.abandon()
+    }
+
     pub fn confirm(&self) -> Result<()> {
         self.ranks.confirm()
     }
@@ -119,19 +127,19 @@ impl Share {
             Tensor::from_iter(ids.iter().map(own).map(cell), tokens.device())?
                 .reshape(tokens.shape())
         };
-        let rows = look_up(&table(&Option::unwrap_or_default)?)?;
-        let is_own = table(&|id| id.is_some().into())?.to_dtype(rows.dtype())?.unsqueeze(2)?;
-        self.sum(&rows.broadcast_mul(&is_own)?)
+        let own_rows = || {
+            let rows = look_up(&table(&Option::unwrap_or_default)?)?;
+            let is_own = table(&|id| id.is_some().into())?.to_dtype(rows.dtype())?.unsqueeze(2)?;
+            self.sum(&rows.broadcast_mul(&is_own)?)
+        };
+        own_rows().inspect_err(|_| self.abandon())
     }
 
     /// From `[tokens, own vocabulary]` to `[tokens, vocabulary]`.
-    pub fn join_logits(&self, own: &Tensor) -> Result<Tensor> {
-        let all = self.sum(&own.pad_with_zeros(
-            1,
-            self.tokens.start,
-            self.vocabulary - self.tokens.end,
-        )?)?;
-        self.confirm().map(|()| all)
+    pub fn join_logits(&self, own: Result<Tensor>) -> Result<Tensor> {
+        let (before, after) = (self.tokens.start, self.vocabulary - self.tokens.end);
+        let all = own.and_then(|own| self.sum(&own.pad_with_zeros(1, before, after)?));
+        all.and_then(|all| self.confirm().map(|()| all)).inspect_err(|_| self.abandon())
     }
 }
 

@@ -17,7 +17,8 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 
 /// [`Ranks`] over NCCL, with one process and one GPU for each.
 ///
-/// When a rank's process ends, however it does, the sums that lack its part fail in all the others.
+/// When a rank's process ends, however it does, the sums that lack its part fail in all the others. So they
+/// do when a pass fails in one rank, or its machine is silent for a minute.
 pub struct NcclRanks {
     rank: usize,
     world_size: usize,
@@ -112,6 +113,10 @@ impl Ranks for NcclRanks {
         let waited = self.device.synchronize();
         self.state.roll.check(self.state.sums.load(SeqCst))?;
         waited
+    }
+
+    fn abandon(&self) {
+        self.state.roll.leave(0)
     }
 }
 

@@ -13,6 +13,10 @@ use std::time::{Duration, Instant};
 const PAUSE: Duration = Duration::from_millis(20);
 /// For a connection to say who it is.
 const GREETING_TIME: Duration = Duration::from_secs(5);
+/// A machine that loses its power closes no connection, so each rank says now and then that it lives.
+const HEARTBEAT: [u64; 2] = [u64::MAX; 2];
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 const GREETING: &[u8; 8] = b"c-sparse";
 
 #[derive(Clone, Copy)]
@@ -109,7 +113,7 @@ impl Roll {
                 } else {
                     stream.read_exact(ticket)?
                 }
-                stream.set_read_timeout(None)
+                stream.set_read_timeout(Some(LONGEST_SILENCE))
             };
             exchange(stream).map_err(|error| {
                 Error::new(format!("rank {other} left the meeting at {address}: {error}"))
@@ -120,12 +124,26 @@ impl Roll {
             let roll = roll.clone();
             std::thread::spawn(move || roll.listen(index));
         }
+        let beating = roll.clone();
+        std::thread::spawn(move || {
+            while beating.tell(HEARTBEAT) > 0 {
+                std::thread::sleep(HEARTBEAT_INTERVAL);
+            }
+        });
         Ok(roll)
+    }
+
+    /// Returns how many peers it reached. One that cannot be told has gone itself.
+    fn tell(&self, message: [u64; 2]) -> usize {
+        self.peers.iter().filter(|(_, stream)| send(stream, message).is_ok()).count()
     }
 
     fn listen(&self, index: usize) {
         let (peer, stream) = &self.peers[index];
         while let Ok([rank, sums]) = receive(stream) {
+            if [rank, sums] == HEARTBEAT {
+                continue;
+            }
             self.announce(Departure { rank, sums: sums.checked_sub(1) });
             if rank == *peer {
                 return;
@@ -140,9 +158,7 @@ impl Roll {
             *known = Some(news);
         }
         if self.rank == 0 || news.rank == self.rank {
-            // A peer that cannot be told has gone itself.
-            let message = [news.rank, news.sums.map_or(0, |sums| sums + 1)];
-            self.peers.iter().for_each(|(_, stream)| drop(send(stream, message)));
+            self.tell([news.rank, news.sums.map_or(0, |sums| sums + 1)]);
         }
     }
 
