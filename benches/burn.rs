@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 fn seconds(mut round: impl FnMut() -> Result<()>) -> Result<f64> {
     round()?;
     let (begun, mut seconds) = (Instant::now(), Vec::new());
-    while seconds.len() < 5 || begun.elapsed() < Duration::from_millis(500) {
+    while seconds.len() < 3 || begun.elapsed() < Duration::from_millis(200) {
         let start = Instant::now();
         round()?;
         seconds.push(start.elapsed().as_secs_f64());
@@ -72,47 +72,64 @@ fn on_flex() -> Result<()> {
 }
 
 fn on_wgpu() -> Result<()> {
-    const CALLS: usize = 48;
-    let (device, outputs, inputs) = (Device::wgpu(DeviceKind::DefaultDevice), 14336, 4096);
+    // The GPU starts only when the host has queued some dozens, which must be a small part of all.
+    const CALLS: usize = 1000;
+    let (device, flex) = (Device::wgpu(DeviceKind::DefaultDevice), Device::flex());
     println!(
-        "{:?}\n\nMicroseconds, GB/s of packed bytes, and speed-up over Linear, f32\n\n| batch | 1 | 16 |\n|---|---|---|",
+        "{:?}\n\nMicroseconds, and GB/s of the weights' bytes, 14336 x 4096 in f32\n\n| batch | 1 | 16 |\n|---|---|---|",
         device.identity()
     );
-    let dense = LinearConfig::new(inputs, outputs).with_bias(false).init(&device);
-    let time = |forward: &dyn Fn(usize) -> Tensor<2>| {
-        // Burn skips work whose result has been dropped.
-        let round = || {
-            let _results: Vec<_> = (0..CALLS).map(forward).collect();
-            Ok(device.sync()?)
-        };
-        Ok::<_, anyhow::Error>(1e6 * seconds(round)? / CALLS as f64)
-    };
-    let exact = ["0.9", "0.5", "2:4"].map(|pattern| (pattern, Precision::Exact));
-    for (pattern, precision) in
-        exact.into_iter().chain(["0.5", "2:4", "0"].map(|own| (own, Precision::Int8)))
-    {
-        let pack =
-            || anyhow::Ok(SparseLinear::prune(&dense, &pattern.parse()?)?.quantize(precision)?);
-        let first = pack()?;
-        let (masked, copies) = (first.to_linear()?, copies_for(first.size_in_bytes()));
-        let layers = (0..copies).map(|_| pack()).collect::<Result<Vec<_>>>()?;
-        print!("| {pattern} {precision} |");
+    let print_row = |name: &str,
+                     (bytes, inputs): (usize, usize),
+                     forward: &dyn Fn(usize, Tensor<2>) -> Tensor<2>| {
+        print!("| {name} |");
         for x in [1, 16].map(|batch| normal(batch, inputs, &device)) {
-            let expected = masked.forward(x.clone());
-            let error = (first.forward(x.clone()) - expected.clone()).square().sum()
-                / expected.square().sum();
-            ensure!(error.into_scalar::<f32>() < 1e-5, "a wrong result");
-            let theirs = time(&|_| masked.forward(x.clone()))?;
-            let ours = time(&|call| layers[call % copies].forward(x.clone()))?;
-            print!(
-                " {ours:.0}, {:.0}, {:.2} |",
-                first.size_in_bytes() as f64 / ours / 1e3,
-                theirs / ours
-            );
+            // Burn skips work whose result has been dropped.
+            let round = || {
+                let _results: Vec<_> = (0..CALLS).map(|call| forward(call, x.clone())).collect();
+                Ok(device.sync()?)
+            };
+            let microseconds = 1e6 * seconds(round)? / CALLS as f64;
+            print!(" {microseconds:.0}, {:.0} |", bytes as f64 / microseconds / 1e3);
         }
         println!();
+        anyhow::Ok(())
+    };
+    let dense = |inputs, outputs| LinearConfig::new(inputs, outputs).with_bias(false).init(&flex);
+    let tiny = SparseLinear::prune(&dense(128, 8), &"0.5".parse()?)?.to_device(&device);
+    print_row("a call alone", (0, 128), &|_, x| tiny.forward(x))?;
+    let (dense, x) = (dense(4096, 14336), normal(16, 4096, &flex));
+    let recipes = [
+        ("0.5", "exact"),
+        ("2:4", "int8"),
+        ("2:4", "exact"),
+        ("0.5", "int8"),
+        ("0", "int8"),
+        ("0.9", "exact"),
+    ];
+    for (pattern, precision) in recipes {
+        let on_flex =
+            SparseLinear::prune(&dense, &pattern.parse()?)?.quantize(precision.parse()?)?;
+        let copy = || on_flex.clone().to_device(&device);
+        let mut layers = vec![copy()];
+        let bytes = layers[0].size_in_bytes();
+        layers.resize_with(copies_for(bytes), copy);
+        let (got, expected) = (
+            layers[0].forward(x.clone().to_device(&device)).to_device(&flex),
+            on_flex.forward(x.clone()),
+        );
+        let error = (got - expected.clone()).square().sum() / expected.square().sum();
+        // Flex rounds a narrow layer's inputs.
+        ensure!(
+            error.into_scalar::<f32>() < if precision == "exact" { 1e-9 } else { 1e-3 },
+            "a wrong result"
+        );
+        print_row(&format!("{pattern} {precision}"), (bytes, 4096), &|call, x| {
+            layers[call % layers.len()].forward(x)
+        })?;
     }
-    Ok(())
+    let dense = dense.to_device(&device);
+    print_row("Burn's Linear", (4 * 4096 * 14336, 4096), &|_, x| dense.forward(x))
 }
 
 fn main() -> Result<()> {

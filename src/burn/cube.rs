@@ -82,34 +82,41 @@ impl SparseOps for CubeBackend {
         let tokens = x.shape()[0];
         let y = empty(&x, Shape::new([tokens, form.rows]), x.dtype);
         let span = tokens.next_power_of_two().min(16);
-        // More rows share each load of x, and fewer give more teams to hide the memory's latency.
-        let height = if span <= 2 { 2 } else { 4 };
+        // Two rows share each load of x. More leave too few teams to hide the memory's latency.
+        let height = 2;
+        // A longer run spreads the reading of a mask over more weights, where the tokens leave registers for it.
+        let run = if span <= 2 { 8 } else { 4 };
         let vector = if form.cols.is_multiple_of(4) { 4 } else { 1 };
         let cubes = form.rows.div_ceil(UNITS / TEAM * height) * tokens.div_ceil(span);
         let cube = CubeDim::new_1d(UNITS as u32);
-        masked_kernel::product::launch(
-            &y.client,
-            calculate_cube_count_elemwise(&y.client, cubes * UNITS, cube),
-            cube,
-            vector,
-            places.into_tensor_arg(),
-            values.into_tensor_arg(),
-            scales.into_tensor_arg(),
-            into_contiguous(x).into_tensor_arg(),
-            y.clone().into_tensor_arg(),
-            form.rows,
-            form.cols,
-            tokens,
-            form.row_entries,
-            form.word_entries,
-            form.group,
-            form.places,
-            form.coding,
-            height,
-            span,
-            vector,
-            dtype_to_storage_type(y.dtype),
-        );
+        // SAFETY: `Masked` laid out the buffers for this form, with room for the reads past the last value, and
+        // the kernel keeps its rows, columns and tokens inside them.
+        unsafe {
+            masked_kernel::product::launch_unchecked(
+                &y.client,
+                calculate_cube_count_elemwise(&y.client, cubes * UNITS, cube),
+                cube,
+                vector,
+                places.into_tensor_arg(),
+                values.into_tensor_arg(),
+                scales.into_tensor_arg(),
+                into_contiguous(x).into_tensor_arg(),
+                y.clone().into_tensor_arg(),
+                form.rows,
+                form.cols,
+                tokens,
+                form.row_entries,
+                form.word_entries,
+                form.group,
+                form.places,
+                form.coding,
+                height,
+                run,
+                span,
+                vector,
+                dtype_to_storage_type(y.dtype),
+            )
+        };
         y
     }
 

@@ -10,8 +10,8 @@ use crate::precision::Bits;
 use burn::backend::Dispatch;
 use burn::tensor::{Device, Int, Tensor};
 
-/// A unit reads up to four values past the last one.
-const SPARE_WORDS: usize = 4;
+/// A unit reads up to eight values past the last one.
+const SPARE_WORDS: usize = 8;
 
 #[derive(Clone)]
 pub struct Masked {

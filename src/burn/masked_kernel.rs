@@ -8,7 +8,7 @@
 //! x       [tokens][cols]
 //! ```
 //!
-//! A team takes a few rows and a few tokens. In each step, each of its units has four neighbouring columns.
+//! A team takes a few rows and a few tokens. In each turn, each of its units has a run of four or eight neighbouring columns.
 
 use crate::element::Float as FloatType;
 use crate::precision::Bits;
@@ -93,7 +93,7 @@ fn widened_half(bits: u32) -> f32 {
     select(bits == size, value, -value)
 }
 
-#[cube(launch)]
+#[cube(launch_unchecked)]
 #[allow(clippy::too_many_arguments, reason = "a kernel takes each buffer by itself")]
 pub fn product<F: Float, N: Size>(
     places: &Tensor<u32>,
@@ -110,6 +110,7 @@ pub fn product<F: Float, N: Size>(
     #[comptime] kind: Places,
     #[comptime] coding: Coding,
     #[comptime] height: usize,
+    #[comptime] run: usize,
     #[comptime] span: usize,
     #[comptime] vector: usize,
     #[define(F)] _dtype: ElemType,
@@ -119,25 +120,25 @@ pub fn product<F: Float, N: Size>(
     let first_token = CUBE_POS % tiles * span;
     let first_row = (CUBE_POS / tiles * (UNITS / TEAM) + unit / TEAM) * height;
     let (steps, groups) = (cols.div_ceil(STEP), cols.div_ceil(group));
-    let (word, shift) = (lane / 8, 4 * (lane % 8) as u32);
+    let (word, shift) = (run * lane / 32 % STEP_WORDS, (run * lane % 32) as u32);
     let mut sums = Array::<f32>::new(comptime![height * span]);
     #[unroll]
     for at in 0..comptime![height * span] {
         sums[at] = 0.0;
     }
-    let mut weights = Array::<f32>::new(comptime![4 * height]);
-    let mut column = 4 * lane;
+    let mut weights = Array::<f32>::new(comptime![run * height]);
+    let mut column = run * lane;
     while column < cols {
         #[unroll]
         for own in 0..height {
             let row = min(first_row + own, rows - 1);
-            let mut kept = 15u32;
+            let mut kept = 255u32;
             let mut at = row * cols + column;
             if comptime![kind != Places::All] {
                 let step = (row * steps + column / STEP) * comptime![kind.stride()];
                 let bits = places[step + word];
                 kept = bits >> shift;
-                at = (bits - (kept << shift)).count_ones() as usize;
+                at = (bits & ((1u32 << shift) - 1)).count_ones() as usize;
                 if comptime![kind == Places::Any] {
                     let within = (places[step + STEP_WORDS + 1] >> (8 * word as u32)) & 0xff;
                     at += (places[step + STEP_WORDS] + within) as usize;
@@ -151,20 +152,24 @@ pub fn product<F: Float, N: Size>(
             }
             // Without branches between them, the loads overlap.
             if comptime![kind == Places::Pairs] {
-                let mut next = value_at(values, at, coding) * scale;
-                let second = value_at(values, at + 1, coding) * scale;
                 #[unroll]
-                for place in 0..4usize {
-                    let is_kept = (kept >> place as u32) & 1 == 1;
-                    weights[4 * own + place] = select(is_kept, next, 0.0);
-                    next = select(is_kept, second, next);
+                for four in 0..comptime![run / 4] {
+                    let mut next = value_at(values, at, coding) * scale;
+                    let second = value_at(values, at + 1, coding) * scale;
+                    #[unroll]
+                    for place in comptime![4 * four]..comptime![4 * four + 4] {
+                        let is_kept = kept & comptime![1u32 << place] != 0;
+                        weights[run * own + place] = select(is_kept, next, 0.0);
+                        next = select(is_kept, second, next);
+                    }
+                    at += (kept & 15).count_ones() as usize;
                 }
             } else {
                 #[unroll]
-                for place in 0..4usize {
+                for place in 0..run {
                     let bit = (kept >> place as u32) & 1;
                     let value = value_at(values, at, coding) * scale;
-                    weights[4 * own + place] = select(bit == 1, value, 0.0);
+                    weights[run * own + place] = select(bit == 1, value, 0.0);
                     at += bit as usize;
                 }
             }
@@ -173,24 +178,24 @@ pub fn product<F: Float, N: Size>(
         for token in 0..span {
             let start = min(first_token + token, tokens - 1) * cols;
             #[unroll]
-            for piece in 0..comptime![4 / vector] {
+            for piece in 0..comptime![run / vector] {
                 let wanted = column + piece * vector;
                 let inputs = x[(start + min(wanted, cols - vector)) / vector];
                 #[unroll]
                 for place in 0..vector {
                     let mut input = f32::cast_from(inputs.extract(place));
-                    if comptime![vector < 4] {
+                    if comptime![piece > 0] {
                         input = select(wanted < cols, input, 0.0);
                     }
                     #[unroll]
                     for own in 0..height {
                         sums[own * span + token] +=
-                            weights[4 * own + piece * vector + place] * input;
+                            weights[run * own + piece * vector + place] * input;
                     }
                 }
             }
         }
-        column += STEP;
+        column += TEAM * run;
     }
     let mut partial = Shared::<[f32]>::new_slice(comptime![span * PITCH]);
     #[unroll]
