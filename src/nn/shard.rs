@@ -81,16 +81,16 @@ pub(super) fn load(
     }
     let bias = has_bias.then(|| bias_of(checkpoint, name, &window, place)).transpose()?.flatten();
     let part = form.read_window(files, &window)?;
-    Ok(match &part.values {
-        _ if !packs => {
-            (Loaded::Ready(Linear::new(part.into_tensor(place.0, place.1)?, bias)), None)
-        }
+    if !packs {
+        return Ok((Loaded::Ready(Linear::new(part.into_tensor(place.0, place.1)?, bias)), None));
+    }
+    let layer = match &part.values {
         Values::Dense(raw) if raw.is_mostly_pruned() => {
-            let layer = SparseLinear::new(part.into_matrix(place.0, place.1)?, bias)?;
-            (Loaded::Ready(layer.into()), Threshold::read(files, &format!("{name}."))?)
+            Loaded::Ready(SparseLinear::new(part.into_matrix(place.0, place.1)?, bias)?.into())
         }
-        _ => (layer_of(part, bias, place)?, Threshold::read(files, &format!("{name}."))?),
-    })
+        _ => layer_of(part, bias, place)?,
+    };
+    Ok((layer, Threshold::read(files, &format!("{name}."))?))
 }
 
 /// The ranks' parts differ by one at most.

@@ -42,9 +42,7 @@ fn layer(
     dtype: DType,
     device: &Device,
 ) -> Result<SparseLinear> {
-    let weight = SparseMatrix::random(dims, &pattern.parse()?, -1.0..1.0, 3, dtype, device)?;
-    SparseLinear::new(weight, Some(random(&mut seeded(1), &[dims.0], 1.0, dtype, device)?))?
-        .quantize(Precision::Fp8)
+    random_layer(dims, pattern, [3, 1], dtype, device)?.quantize(Precision::Fp8)
 }
 
 /// Element by element. Each input may be off by a sixteenth, and those errors add up as random ones do, to

@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_sparse::tuning::InstructionSet;
+use candle_sparse::{SparseLinear, SparseMatrix};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
@@ -177,4 +178,16 @@ pub fn assert_follows(
     let again =
         candle_sparse::SparseMatrix::prune_by(&kept.ones_like().unwrap(), &kept, pattern).unwrap();
     assert_same(&kept, &again.to_dense().unwrap(), (pattern, case));
+}
+
+/// `seeds` are those of the weights and of the bias.
+pub fn random_layer(
+    dims: (usize, usize),
+    pattern: &str,
+    seeds: [u64; 2],
+    dtype: DType,
+    device: &Device,
+) -> Result<SparseLinear> {
+    let weight = SparseMatrix::random(dims, &pattern.parse()?, -1.0..1.0, seeds[0], dtype, device)?;
+    SparseLinear::new(weight, Some(random(&mut seeded(seeds[1]), &[dims.0], 1.0, dtype, device)?))
 }

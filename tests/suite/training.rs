@@ -4,7 +4,7 @@ use crate::gradients::{exact_variable, gradients_of};
 use crate::support::*;
 use candle_core::{DType, Device, Module, Result, Var};
 use candle_nn::{AdamW, Linear, Optimizer};
-use candle_sparse::{CubicSchedule, Pattern, SparseLinear, SparseMatrix, TrainableSparseLinear};
+use candle_sparse::{CubicSchedule, Pattern, SparseLinear, TrainableSparseLinear};
 
 on_every_device!(
     gradients_equal_dense_autograd,
@@ -21,8 +21,7 @@ fn layer(
     dtype: DType,
     device: &Device,
 ) -> Result<SparseLinear> {
-    let weight = SparseMatrix::random(dims, &pattern.parse()?, -1.0..1.0, 1, dtype, device)?;
-    SparseLinear::new(weight, Some(random(&mut seeded(2), &[dims.0], 1.0, dtype, device)?))
+    random_layer(dims, pattern, [1, 2], dtype, device)
 }
 
 fn gradients_equal_dense_autograd(device: &Device) -> Result<()> {

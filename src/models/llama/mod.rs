@@ -1,5 +1,7 @@
 //! The decoder of Llama, Mistral, Qwen2 and Qwen3.
 
+mod scoring;
+
 use super::attention::{Attention, LayerCache, Positions, Room};
 use super::cache::Cache;
 use super::config::{Config, Family, Fields};
@@ -9,8 +11,9 @@ use super::sublayer::{self, Layer, Mixer, Norm, Projections, Stream, Sublayer};
 use super::vocabulary::{Head, Table};
 use crate::error::ensure;
 use crate::ops::fused::{self, Rotary};
-use candle_core::{D, DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::VarBuilder;
+pub use scoring::top_tokens_in_turns;
 use std::sync::Arc;
 
 /// How many tokens go through the layers together. Longer prompts take several passes, which bounds
@@ -330,58 +333,6 @@ impl Llama {
         Tensor::cat(&texts, 0)
     }
 
-    /// The mean negative log-likelihood of each token after the first, given those before it. Its
-    /// exponential is the perplexity.
-    ///
-    /// # Errors
-    /// For fewer than two tokens, and as for [`forward`](Self::forward).
-    pub fn loss(&self, tokens: &[u32]) -> Result<f64> {
-        ensure!(tokens.len() >= 2, "a text of {} tokens: expected at least 2", tokens.len());
-        let (mut total, mut targets) = (0.0, &tokens[1..]);
-        self.each_logits(tokens, |logits| {
-            let count = logits.dim(0)?.min(targets.len());
-            let Some(own) = targets.split_off(..count).filter(|own| !own.is_empty()) else {
-                return Ok(());
-            };
-            let (logits, own) =
-                (logits.narrow(0, 0, count)?, Tensor::new(own, &self.device)?.unsqueeze(1)?);
-            // The best token's likelihood gives the softmax's denominator, and never underflows.
-            let best = logits.argmax_keepdim(D::Minus1)?;
-            let denominator =
-                (logits.gather(&best, 1)? - fused::softmax(&logits)?.gather(&best, 1)?.log()?)?;
-            let losses = (denominator - logits.gather(&own, 1)?)?.squeeze(1)?.to_vec1::<f32>()?;
-            total += losses.into_iter().map(f64::from).sum::<f64>();
-            Ok(())
-        })?;
-        Ok(total / (tokens.len() - 1) as f64)
-    }
-
-    /// The likeliest token to follow each of a text's.
-    ///
-    /// # Errors
-    /// As for [`forward`](Self::forward).
-    pub fn top_tokens(&self, tokens: &[u32]) -> Result<Vec<u32>> {
-        let mut best = Vec::new();
-        self.each_logits(tokens, |logits| {
-            logits.argmax(D::Minus1)?.to_vec1::<u32>().map(|more| best.extend(more))
-        })?;
-        Ok(best)
-    }
-
-    /// Gives `each` the logits of a text, a few tokens at a time.
-    fn each_logits(
-        &self,
-        tokens: &[u32],
-        mut each: impl FnMut(Tensor) -> Result<()>,
-    ) -> Result<()> {
-        let hidden =
-            self.hidden(&Tensor::new(tokens, &self.device)?.unsqueeze(0)?, &mut Cache::default())?;
-        let Some(share) = &self.share else { return self.head.each_logits(&hidden.get(0)?, each) };
-        self.together(
-            self.head.each_logits(&hidden.get(0)?, |own| each(share.join_logits(Ok(own))?)),
-        )
-    }
-
     /// As [`hidden`](Self::hidden), with no cache and in one piece, for training.
     #[cfg(feature = "embed")]
     pub(super) fn states(&self, tokens: &Tensor) -> Result<Tensor> {
@@ -404,40 +355,6 @@ impl Llama {
             + self.embedding.size_in_bytes()
             + self.head.size_in_bytes()
     }
-}
-
-/// As [`Llama::top_tokens`] for each of some texts, which are not empty, with one sublayer in memory at a time.
-pub fn top_tokens_in_turns(
-    vb: &VarBuilder,
-    config: &Config,
-    texts: &[Vec<u32>],
-) -> Result<Vec<u32>> {
-    let (config, device) = (&config.0, vb.device());
-    let (mut embedding, rotary, mut streams) =
-        (load_embedding(vb, config)?, rotary(config, device)?, Vec::new());
-    for text in texts {
-        check_context(config, text.len())?;
-        let positions =
-            Positions { rotation: Some(rotary.at(0..text.len())), ..Positions::default() };
-        streams.push((
-            Stream(embedding.look_up(&Tensor::new(&text[..], device)?.unsqueeze(0)?)?, None),
-            positions,
-        ));
-    }
-    for index in 0..2 * config.blocks {
-        let sublayer = load_sublayer(vb, config, index)?;
-        for (stream, positions) in &mut streams {
-            *stream = sublayer.forward(stream.clone(), positions, None)?;
-        }
-    }
-    let (norm, mut best) = (load_final_norm(vb, config)?, Vec::new());
-    let head = Head::load(&mut embedding, config.tie_word_embeddings, vb.pp("lm_head"))?;
-    for (Stream(stream, pending), _) in streams {
-        head.each_logits(&norm.of(&stream, pending.as_ref())?.get(0)?, |logits| {
-            logits.argmax(D::Minus1)?.to_vec1::<u32>().map(|more| best.extend(more))
-        })?;
-    }
-    Ok(best)
 }
 
 fn decoder_fields(config: &Config) -> Result<&Fields> {
