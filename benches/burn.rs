@@ -98,7 +98,7 @@ fn on_wgpu() -> Result<()> {
     let dense = |inputs, outputs| LinearConfig::new(inputs, outputs).with_bias(false).init(&flex);
     let tiny = SparseLinear::prune(&dense(128, 8), &"0.5".parse()?)?.to_device(&device);
     print_row("a call alone", (0, 128), &|_, x| tiny.forward(x))?;
-    let (dense, x) = (dense(4096, 14336), normal(16, 4096, &flex));
+    let (dense, inputs) = (dense(4096, 14336), [1, 16].map(|batch| normal(batch, 4096, &flex)));
     let recipes = [
         ("0.5", "exact"),
         ("2:4", "int8"),
@@ -114,16 +114,13 @@ fn on_wgpu() -> Result<()> {
         let mut layers = vec![copy()];
         let bytes = layers[0].size_in_bytes();
         layers.resize_with(copies_for(bytes), copy);
-        let (got, expected) = (
-            layers[0].forward(x.clone().to_device(&device)).to_device(&flex),
-            on_flex.forward(x.clone()),
-        );
-        let error = (got - expected.clone()).square().sum() / expected.square().sum();
-        // Flex rounds a narrow layer's inputs.
-        ensure!(
-            error.into_scalar::<f32>() < if precision == "exact" { 1e-9 } else { 1e-3 },
-            "a wrong result"
-        );
+        let masked = on_flex.to_linear()?;
+        for x in &inputs {
+            let got = layers[0].forward(x.clone().to_device(&device)).to_device(&flex);
+            let expected = masked.forward(x.clone());
+            let error = (got - expected.clone()).square().sum() / expected.square().sum();
+            ensure!(error.into_scalar::<f32>() < 1e-9, "a wrong result");
+        }
         print_row(&format!("{pattern} {precision}"), (bytes, 4096), &|call, x| {
             layers[call % layers.len()].forward(x)
         })?;
