@@ -102,13 +102,14 @@ impl Table {
     /// `[batch, tokens]` gives `[batch, tokens, hidden]`.
     pub fn look_up(&self, tokens: &Tensor) -> Result<Tensor> {
         let (listed, (batch, count)) = (checked_ids(tokens, self.dims.0)?, tokens.dims2()?);
-        let ids = tokens.flatten_all()?.to_dtype(DType::U32)?.contiguous()?;
+        let rows_of =
+            |dense: &Tensor| dense.index_select(&Tensor::new(&*listed, dense.device())?, 0);
         let rows = match &self.values {
-            Values::Exact(values) => values.index_select(&ids, 0)?,
+            Values::Exact(values) => rows_of(values)?,
             Values::Narrow(matrix) => match matrix.held().look_up(&listed, self.dims.1)? {
                 Some(rows) => rows,
                 // A matrix of a few columns fits a sparser structure too.
-                None => matrix.to_dense()?.index_select(&ids, 0)?,
+                None => rows_of(&matrix.to_dense()?)?,
             },
         };
         rows.to_dtype(self.dtype)?.reshape((batch, count, ()))

@@ -155,8 +155,9 @@ pub fn run(options: &Options) -> Result<Report> {
     };
     Ok(Report {
         text: format!(
-            "{steps} steps in {:.0} s, on a text of {tokens} tokens. Held-out loss {first:.4} -> {best:.4}\n{fate} in {:?}\n\
+            "{steps} step{} in {:.0} s, on a text of {tokens} tokens. Held-out loss {first:.4} -> {best:.4}\n{fate} in {:?}\n\
              agreement {before:.3} -> {after:.3} {}",
+            if steps == 1 { "" } else { "s" },
             history.seconds,
             options.output,
             reference.basis()
