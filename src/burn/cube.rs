@@ -84,8 +84,9 @@ impl SparseOps for CubeBackend {
         let span = tokens.next_power_of_two().min(16);
         // Two rows share each load of x. More leave too few teams to hide the memory's latency.
         let height = 2;
-        // A longer run spreads the reading of a mask over more weights, where the tokens leave registers for it.
-        let run = if span <= 2 { 8 } else { 4 };
+        // Where the tokens leave registers for it, a longer run spreads the reading of a mask over more weights,
+        // and that need not wait for its turn.
+        let (run, reads_ahead) = if span <= 2 { (8, true) } else { (4, false) };
         let vector = if form.cols.is_multiple_of(4) { 4 } else { 1 };
         let cubes = form.rows.div_ceil(UNITS / TEAM * height) * tokens.div_ceil(span);
         let cube = CubeDim::new_1d(UNITS as u32);
@@ -114,6 +115,7 @@ impl SparseOps for CubeBackend {
                 run,
                 span,
                 vector,
+                reads_ahead,
                 dtype_to_storage_type(y.dtype),
             )
         };

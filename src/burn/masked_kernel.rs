@@ -93,6 +93,26 @@ fn widened_half(bits: u32) -> f32 {
     select(bits == size, value, -value)
 }
 
+/// One word of a step's bits, and its counts, as the three `masks` of row `own`.
+#[cube]
+fn read_mask(
+    places: &Tensor<u32>,
+    masks: &mut Array<u32>,
+    step: usize,
+    word: usize,
+    own: usize,
+    #[comptime] kind: Places,
+) {
+    let first = step * comptime![kind.stride()];
+    if comptime![kind != Places::All] {
+        masks[3 * own] = places[first + word];
+    }
+    if comptime![kind == Places::Any] {
+        masks[3 * own + 1] = places[first + STEP_WORDS];
+        masks[3 * own + 2] = places[first + STEP_WORDS + 1];
+    }
+}
+
 #[cube(launch_unchecked)]
 #[allow(clippy::too_many_arguments, reason = "a kernel takes each buffer by itself")]
 pub fn product<F: Float, N: Size>(
@@ -113,6 +133,7 @@ pub fn product<F: Float, N: Size>(
     #[comptime] run: usize,
     #[comptime] span: usize,
     #[comptime] vector: usize,
+    #[comptime] reads_ahead: bool,
     #[define(F)] _dtype: ElemType,
 ) {
     let unit = UNIT_POS as usize;
@@ -128,6 +149,14 @@ pub fn product<F: Float, N: Size>(
     }
     let mut weights = Array::<f32>::new(comptime![run * height]);
     let mut column = run * lane;
+    let mut masks = Array::<u32>::new(comptime![3 * height]);
+    if comptime![reads_ahead] {
+        #[unroll]
+        for own in 0..height {
+            let step = min(first_row + own, rows - 1) * steps + min(column / STEP, steps - 1);
+            read_mask(places, &mut masks, step, word, own, kind);
+        }
+    }
     while column < cols {
         #[unroll]
         for own in 0..height {
@@ -135,15 +164,21 @@ pub fn product<F: Float, N: Size>(
             let mut kept = 255u32;
             let mut at = row * cols + column;
             if comptime![kind != Places::All] {
-                let step = (row * steps + column / STEP) * comptime![kind.stride()];
-                let bits = places[step + word];
+                if comptime![!reads_ahead] {
+                    read_mask(places, &mut masks, row * steps + column / STEP, word, own, kind);
+                }
+                let bits = masks[3 * own];
                 kept = bits >> shift;
                 at = (bits & ((1u32 << shift) - 1)).count_ones() as usize;
                 if comptime![kind == Places::Any] {
-                    let within = (places[step + STEP_WORDS + 1] >> (8 * word as u32)) & 0xff;
-                    at += (places[step + STEP_WORDS] + within) as usize;
+                    at += (masks[3 * own + 1] + ((masks[3 * own + 2] >> (8 * word as u32)) & 0xff))
+                        as usize;
                 } else {
                     at += row * row_entries + column / 32 * word_entries;
+                }
+                if comptime![reads_ahead] {
+                    let next = min((column + TEAM * run) / STEP, steps - 1);
+                    read_mask(places, &mut masks, row * steps + next, word, own, kind);
                 }
             }
             let mut scale = 1f32;
