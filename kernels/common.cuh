@@ -51,13 +51,16 @@ INLINE size_t thread_count() { return size_t(gridDim.x) * blockDim.x; }
 INLINE u32 div_ceil(u32 a, u32 b) { return (a + b - 1) / b; }
 INLINE u32 bits_below(u32 bit) { return (1u << bit) - 1; }
 
-// The sum over this lane and all lower ones. The shuffle's own predicate saves a comparison a step.
+// Lanes with none that far below keep their value. The shuffle's own predicate saves a comparison.
+INLINE u32 plus_lower_lane(u32 value, int distance) {
+  asm volatile("{.reg .pred p; .reg .u32 v; shfl.sync.up.b32 v|p, %0, %1, 0, -1; @p add.u32 %0, %0, v;}" : "+r"(value) : "r"(distance));
+  return value;
+}
+
+// The sum over this lane and all lower ones.
 INLINE u32 warp_prefix_sum(u32 value) {
 #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2)
-    asm volatile("{.reg .pred p; .reg .u32 v; shfl.sync.up.b32 v|p, %0, %1, 0, -1; @p add.u32 %0, %0, v;}"
-                 : "+r"(value)
-                 : "r"(distance));
+  for (int distance = 1; distance < 32; distance *= 2) value = plus_lower_lane(value, distance);
   return value;
 }
 

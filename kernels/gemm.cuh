@@ -6,8 +6,8 @@
 //              [ rank 1 ]                            chunks   [warpgroup][CHUNKS]: y [64 tokens][64 outputs], swizzled
 //     across   [ rank 0 ][ rank 1 ]   or weights
 //
-// Each warpgroup owns a band of four strips, but
-// for the last. Its warps take turns to fill a stage, since one alone is slower at that than the tensor cores.
+// Each warpgroup but the last owns a band of four strips. The last one's warps take turns to fill a stage, since
+// one alone is slower at that than the tensor cores.
 #pragma once
 #include "jobs.cuh"
 #include "wgmma.cuh"
@@ -29,28 +29,21 @@ template <int GROUPS_, int TOKENS_, int CHUNKS_> struct Shape {
   static constexpr int GROUPS = GROUPS_, TOKENS = TOKENS_, CHUNKS = CHUNKS_;
   static constexpr u32 STRIPS = 4 * GROUPS, X_BYTES = TOKENS * 128;
   // Sums this many need registers from the warpgroup that feeds.
-  static constexpr bool TRADES_REGISTERS = TOKENS == 256;
+  static constexpr bool TRADES_REGISTERS = TOKENS >= 192;
 };
 
-template <class S> struct Block {
+template <class S> struct Block : Turns {
   u32 down, across, size, row, column;  // the cluster's sides, and this block's place in it
-  u32 base, barriers, stages, stage_bytes;
-  u32 stage = 0, parity = 0;
+  u32 base, stage_bytes;
   u32 queued = MOST_STAGES;  // the stage that the tensor cores may still read
 
   INLINE Block(const Schedule& s, u32 base, u32 barriers, u32 weight_bytes)
-      : down(s.down), across(s.across), size(down * across), row(blockIdx.x % down), column(blockIdx.x % size / down),
-        base(base), barriers(barriers), stages(s.stages), stage_bytes(S::X_BYTES + weight_bytes) {}
+      : Turns{barriers, s.stages}, down(s.down), across(s.across), size(down * across), row(blockIdx.x % down),
+        column(blockIdx.x % size / down), base(base), stage_bytes(S::X_BYTES + weight_bytes) {}
 
-  INLINE u32 full(u32 of_stage) const { return barriers + 16 * of_stage; }
-  INLINE u32 empty(u32 of_stage) const { return full(of_stage) + 8; }
   INLINE u32 x(u32 of_stage) const { return base + of_stage * stage_bytes; }
   INLINE u32 weights() const { return x(stage) + S::X_BYTES; }
   INLINE u32 chunks(u32 group) const { return x(stages) + group * S::CHUNKS * CHUNK_BYTES; }
-
-  INLINE void advance(u32 count = 1) {
-    if ((stage += count) >= stages) stage -= stages, parity ^= 1;
-  }
 
   // Calls visit(the cluster's job row, this block's first strip, its first token).
   template <class Visit> INLINE void each_job(const Schedule& s, const Operands& io, Visit visit) const {
@@ -120,10 +113,10 @@ INLINE void store_band(const float* sums, const Out& output, const Schedule& s, 
 
 // Runs `feed` on one thread of each feeding warp, and `multiply` on the other warpgroups.
 template <class S, class Feed, class Multiply> INLINE void run_roles(const Schedule& s, u32 weight_bytes, Feed feed, Multiply multiply) {
-  extern __shared__ u8 memory[];
+  extern __shared__ __align__(1024) u8 memory[];
   __shared__ u64 barriers[2 * MOST_STAGES];
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), group = warp / 4;
-  Block<S> block(s, held((shared_address(memory) + 1023) & ~1023u), held(shared_address(barriers)), weight_bytes);
+  Block<S> block(s, held(shared_address(memory)), held(shared_address(barriers)), weight_bytes);
   admit_next_kernel();
   if (threadIdx.x < s.stages) {
     barrier_init(block.full(threadIdx.x), 1), barrier_init(block.empty(threadIdx.x), 4 * S::GROUPS * block.size);

@@ -27,8 +27,6 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
         barrier_wait(block.empty(block.stage), block.parity ^ 1);
         store_shared_u32(notes + 4 * block.stage, step.x >> 24);
         barrier_arrive_expecting(full, S::X_BYTES + slots * SLOT_BYTES);
-        await_earlier_kernels();
-        block.fetch_x(x, first_token, (step.x & 0xffffff) * TILE_COLS);
         auto fetch = [&](u32 slot, u32 start, u32 length) {
 #pragma unroll 2
           for (u32 strip = block.column * own_strips; strip < (block.column + 1) * own_strips; strip++) {
@@ -40,6 +38,9 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
         };
         fetch(0, step.y, step.w & 0xffff);
         if (slots == 2) fetch(1, step.z, step.w >> 16);
+        // The first weights are on their way while the kernel that writes x may still run.
+        await_earlier_kernels();
+        block.fetch_x(x, first_token, (step.x & 0xffffff) * TILE_COLS);
       }
       own -= range.y - range.x;
     });

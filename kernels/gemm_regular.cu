@@ -10,24 +10,23 @@
 // A tile outside the matrix arrives as zeros, which the instruction does not allow of places.
 INLINE u32 allowed(u32 places) { return places ? places : 0x44444444; }
 
-// Weights that reach the tensor cores in the type of x.
-template <class Format, class T> struct Operand {
+template <class Format, class T> struct Operand;
+
+// The tensor cores read these values themselves, which takes less power than passing them through registers.
+template <class T> struct Operand<TwoFour, T> {
   static constexpr bool IS_FP8 = false;
   static constexpr u32 DEPTH = 1;
-  typename Format::Fragment f;
+  u64 values;
+  u32 places;
 
-  INLINE void load(u32 tile) {
-    Format::template decode<T>(f, tile, 0, 0);
-    if constexpr (Format::HALF_EMPTY) f.places = allowed(f.places);
+  INLINE void load(u32 band, u32 tile) {
+    values = describe_weights(band, TwoFour::MATRIX_BYTES, TwoFour::HALF_BYTES);
+    places = allowed(load_shared_u32(TwoFour::places_at(tile)));
   }
 
   template <int TOKENS> INLINE void multiply(float* sums, u64 x) const {
-    if constexpr (Format::HALF_EMPTY) {
-      sparse_wgmma<T, TOKENS>(sums, f.a, f.places, x);
-    } else {
-#pragma unroll
-      for (int step = 0; step < 4; step++) dense_wgmma<T, TOKENS>(sums, f.a + 4 * step, x + 2 * step);
-    }
+    sparse_wgmma_from_shared<T, TOKENS, 0>(sums, values, places, x);
+    sparse_wgmma_from_shared<T, TOKENS, 1>(sums, values + 2 * TwoFour::MATRIX_BYTES / 16, places, x + 4);
   }
 };
 
@@ -47,7 +46,7 @@ template <bool SPARSE, class T> struct Operand<Regular<Fp8, SPARSE>, T> {
     return allowed(both ^ swapped ^ swapped << 4);
   }
 
-  INLINE void load(u32 tile) {
+  INLINE void load(u32, u32 tile) {
 #pragma unroll
     for (int level = 0; level < DEPTH; level++, tile += Format::FIXED_BYTES) {
       u32 words[WORDS];
@@ -102,7 +101,7 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
       // One fragment loads while the tensor cores work on the other, and is queued before they finish.
       auto take = [&](Weights& weights) {
         barrier_wait(block.full(block.stage), block.parity);
-        weights.load(block.weights() + own_strip * STRIP_BYTES);
+        weights.load(block.weights() + 4 * group * STRIP_BYTES, block.weights() + own_strip * STRIP_BYTES);
         wgmma_begin();
         weights.template multiply<S::TOKENS>(sums, describe_x(block.x(block.stage)));
         block.queue_stage();
@@ -119,9 +118,11 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
   run_roles<S>(s, (WEIGHT_BYTES + 1023) & ~1023u, feed, multiply);
 }
 
-#define DEFINE_SHAPES(FORMAT, T)                                                                     \
-  DEFINE_GEMM(FORMAT, T, 1, 64, 1) DEFINE_GEMM(FORMAT, T, 2, 128, 2) DEFINE_GEMM(FORMAT, T, 3, 128, 2) \
-  DEFINE_GEMM(FORMAT, T, 2, 192, 2) DEFINE_GEMM(FORMAT, T, 2, 256, FORMAT::HALF_EMPTY ? 3 : 2)
-#define DEFINE(FORMAT) DEFINE_SHAPES(FORMAT, f16) DEFINE_SHAPES(FORMAT, bf16)
-DEFINE(TwoFour) DEFINE(TwoFourFp8) DEFINE(DenseFp8)
+#define DEFINE_SHAPES(FORMAT, T)                                                                      \
+  DEFINE_GEMM(FORMAT, T, 1, 64, 1) DEFINE_GEMM(FORMAT, T, 2, 128, 2) DEFINE_GEMM(FORMAT, T, 2, 192, 2) \
+  DEFINE_GEMM(FORMAT, T, 2, 256, FORMAT::HALF_EMPTY ? 1 : 2)
+// Three warpgroups have too few registers for dense fragments.
+#define DEFINE_SPARSE(FORMAT, T) DEFINE_SHAPES(FORMAT, T) DEFINE_GEMM(FORMAT, T, 3, 128, 2)
+#define DEFINE(T) DEFINE_SPARSE(TwoFour, T) DEFINE_SPARSE(TwoFourFp8, T) DEFINE_SHAPES(DenseFp8, T)
+DEFINE(f16) DEFINE(bf16)
 #endif

@@ -31,6 +31,18 @@ INLINE void barrier_wait(u32 barrier, u32 parity) {
                : "memory");
 }
 
+// A place in a ring of stages, each with a barrier for being full and one for being empty.
+struct Turns {
+  u32 barriers, stages, stage = 0, parity = 0;
+
+  INLINE u32 full(u32 of_stage) const { return barriers + 16 * of_stage; }
+  INLINE u32 empty(u32 of_stage) const { return full(of_stage) + 8; }
+
+  INLINE void advance(u32 count = 1) {
+    if ((stage += count) >= stages) stage -= stages, parity ^= 1;
+  }
+};
+
 INLINE void barrier_arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -57,6 +69,11 @@ INLINE float4 load_floats_in(u32 address, u32 rank) {
                : "r"(in_block(address, rank))
                : "memory");
   return v;
+}
+
+INLINE void store_floats_in(u32 address, u32 rank, const float* v) {
+  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(in_block(address, rank)), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+               : "memory");
 }
 
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }

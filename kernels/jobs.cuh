@@ -19,32 +19,42 @@ struct Jobs {
 };
 SHARED_LAYOUT(Jobs, 24, AT(strips, 0) && AT(height, 4) && AT(rows, 8) && AT(columns, 12) && AT(split, 16) && AT(sweep, 20))
 
-// Adds up, in order, the sums of the `slices` warps in each block of the cluster that share a strip,
-// and stores them. The block's first `strips` x `slices` warps call this, and it overwrites `memory`.
-template <class T, int GROUPS, class Out>
+// Adds up, in order, the sums of the `slices` warps in each block of the cluster that share a strip, and stores
+// them. The block's first `strips` x `slices` warps call this, and it overwrites `memory`. Another block's memory
+// is slow to answer a load, so groups of eight tokens are dealt out among the blocks, and sent to them.
+//
+//   memory   [strips][parts][the block's groups][a float4 a lane]
+template <int GROUPS, class Out>
 INLINE void join_parts(const float* sums, const Jobs& jobs, u32 strip, u32 slice, u32 slices, const Out& output, u32 first_token, u32 memory) {
-  auto address = [&](u32 of_slice, u32 group) { return memory + ((strip * slices + of_slice) * GROUPS + group) * 512 + 16 * lane_id(); };
-  const u32 parts = slices * jobs.split;
-  sync_warps(jobs.strips * slices);
+  const u32 rank = blockIdx.x % jobs.split, parts = slices * jobs.split, each = div_ceil(GROUPS, jobs.split);
+  auto address = [&](u32 part, u32 group) { return memory + ((strip * parts + part) * each + group) * 512 + 16 * lane_id(); };
+  auto sync = [&] { jobs.split > 1 ? sync_cluster() : sync_warps(jobs.strips * slices); };
+  sync();
+  u32 owner = 0, place = 0;
 #pragma unroll
-  for (int group = 0; group < GROUPS; group++) store_shared_floats(address(slice, group), sums + 4 * group);
-  if (jobs.split > 1) sync_cluster();
-  else sync_warps(jobs.strips * slices);
-  // The loads of a few groups are in flight together, since another block's memory is slow to answer.
+  for (int group = 0; group < GROUPS; group++) {
+    const u32 to = address(rank * slices + slice, place);
+    if (owner == rank) store_shared_floats(to, sums + 4 * group);
+    else store_floats_in(to, owner, sums + 4 * group);
+    if (++place == each) place = 0, owner++;
+  }
+  sync();
   constexpr int BATCH = GROUPS >= 16 ? 4 : GROUPS >= 4 ? 2 : 1;
-  for (u32 first = (strip + blockIdx.x % jobs.split * slices + slice) % parts; first < GROUPS; first += BATCH * parts) {
+  const u32 own_groups = min(each, GROUPS - min(GROUPS, rank * each));
+  for (u32 first = (strip + slice) % slices * BATCH; first < own_groups; first += slices * BATCH) {
     float totals[BATCH][4] = {};
-#pragma unroll 4
-    for (u32 part = 0, rank = 0, other = 0; part < parts; part++) {
+#pragma unroll 2
+    for (u32 part = 0; part < parts; part++) {
 #pragma unroll
       for (int i = 0; i < BATCH; i++) {
-        const float4 more = first + i * parts < GROUPS ? load_floats_in(address(other, first + i * parts), rank) : float4{};
-        totals[i][0] += more.x, totals[i][1] += more.y, totals[i][2] += more.z, totals[i][3] += more.w;
+        u32 more[4];
+        load_shared_quad(more, address(part, min(first + i, own_groups - 1)));
+        for (int j = 0; j < 4; j++) totals[i][j] += __uint_as_float(more[j]);
       }
-      if (++other == slices) other = 0, rank++;
     }
-#pragma unroll
-    for (int i = 0; i < BATCH; i++)
-      if (first + i * parts < GROUPS) output.store(totals[i], first_token + 8 * (first + i * parts));
+    output.template store_groups<BATCH>(totals[0], first_token + 8 * (rank * each + first), own_groups - first);
   }
 }
+
+// What a cluster's other warps do meanwhile.
+INLINE void pass_join() { sync_cluster(), sync_cluster(); }

@@ -11,19 +11,24 @@ KERNEL copy_rows(const u16* from, u32 from_stride, u32 width, u16* to, u32 to_st
     to[row * to_stride + column] = column < width ? from[row * from_stride + column] : 0;
 }
 
+constexpr int INTERLEAVED_ROWS = 4;  // of a thread
+
 // Puts x into the column order of the formats whose lanes hold runs of eight (see tiles/tile.cuh):
 // in every 32 columns, pair p of run t goes to place t of piece p. Both strides count 16 bytes, and
 // `to_stride` is a multiple of 4.
-KERNEL interleave_runs(const uint4* from, u32 from_stride, uint4* to, u32 to_stride, u32 rows) {
+KERNEL interleave_runs(const u32* from, u32 from_stride, uint4* to, u32 to_stride, u32 rows) {
   admit_next_kernel();
+  const u32 piece = thread_index(), first_run = piece & ~3u, first_row = blockIdx.y * INTERLEAVED_ROWS;
   await_earlier_kernels();
-  const size_t row = thread_index() / (to_stride / 4);
-  const u32 first = thread_index() % (to_stride / 4) * 4;
-  if (row >= rows) return;
-  uint4 r[4];
+  for (size_t row = first_row; row < rows && piece < to_stride; row += gridDim.y * INTERLEAVED_ROWS) {
+    u32 pairs[INTERLEAVED_ROWS][4];
 #pragma unroll
-  for (int t = 0; t < 4; t++) r[t] = first + t < from_stride ? from[row * from_stride + first + t] : uint4{};
-  to += row * to_stride + first;
-  to[0] = {r[0].x, r[1].x, r[2].x, r[3].x}, to[1] = {r[0].y, r[1].y, r[2].y, r[3].y};
-  to[2] = {r[0].z, r[1].z, r[2].z, r[3].z}, to[3] = {r[0].w, r[1].w, r[2].w, r[3].w};
+    for (int i = 0; i < 4 * INTERLEAVED_ROWS; i++) {
+      const bool is_there = row + i / 4 < rows && first_run + i % 4 < from_stride;
+      pairs[i / 4][i % 4] = is_there ? from[4 * ((row + i / 4) * from_stride + first_run + i % 4) + piece % 4] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < INTERLEAVED_ROWS; i++)
+      if (row + i < rows) to[(row + i) * to_stride + piece] = {pairs[i][0], pairs[i][1], pairs[i][2], pairs[i][3]};
+  }
 }

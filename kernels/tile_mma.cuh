@@ -110,11 +110,7 @@ template <class Format, class T, int TOKENS> INLINE void product(const Tiles& w,
 
   await_copies<0>();
   const Output<T, Format::SCALED> output(w, io, strip);
-  if (slices == 1) {
-#pragma unroll
-    for (int group = 0; group < GROUPS; group++) output.store(sums[group], first_token + 8 * group);
-    return;
-  }
+  if (slices == 1) return output.template store_groups<GROUPS>(sums[0], first_token);
   __syncthreads();
   join_slices(sums, output, first_token, base + threadIdx.y * slices * GROUPS * 512, slice, slices);
 }

@@ -167,7 +167,7 @@ template <class Format, class T, int TOKENS> INLINE void product(const Tiles& w,
       Ring<TOKENS>(s, base, shared_address(ring_barriers), lane_id(), run).feed(s, x, job.y, run.end);
     }
     __syncwarp();
-    if (s.jobs.split > 1) sync_cluster(), meet_cluster();
+    if (s.jobs.split > 1) pass_join();
     return;
   }
 
@@ -186,14 +186,8 @@ template <class Format, class T, int TOKENS> INLINE void product(const Tiles& w,
   Output<T> output(w, io, strip);
   output.tokens = job.y + s.jobs.height;
   const u32 first_token = job.y + own_token<Format>() - lane_id() / 4;
-  if (s.slices * s.jobs.split == 1) {
-#pragma unroll
-    for (int group = 0; group < TOKENS / 8; group++) output.store(sums[group], first_token + 8 * group);
-    return;
-  }
-  join_parts<T, TOKENS / 8>(sums[0], s.jobs, place, slice, s.slices, output, first_token, base);
-  // No block may leave while another can still reach into its shared memory.
-  if (s.jobs.split > 1) meet_cluster();
+  if (s.slices * s.jobs.split == 1) output.template store_groups<TOKENS / 8>(sums[0], first_token);
+  else join_parts<TOKENS / 8>(sums[0], s.jobs, place, slice, s.slices, output, first_token, base);
 }
 
 #define DEFINE_ONE(FORMAT, T, TOKENS, WARPS)                                                                \

@@ -1,4 +1,4 @@
-// Hopper's warpgroup tensor core instructions: 64 outputs x TOKENS, with the weights in registers
+// Hopper's warpgroup tensor core instructions: 64 outputs x TOKENS, with the weights mostly in registers,
 // and x in shared memory as rows of 128 bytes under the 128-byte swizzle.
 #pragma once
 #include "common.cuh"
@@ -16,7 +16,11 @@ template <int N> INLINE void pin(float (&sums)[N]) {
 // Eight tokens every 1024 bytes. Adding 2 moves it 16 columns on.
 INLINE u64 describe_x(u32 address) { return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
 
+// Weights in shared memory as unswizzled matrices of 8 rows x 16 bytes: so many bytes apart along the inputs, and the outputs.
+INLINE u64 describe_weights(u32 address, u32 along, u32 down) { return (address & 0x3ffff) >> 4 | along / 16 << 16 | u64(down / 16) << 32; }
+
 template <class T, int TOKENS> INLINE void dense_wgmma(float* c, const u32* a, u64 x);
+template <class T, int TOKENS, int HALF> INLINE void sparse_wgmma_from_shared(float* c, u64 weights, u32 places, u64 x);
 template <class T, int TOKENS> INLINE void sparse_wgmma(float* c, const u32* a, u32 places, u64 x);
 template <int TOKENS> INLINE void dense_wgmma_fp8(float* c, const u32* a, u64 x);
 template <int TOKENS> INLINE void sparse_wgmma_fp8(float* c, const u32* a, u32 places, u64 x);
@@ -67,6 +71,21 @@ DEFINE_WGMMAS(64, 32, "%32,%33,%34,%35", "%36", "%37,%38,%39,%40", "%41", "%42")
 DEFINE_WGMMAS(128, 64, "%64,%65,%66,%67", "%68", "%69,%70,%71,%72", "%73", "%74")
 DEFINE_WGMMAS(192, 96, "%96,%97,%98,%99", "%100", "%101,%102,%103,%104", "%105", "%106")
 DEFINE_WGMMAS(256, 128, "%128,%129,%130,%131", "%132", "%133,%134,%135,%136", "%137", "%138")
+
+// It takes one half of a tile's columns.
+#define DEFINE_HALF(T, HALF, TOKENS, SUMS, WEIGHTS, X, PLACES)                                                             \
+  template <> INLINE void sparse_wgmma_from_shared<T, TOKENS, HALF>(float* c, u64 weights, u32 places, u64 x) {            \
+    asm volatile("wgmma.mma_async.sp.sync.aligned.m64n" #TOKENS "k32.f32." #T "." #T " {" NAMES_##SUMS "}, " WEIGHTS ", " X \
+                 ", " PLACES ", " #HALF ", 1, 1, 1, 0, 0;"                                                                 \
+                 : SUMS_##SUMS(0)                                                                                          \
+                 : "l"(weights), "l"(x), "r"(places));                                                                     \
+  }
+#define DEFINE_HALVES(...) \
+  DEFINE_HALF(f16, 0, __VA_ARGS__) DEFINE_HALF(f16, 1, __VA_ARGS__) DEFINE_HALF(bf16, 0, __VA_ARGS__) DEFINE_HALF(bf16, 1, __VA_ARGS__)
+DEFINE_HALVES(64, 32, "%32", "%33", "%34")
+DEFINE_HALVES(128, 64, "%64", "%65", "%66")
+DEFINE_HALVES(192, 96, "%96", "%97", "%98")
+DEFINE_HALVES(256, 128, "%128", "%129", "%130")
 
 // In FP8 the dense form takes 32 columns, and the sparse one 64.
 #define DEFINE_FP8(TOKENS, SUMS, A, X, PLACES)                                                                            \

@@ -2,7 +2,7 @@
 //
 //   bytes 0..127  a mask a lane. Quad q is the fragment's registers 2q and 2q + 1; bit q + 8e says
 //                 whether its e-th value is stored, so one shift spreads a quad over four bytes
-//         128..   quad 0 of lane 0, of lane 1, ... of lane 31; quad 1 of lane 0, ...; two spare bytes
+//         128..   quad 0 of lane 0, of lane 1, ... of lane 31; quad 1 of lane 0, ...; four spare bytes
 //
 // Neighbouring lanes read neighbouring values, which keeps the loads in different banks.
 #pragma once
@@ -11,41 +11,56 @@
 struct Bitmap : FormatDefaults {
   static constexpr u32 RUN = 8, EACH_BYTE = 0x01010101;
 
-  // What a lane must learn from the others, for four quads at a time, with one count in each byte.
+  // How many values of each quad a lane and those below it hold, a byte a quad. It starts with two lanes' worth,
+  // and `reach` doubles that, so that a kernel can spread the shuffles' latency over several tiles.
   struct Counts {
-    u32 mask, before[2], totals[2];
+    u32 through[2];
 
-    INLINE Counts(u32 mask) : mask(mask) {
+    Counts() = default;
+
+    INLINE Counts(u32 mask) {
+      u32 nibbles = 0;
 #pragma unroll
-      for (int round = 0; round < 2; round++) {
-        u32 summed[4];
-#pragma unroll
-        for (int q = 0; q < 4; q++) summed[q] = stored(4 * round + q) * EACH_BYTE;
-        const u32 own = __byte_perm(__byte_perm(summed[0], summed[1], 0x73), __byte_perm(summed[2], summed[3], 0x73), 0x5410);
-        const u32 through = warp_prefix_sum(own);
-        totals[round] = __shfl_sync(ALL_LANES, through, 31), before[round] = through - own;
-      }
+      for (int quad = 0; quad < 4; quad++) nibbles += __dp4a(mask & 0x11111111u << quad, EACH_BYTE, 0u) << 7 * quad;
+      nibbles = plus_lower_lane(nibbles, 1);
+      through[0] = nibbles & 0x0f0f0f0f, through[1] = nibbles >> 4 & 0x0f0f0f0f;
     }
 
-    INLINE u32 stored(int quad) const { return mask >> quad & EACH_BYTE; }
+    template <int FROM, int TO> INLINE Counts reach() const {
+      Counts wider = *this;
+#pragma unroll
+      for (int distance = FROM; distance < TO; distance *= 2)
+        for (u32& counts : wider.through) counts = plus_lower_lane(counts, distance);
+      return wider;
+    }
   };
 
-  static INLINE void gather(Fragment& f, u32 tile, const Counts& counts) {
+  // Calls `filled` with the fragment's steps so far, as each STEPS more are there.
+  template <int STEPS, class Filled> static INLINE void gather(Fragment& f, u32 tile, u32 mask, Counts counts, Filled filled) {
+    const u32 totals[2] = {__shfl_sync(ALL_LANES, counts.through[0], 31), __shfl_sync(ALL_LANES, counts.through[1], 31)};
     u32 next = tile + 128;
 #pragma unroll
     for (int quad = 0; quad < 8; quad++) {
-      const u32 stored = counts.stored(quad), start = __dp4a(counts.before[quad / 4], 2u << quad % 4 * 8, next);
-      const u32 middle = __dp4a(stored, 0x0202u, start), end = __dp4a(stored, 2 * EACH_BYTE, start);
-      next = __dp4a(counts.totals[quad / 4], 2u << quad % 4 * 8, next);
-      // All four loads always run. Where a value is absent, the selector takes the load's zero upper half.
-      const u32 selectors = 0x76327632 - 0x22 * stored;
-      f.a[2 * quad] = pick_bytes(load_shared_u16(start), load_shared_u16(middle - 2), selectors);
-      f.a[2 * quad + 1] = pick_bytes(load_shared_u16(middle), load_shared_u16(end - 2), selectors >> 16);
+      // An odd quad's bits stay at twice their value, which saves a shift.
+      const int odd = quad % 2, stored = mask >> (quad - odd) & EACH_BYTE << odd;
+      const u32 end = __dp4a(counts.through[quad / 4], 2u << quad % 4 * 8, next);
+      const u32 middle = __dp4a(stored, odd ? int(0xffff0000) : int(0xfefe0000), int(end));
+      next = __dp4a(totals[quad / 4], 2u << quad % 4 * 8, next);
+      // The first register's values end at the middle, where the second's start. For an absent value, a selector
+      // takes a load's zero upper half. Each of the register's two bits adds its own step to the selector.
+      const auto steps = [&](int first, int second) { return (first >> odd & 0xffff) + (second >> odd) * 0x10000; };
+      const u32 before = __dp2a_lo(steps(-0x0022, -0x2244), stored, 0x7676), after = __dp2a_hi(steps(0x43de, -0x2200), stored, 0x3232);
+      f.a[2 * quad] = pick_bytes(load_shared_u16(middle - 4), load_shared_u16(middle - 2), before);
+      f.a[2 * quad + 1] = pick_bytes(load_shared_u16(middle), load_shared_u16(middle + 2), after);
+      if ((quad + 1) % (2 * STEPS) == 0) filled((quad + 1) / 2);
     }
   }
 
+  static INLINE u32 mask_of(u32 tile) { return load_shared_u32(tile + 4 * lane_id()); }
+
   template <class T = void> static INLINE void decode(Fragment& f, u32 tile, u32, u32) {
-    gather(f, tile, Counts(load_shared_u32(tile + 4 * lane_id())));
+    const u32 mask = mask_of(tile);
+    gather<4>(f, tile, mask, Counts(mask).reach<2, 32>(), [](int) {});
   }
 
   // Unlike __byte_perm, this does not mask its selector first.

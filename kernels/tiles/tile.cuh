@@ -107,22 +107,27 @@ template <class T, bool SCALED = false> struct Output {
     return {words[0], words[1]};
   }
 
-  INLINE void store(const float* sums, u32 first_token) const {
-    const union {
-      uint2 words;
-      Pack<T, 4> outputs;
-    } own = {transposed(sums)};
+  // Of the first `count` groups of eight tokens.
+  template <int GROUPS> INLINE void store_groups(const float* sums, u32 first_token, u32 count = GROUPS) const {
     const u32 token = first_token + lane_id() / 4, row = first_row + lane_id() % 4 * 4;
-    if (token >= tokens || row >= rows) return;
-    T* to = y + size_t(token) * rows + row;
-    if (rows % 4 == 0) {
-      *reinterpret_cast<Pack<T, 4>*>(to) = own.outputs;
-      return;
-    }
+    const int left = row < rows ? min(int(tokens - token), int(8 * count)) : 0;
+    auto each_group = [&](auto write) {
+      T* to = y + size_t(token) * rows + row;
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-      if (row + i < rows) to[i] = own.outputs.at[i];
+      for (int group = 0; group < GROUPS; group++, to += 8 * size_t(rows)) {
+        const uint2 outputs = transposed(sums + 4 * group);
+        if (8 * group < left) write(to, outputs);
+      }
+    };
+    if (rows % 4 == 0) return each_group([](T* to, uint2 outputs) { *reinterpret_cast<uint2*>(to) = outputs; });
+    each_group([&](T* to, uint2 outputs) {
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        if (row + i < rows) reinterpret_cast<u16*>(to)[i] = (i < 2 ? outputs.x : outputs.y) >> i % 2 * 16;
+    });
   }
+
+  INLINE void store(const float* sums, u32 first_token) const { store_groups<1>(sums, first_token); }
 };
 
 // What a format need not say.

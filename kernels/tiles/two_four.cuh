@@ -1,17 +1,18 @@
 // At most two non-zeros in every four inputs, in the order that `mma.sp` and `wgmma.sp` take.
 //
-//   bytes    0..511   columns  0..31: four registers a lane, each the two values of one group of four
-//          512..1023  columns 32..63
-//         1024..1151  a word a lane: lane 4g + t places the groups of columns 16t..16t + 15, a nibble
-//                     each, for row(g, 0) in its low half and row(g, 1) in its high half
+//   bytes   0..511   row(g, 0): [16 columns: 4][g: 8][group of four: 4][its two values]
+//         512..575   places, a word for each of lanes 0 to 15
+//        576..1151   the same for row(g, 1), and for lanes 16 to 31
 //
-// Register 4h + r of lane 4g + t belongs to row(g, r % 2) and group 8h + 4(r / 2) + t.
+// So the values are the 8 x 8 matrices of `ldmatrix`, and `wgmma` can read four strips' tiles where they lie.
+// Lane 4g + t places the groups of columns 16t..16t + 15, a nibble each, for row(g, 0) in its word's low half
+// and row(g, 1) in its high half. Its register 4h + r belongs to row(g, r % 2) and group 8h + 4(r / 2) + t.
 #pragma once
 #include "tile.cuh"
 
 struct TwoFour : FormatDefaults {
   static constexpr bool HALF_EMPTY = true;
-  static constexpr u32 FIXED_BYTES = 1152;
+  static constexpr u32 MATRIX_BYTES = 128, HALF_BYTES = 576, FIXED_BYTES = 2 * HALF_BYTES;
 
   struct Fragment {
     u32 a[8], places;
@@ -26,10 +27,13 @@ struct TwoFour : FormatDefaults {
     }
   };
 
+  static INLINE u32 matrix_at(u32 tile, u32 index) { return tile + index % 2 * HALF_BYTES + index / 2 * MATRIX_BYTES; }
+  static INLINE u32 places_at(u32 tile) { return tile + (1 + lane_id() / 16) * 4 * MATRIX_BYTES + 4 * lane_id(); }
+
   template <class T = void> static INLINE void decode(Fragment& f, u32 tile, u32, u32) {
-    load_shared_quad(f.a, tile + 16 * lane_id());
-    load_shared_quad(f.a + 4, tile + 512 + 16 * lane_id());
-    f.places = load_shared_u32(tile + 1024 + 4 * lane_id());
+    const u32 row = matrix_at(tile, lane_id() / 8) + lane_id() % 8 * 16;
+    load_matrices(f.a, row), load_matrices(f.a + 4, row + 2 * MATRIX_BYTES);
+    f.places = load_shared_u32(places_at(tile));
   }
 
   // Two ascending columns that cover the group's non-zeros: the instruction allows no other order.
@@ -47,10 +51,10 @@ struct TwoFour : FormatDefaults {
       const u32 row = strip_row(lane, i % 2), group = i / 2 * 4 + lane % 4;
       const uint2 kept = kept_columns(source, row, group);
       const u32 pair = source.at(row, 4 * group + kept.x) | source.at(row, 4 * group + kept.y) << 16;
-      store_shared_u32(tile + i / 4 * 512 + 16 * lane + i % 4 * 4, pair);
+      store_shared_u32(matrix_at(tile, i) + 4 * lane, pair);
       const uint2 placed = kept_columns(source, strip_row(lane, i / 4), lane % 4 * 4 + i % 4);
       places |= (placed.x | placed.y << 2) << 4 * i;
     }
-    store_shared_u32(tile + 1024 + 4 * lane, places);
+    store_shared_u32(places_at(tile), places);
   }
 };

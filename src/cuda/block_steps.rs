@@ -1,7 +1,7 @@
 //! Lists the steps of `kernels/gemm_blocks.cu`.
 
-/// Bands look for a partner among this many, which keeps the time linear.
-const NEIGHBOURS: usize = 256;
+/// Partners are swapped among this many pairs, which keeps the time linear.
+const NEIGHBOURS: usize = 128;
 /// In units of 16 bytes.
 const TILE_SIZE: usize = 128;
 
@@ -29,31 +29,31 @@ pub fn block_steps(bands: &[Vec<u32>], per_strip: usize) -> Vec<[u32; 4]> {
     list
 }
 
-/// Greedily, those with the most tiles in common. One that is left over gets a band past the last.
+/// A job has a step for each tile in either band, and the longest jobs end last. So pairs swap partners where
+/// that lowers the sum of their steps' cubes. A band that is left over gets one past the last.
 fn pairs(bands: &[Vec<u32>], per_strip: usize) -> Vec<[usize; 2]> {
-    let bits_of = |tiles: &Vec<u32>| {
-        let mut words = vec![0u64; per_strip.div_ceil(64)];
+    let mut bits = vec![vec![0u64; per_strip.div_ceil(64)]; bands.len().next_multiple_of(2)];
+    for (words, tiles) in bits.iter_mut().zip(bands) {
         tiles.iter().for_each(|&tile| words[tile as usize / 64] |= 1 << (tile % 64));
-        words
+    }
+    let cost = |&[a, b]: &[usize; 2]| {
+        bits[a]
+            .iter()
+            .zip(&bits[b])
+            .map(|(a, b)| u64::from((a | b).count_ones()))
+            .sum::<u64>()
+            .pow(3)
     };
-    let bits: Vec<_> = bands.iter().map(bits_of).collect();
-    let common = |&[a, b]: &[usize; 2]| {
-        bits[a].iter().zip(&bits[b]).map(|(a, b)| (a & b).count_ones()).sum::<u32>()
-    };
-    let later = |a: usize| {
-        (a + 1..(a + 1).next_multiple_of(NEIGHBOURS).min(bands.len())).map(move |b| [a, b])
-    };
-    let (mut pairs, mut is_free) =
-        (Vec::from_iter((0..bands.len()).flat_map(later)), vec![true; bands.len()]);
-    pairs.sort_by_cached_key(|pair| std::cmp::Reverse(common(pair)));
-    pairs.retain(|&[a, b]| {
-        let are_free = is_free[a] && is_free[b];
-        if are_free {
-            (is_free[a], is_free[b]) = (false, false);
+    let mut pairs = Vec::from_iter((0..bits.len()).step_by(2).map(|band| [band, band + 1]));
+    for near in pairs.chunks_mut(NEIGHBOURS) {
+        for one in (0..near.len()).cycle().take(2 * near.len()) {
+            for other in (0..near.len()).filter(|&other| other != one) {
+                let ([a, b], [c, d]) = (near[one], near[other]);
+                let ways = [[[a, b], [c, d]], [[a, c], [b, d]], [[a, d], [b, c]]];
+                let best = ways.into_iter().min_by_key(|way| way.iter().map(cost).sum::<u64>());
+                [near[one], near[other]] = best.expect("there are three");
+            }
         }
-        are_free
-    });
-    pairs.extend(is_free.iter().position(|&is_free| is_free).map(|alone| [alone, bands.len()]));
-    pairs.sort_unstable();
+    }
     pairs
 }

@@ -1,6 +1,7 @@
 //! The plans that the cost model chooses among, that the benchmark's sweep times, and that the tests hold against a dense reference.
 
 use super::cost::estimate;
+use super::format::Format;
 use super::gpu::Chip;
 use super::plan::{Gemm, NarrowStream, Panels, Plan, Stream, Warpgroups, Warps, width_for};
 use super::tiles::Tiles;
@@ -20,12 +21,15 @@ pub fn all(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
 
 /// Those that have an estimate, the cheapest first.
 pub fn by_cost(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
+    let pipeline = |shape| Gemm::new(shape, tiles, tokens, chip).pipeline(tiles, tokens);
     // The smallest jobs are for products so short that their start and end bind.
-    let jobs = (tiles.view.strips as usize).div_ceil(4) * tokens.div_ceil(64);
-    let is_short = jobs <= 2 * chip.processors && (tokens <= 128 || tiles.view.per_strip <= 32);
+    let is_short = |shape| {
+        pipeline(shape).blocks <= 2 * chip.processors
+            && (tokens <= 128 || tiles.view.per_strip <= 32)
+    };
     let shapes = Gemm::shapes(tiles)
         .iter()
-        .filter(|shape| shape.tokens < 2 * tokens && (shape.tokens > 64 || is_short));
+        .filter(|&&shape| shape.tokens < 2 * tokens && (shape.tokens > 64 || is_short(shape)));
     let gemms = shapes.map(|&shape| Plan::Gemm(Gemm::new(shape, tiles, tokens, chip)));
     let plans = gemms.chain(on_warpgroups(tiles, tokens, chip)).chain([Plan::Expand]);
     let priced = |plan: Plan| Some((estimate(&plan, tiles, tokens, chip)?, plan));
@@ -81,23 +85,26 @@ fn on_warpgroups(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
         for (strips, split) in
             [4, 8, 12, 16].into_iter().flat_map(|strips| (1..=4).map(move |split| (strips, split)))
         {
-            // Tall jobs are slow to add up, and pay only where decoding needs their warps.
-            let is_lean = strips <= 8 || split == 1 && (width == 128 || !tiles.format.is_regular());
-            let jobs = (tiles.view.strips as usize).div_ceil(strips) * tokens.div_ceil(width);
-            for resident in (1..=4).filter(|resident| {
-                is_lean && (split == 1 || jobs * split <= 2 * resident * chip.processors)
-            }) {
-                let plan = |&depth: &usize| {
-                    Plan::Warpgroups(Warpgroups { tokens: width, strips, depth, split, resident })
-                };
-                plans.extend(
-                    depths
-                        .iter()
-                        .filter(|&&depth| depth * strips * width <= 1024 || depth <= 2)
-                        .map(plan),
-                );
+            for (resident, &depth) in
+                (1..=4).flat_map(|resident| depths.iter().map(move |depth| (resident, depth)))
+            {
+                plans.push(Warpgroups { tokens: width, strips, depth, split, resident });
             }
         }
     }
-    plans
+    plans.retain(|plan| is_promising(plan, tiles, tokens, chip));
+    plans.into_iter().map(Plan::Warpgroups).collect()
+}
+
+fn is_promising(plan: &Warpgroups, tiles: &Tiles, tokens: usize, chip: Chip) -> bool {
+    let Warpgroups { tokens: width, strips, depth, split, resident } = *plan;
+    let each = plan.blocks(tiles, tokens).div_ceil(chip.cluster_reach[split - 1]);
+    // Tall jobs are slow to add up, and pay only where decoding needs their warps.
+    let is_lean = strips <= 8 || split == 1 && (width == 128 || !tiles.format.is_regular());
+    // With room to spare, blocks that start early crowd onto a few multiprocessors, which slow decoding feels.
+    let crowds = tiles.format == Format::Bitmap && width >= 128 && resident > each;
+    is_lean
+        && !crowds
+        && (split == 1 || each <= 2 * resident)
+        && (depth * strips * width <= 1024 || depth <= 2)
 }

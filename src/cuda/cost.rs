@@ -10,31 +10,36 @@ use super::plan::{Pipeline, Plan};
 use super::tiles::{BAND, Tiles};
 
 /// A launch's start and end, in microseconds, and what it saves where the next one has room to start early.
-const LAUNCH: f64 = 3.3;
-const EARLY_START: f64 = 0.87;
+const LAUNCH: f64 = 3.5;
+const EARLY_START: f64 = 0.9;
 /// What a tall job of few tokens takes longer to start.
-const TALL_START: f64 = 0.25;
-const MEMORY_BYTES_A_MICROSECOND: f64 = 3.15e6;
+const TALL_START: f64 = 0.33;
+const MEMORY_BYTES_A_MICROSECOND: f64 = 3.07e6;
 /// Nanoseconds of a multiprocessor: for a band, a token and 32 kept weights of each row; for a byte that it is sent.
-const PRODUCT: f64 = 0.56;
-const ARRIVAL: f64 = 0.0044;
+const PRODUCT: f64 = 0.39;
+const ARRIVAL: f64 = 0.0026;
 /// Nanoseconds that a warp waits: in each tile, in each stage of `tile_wgmma.cuh`, and for a stage's refill.
-const TILE_LATENCY: f64 = 98.0;
-const STAGE_LATENCY: f64 = 39.0;
-const REFILL_LATENCY: f64 = 600.0;
+const TILE_LATENCY: f64 = 87.0;
+const STAGE_LATENCY: f64 = 30.0;
+const REFILL_LATENCY: f64 = 550.0;
+/// Nanoseconds of a feeding warp of `tile_ring.cuh`: for a stage, and for each strip that it copies by itself.
+const FEEDING: [f64; 2] = [26.0, 55.0];
 /// Nanoseconds for a strip's outputs of a token: to store them, and to add up a cluster's parts.
-const STORING: f64 = 1.06;
-const JOINING: f64 = 2.0;
+const STORING: f64 = 2.25;
+const JOINING: f64 = 1.87;
 /// Microseconds for a cluster's barriers.
-const CLUSTER: f64 = 1.08;
+const CLUSTER: f64 = 1.16;
 
 /// Nanoseconds to decode a band's tiles: of a multiprocessor, and until they are there.
-fn decoding(format: Format) -> (f64, f64) {
+fn decoding(format: Format, tokens: usize) -> (f64, f64) {
     match format {
-        Format::TwoFour => (5.0, 0.0),
-        _ if format.is_regular() => (21.0, 28.0),
-        Format::Blocks => (20.0, 297.0),
-        Format::Scatter => (40.0, 147.0),
+        Format::TwoFour => (17.0, 0.0),
+        _ if format.is_regular() => (31.0, 36.0),
+        Format::Blocks => (51.0, 294.0),
+        Format::Scatter => (52.0, 197.0),
+        Format::Bitmap if tokens >= 128 => (87.0, 276.0),
+        Format::Bitmap => (47.0, 308.0),
+        // Narrow values under a mask.
         _ => (163.0, 342.0),
     }
 }
@@ -47,7 +52,7 @@ pub fn estimate(plan: &Plan, tiles: &Tiles, tokens: usize, chip: Chip) -> Option
         Plan::Gemm(plan) => plan.pipeline(tiles, tokens),
         Plan::Expand => {
             return Some(
-                4.9 + rows * cols * (1.25e-6 + 330e-9 * tokens as f64 / chip.processors as f64),
+                6.0 + rows * cols * (1.36e-6 + 271e-9 * tokens as f64 / chip.processors as f64),
             );
         }
         _ => return None,
@@ -61,11 +66,11 @@ pub fn estimate(plan: &Plan, tiles: &Tiles, tokens: usize, chip: Chip) -> Option
         whole as f64 * wave(pipeline.resident) + if rest > 0 { wave(rest) } else { 0.0 };
     let moving =
         (tiles.size_in_bytes() as f64 + 2.0 * rows * tokens as f64) / MEMORY_BYTES_A_MICROSECOND;
-    let rounding_x = 1.33 + cols * tokens as f64 / 1.05e6;
+    let pass_over_x = 1.41 + cols * tokens as f64 / 1.11e6;
     let extras = [
         (rest == each, -EARLY_START),
         (pipeline.split > 1, CLUSTER),
-        (is_fp8, rounding_x),
+        (is_fp8 || tiles.format == Format::Bitmap, pass_over_x),
         (pipeline.strips > BAND && pipeline.tokens <= 64, TALL_START),
     ];
     Some(
@@ -85,7 +90,7 @@ fn wave(pipeline: &Pipeline, tiles: &Tiles, together: f64, [is_gemm, is_fp8]: [b
         if tiles.lists.len() >= bands || is_gemm { 1.0 - idle.powi(bands as i32) } else { 1.0 };
     let busy = tiles.band_share / visited.max(f64::EPSILON);
     let ((decoding, decoding_latency), value_bytes) =
-        if is_fp8 { ((3.0, 0.0), 1.0) } else { (decoding(tiles.format), 2.0) };
+        if is_fp8 { ((3.0, 0.0), 1.0) } else { (decoding(tiles.format, pipeline.tokens), 2.0) };
     let products = tokens * value_bytes / if tiles.format.is_two_four() { 2.0 } else { 1.0 };
     let tile_bytes = tiles.share() * (2 * TILE_ROWS * TILE_COLS) as f64 / visited.max(f64::EPSILON);
     let arriving = height * value_bytes * TILE_COLS as f64 + strips * tile_bytes;
@@ -97,9 +102,21 @@ fn wave(pipeline: &Pipeline, tiles: &Tiles, together: f64, [is_gemm, is_fp8]: [b
     let steps = visited * f64::from(tiles.view.per_strip.div_ceil(pipeline.split as u32));
     let ending =
         together * strips * height * (STORING + if pipeline.split > 1 { JOINING } else { 0.0 });
-    // Its steps are listed whole, where the other kernel's feeders look up each tile.
-    let gain = if is_gemm && tiles.format == Format::Blocks { 0.9 } else { 1.0 };
-    gain * (steps * work.hypot(together * arriving * ARRIVAL).hypot(waiting).hypot(refilling)
-        + ending)
-        / 1000.0
+    let copies = if tiles.format.is_regular() { 0.0 } else { strips * busy };
+    let feeding = if is_gemm {
+        0.0
+    } else {
+        (FEEDING[0] + FEEDING[1] * copies) / (pipeline.feeders as f64 * depth)
+    };
+    let gain = match tiles.format {
+        // Its steps are listed whole, where the other kernel's feeders look up each tile.
+        Format::Blocks if is_gemm => 0.82,
+        // It takes less power, which a short sweep shows only in part.
+        Format::TwoFour if is_gemm => 0.95,
+        _ => 1.0,
+    };
+    let step = [work, together * arriving * ARRIVAL, waiting, refilling, feeding]
+        .into_iter()
+        .fold(0.0, f64::hypot);
+    gain * (steps * step + ending) / 1000.0
 }

@@ -200,7 +200,8 @@ impl Problem<'_> {
     }
 
     /// As many warps divide the inputs as leave room for all blocks at once, since a second wave would
-    /// start with memory idle. On Hopper, a large matrix does better on the copy engine.
+    /// start with memory idle. On Hopper, a large matrix does better on the copy engine: from 17 tokens, if
+    /// it is tall, or where some multiprocessors would have a fifth more than their share.
     fn in_one_wave(&self) -> Option<Plan> {
         let tokens = width_for(&Warps::TOKENS, self.tokens);
         let fitting = |(strips, least): (usize, usize)| {
@@ -213,8 +214,13 @@ impl Problem<'_> {
             })
         };
         let plan = [(1, 4), (2, 3), (4, 2)].into_iter().find_map(fitting);
-        plan.filter(|_| {
-            tokens == 16 || !self.chip.is_hopper || self.tiles.size_in_bytes() < 8 << 20
+        let is_even = |plan: &Warps| {
+            let room = plan.strips * self.chip.processors;
+            5 * self.strips().next_multiple_of(room) <= 6 * self.strips()
+        };
+        let is_small = self.tiles.size_in_bytes() < 8 << 20;
+        plan.filter(|plan| {
+            !self.chip.is_hopper || is_small || tokens == 16 && !self.is_tall() && is_even(plan)
         })
         .map(Plan::Warps)
     }

@@ -35,7 +35,7 @@ impl Summary {
         let nnz = u32::from(self.0 >> 5);
         match format {
             Format::TwoFour => 72,
-            Format::Bitmap => (128 + 2 * nnz + 2).div_ceil(16),
+            Format::Bitmap => (128 + 2 * nnz + 4).div_ceil(16),
             Format::Scatter => (13 * nnz.div_ceil(4)).div_ceil(16),
             Format::Blocks => 32 * self.steps().count_ones(),
             _ => unreachable!("the host packs the narrow formats"),
@@ -72,7 +72,7 @@ pub struct Tiles {
     pub float: Float,
     pub view: View,
     /// Where most of a band's tiles are empty: those that are not, for jobs of one band and of two.
-    /// See `kernels/tile_wgmma.cuh`.
+    /// See `kernels/tile_ring.cuh`.
     pub lists: Vec<Buffer>,
     /// For `Format::Blocks`, the column of each stored block.
     pub block_columns: Option<Buffer>,

@@ -57,10 +57,10 @@ impl Gemm {
             shape(2, 128, 2),
             shape(3, 128, 2),
             shape(2, 192, 2),
-            shape(2, 256, 3),
+            shape(2, 256, 1),
         ];
-        const OF_DENSE: [Shape; 5] =
-            [OF_TWO_FOUR[0], OF_TWO_FOUR[1], OF_TWO_FOUR[2], OF_TWO_FOUR[3], shape(2, 256, 2)];
+        const OF_DENSE: [Shape; 4] =
+            [shape(1, 64, 1), shape(2, 128, 2), shape(2, 192, 2), shape(2, 256, 2)];
         const OF_BLOCKS: [Shape; 3] = [shape(2, 128, 2), shape(2, 192, 1), shape(2, 256, 2)];
         match tiles.format {
             Format::TwoFour | Format::TwoFourFp8 => &OF_TWO_FOUR,
@@ -118,8 +118,10 @@ impl Gemm {
     }
 
     fn stages(&self, tiles: &Tiles) -> usize {
-        ((ring_budget(self.resident()) - self.chunk_bytes()) / self.stage_bytes(tiles))
-            .min(MOST_STAGES)
+        // These kernels declare their ring's alignment, so its padding counts as static memory.
+        ((ring_budget(self.resident()) + RING_ALIGNMENT - self.chunk_bytes())
+            / self.stage_bytes(tiles))
+        .min(MOST_STAGES)
     }
 
     fn jobs(&self, tiles: &Tiles, tokens: usize) -> Jobs {
@@ -137,6 +139,7 @@ impl Gemm {
             strips: self.strips(),
             depth: Self::depth(tiles),
             stages: self.stages(tiles),
+            feeders: FEEDERS,
             split: 1,
             resident: self.resident(),
             blocks: self.jobs(tiles, tokens).count() * self.down * self.across,
@@ -169,7 +172,7 @@ impl Gemm {
                 1,
             ],
             threads: [128 * (groups + 1), 1, 1],
-            shared_bytes: RING_ALIGNMENT + stages * self.stage_bytes(tiles) + self.chunk_bytes(),
+            shared_bytes: stages * self.stage_bytes(tiles) + self.chunk_bytes(),
             cluster,
             starts_early: true,
         };

@@ -9,7 +9,7 @@ mod warps;
 
 use super::dense::Operands;
 use super::format::Format;
-use super::gpu::{Argument, Chip, Gpu, Grid, ROWS, shared_layout};
+use super::gpu::{Argument, Chip, GRID_HEIGHT, Gpu, Grid, ROWS, shared_layout};
 use super::tiles::Tiles;
 use candle_core::Result;
 pub(super) use {
@@ -19,6 +19,8 @@ pub(super) use {
 
 /// The copy engine's swizzle repeats at this many bytes.
 const RING_ALIGNMENT: usize = 1024;
+/// As in `kernels/rows.cu`.
+const INTERLEAVED_ROWS: usize = 4;
 
 /// A kernel, and how it divides the work.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -87,7 +89,9 @@ unsafe fn in_tile_order(
     let count = io.tokens as usize * stride as usize;
     let x = gpu.buffer(2 * count)?;
     let arguments: [&dyn Argument; _] = [&io.x, &(io.stride / 8), &x.at, &(stride / 8), &io.tokens];
-    let grid = Grid { starts_early: true, ..Grid::threads(count / 32) };
+    let (pieces, turns) = (stride as usize / 8, (io.tokens as usize).div_ceil(INTERLEAVED_ROWS));
+    let grid = Grid::new([pieces.div_ceil(128), turns.min(GRID_HEIGHT)], [128, 1, 1]);
+    let grid = Grid { starts_early: true, ..grid };
     // SAFETY: the caller vouches for x, and its copy was just sized.
     unsafe { gpu.launch(&ROWS, "interleave_runs", grid, &arguments) }?;
     product(&Operands { x: x.at, stride, ..*io })
@@ -113,6 +117,11 @@ fn ring_budget(resident: usize) -> usize {
     (228 << 10) / resident - 2048 - RING_ALIGNMENT
 }
 
+/// What `join_parts` in `kernels/jobs.cuh` takes for each warp.
+fn join_bytes(tokens: usize, split: usize) -> usize {
+    (tokens / 8).next_multiple_of(split) * 512
+}
+
 /// The narrowest of the rising `widths` that holds all tokens, or else the widest.
 pub(super) fn width_for(widths: &[usize], tokens: usize) -> usize {
     widths[widths.partition_point(|&width| width < tokens).min(widths.len() - 1)]
@@ -131,6 +140,8 @@ pub(super) struct Pipeline {
     /// The tiles of a strip in a stage.
     pub depth: usize,
     pub stages: usize,
+    /// The warps that take turns to fill them.
+    pub feeders: usize,
     /// The blocks that divide a job's inputs, those on a multiprocessor at once, and those of all jobs.
     pub split: usize,
     pub resident: usize,
@@ -155,7 +166,7 @@ impl Jobs {
     /// Each has `strips` strips and at most `width` tokens.
     fn new(tiles: &Tiles, tokens: usize, [strips, width, split]: [usize; 3]) -> Self {
         /// Weights that stay in L2 beside the x and y that pass through it.
-        const SWEEP_BYTES: usize = 12 << 20;
+        const SWEEP_BYTES: usize = 20 << 20;
         /// With fewer, the jobs that run together would read too many tokens.
         const LEAST_SWEEP_STRIPS: usize = 128;
         let (columns, rows) = (tokens.div_ceil(width), tiles.view.strips.div_ceil(strips as u32));

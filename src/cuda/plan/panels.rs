@@ -1,6 +1,6 @@
 //! Launches `kernels/tile_panel.cu`.
 
-use super::{Jobs, RING_ALIGNMENT, kernel_name, ring_budget, walk_bytes, width_for};
+use super::{Jobs, RING_ALIGNMENT, join_bytes, kernel_name, ring_budget, walk_bytes, width_for};
 use crate::cuda::boxes;
 use crate::cuda::dense::Operands;
 use crate::cuda::format::Format;
@@ -91,7 +91,7 @@ impl Panels {
 
     fn shared_bytes(&self, tiles: &Tiles) -> usize {
         let rings = self.stages(tiles) * self.stage_bytes(tiles);
-        let partial_sums = self.warps() * self.tokens * 64;
+        let partial_sums = self.warps() * join_bytes(self.tokens, self.split);
         let used = (rings + self.warps() * walk_bytes(tiles)).max(partial_sums);
         // With room for two, blocks that start early crowd onto the multiprocessors that finish first.
         (RING_ALIGNMENT + used).max(MORE_THAN_HALF)

@@ -1,8 +1,9 @@
 //! Launches `kernels/tile_wgmma.cuh`.
 
-use super::{Jobs, Pipeline, RING_ALIGNMENT, kernel_name, ring_budget, scratch_bytes};
+use super::{Jobs, Pipeline, RING_ALIGNMENT, join_bytes, kernel_name, ring_budget, scratch_bytes};
 use crate::cuda::boxes;
 use crate::cuda::dense::Operands;
+use crate::cuda::format::Format;
 use crate::cuda::gpu::{Chip, Gpu, Grid, Source, shared_layout, source};
 use crate::cuda::tiles::{BAND, Tiles};
 use candle_core::Result;
@@ -41,6 +42,8 @@ impl Warpgroups {
             && (self.resident == 1
                 || (self.strips + 1) * self.resident <= Self::most_warps(self.tokens))
             && self.strips * self.depth <= 32
+            // As `add_wide_bitmaps` takes them.
+            && (self.depth == 1 || self.tokens < 128 || tiles.format != Format::Bitmap)
             && self.stages(tiles) >= 2
             && self.shared_bytes(tiles) <= chip.shared_bytes
     }
@@ -65,9 +68,17 @@ impl Warpgroups {
         }
     }
 
-    /// Where blocks share a multiprocessor, its registers have room for one feeding warp in each.
-    fn has_feeding_group(&self) -> bool {
-        self.resident == 1 && self.tokens > 16
+    /// Beside those that multiply. Where blocks share a multiprocessor, its registers have room for fewer.
+    fn spare_warps(&self) -> usize {
+        match (self.tokens, self.resident) {
+            (16, _) => 1,
+            (_, 1) => BAND,
+            _ => (Self::most_warps(self.tokens) / self.resident - self.strips).min(BAND),
+        }
+    }
+
+    fn feeders(&self, tiles: &Tiles) -> usize {
+        self.spare_warps().min(self.stages(tiles))
     }
 
     fn stage_bytes(&self, tiles: &Tiles) -> usize {
@@ -82,32 +93,49 @@ impl Warpgroups {
     fn shared_bytes(&self, tiles: &Tiles) -> usize {
         let ring =
             self.stages(tiles) * self.stage_bytes(tiles) + self.strips * scratch_bytes(tiles);
-        let partial_sums = if self.split > 1 { self.strips * self.tokens * 64 } else { 0 };
+        let partial_sums =
+            if self.split > 1 { self.strips * join_bytes(self.tokens, self.split) } else { 0 };
         RING_ALIGNMENT + ring.max(partial_sums)
+    }
+
+    fn jobs(&self, tiles: &Tiles, tokens: usize) -> Jobs {
+        Jobs::new(tiles, tokens, [self.strips, self.tokens, self.split])
+    }
+
+    pub(in crate::cuda) fn blocks(&self, tiles: &Tiles, tokens: usize) -> usize {
+        self.jobs(tiles, tokens).count() * self.split
     }
 
     pub(in crate::cuda) fn pipeline(&self, tiles: &Tiles, tokens: usize) -> Pipeline {
         let (Self { strips, depth, split, resident, .. }, stages) = (*self, self.stages(tiles));
-        let jobs = Jobs::new(tiles, tokens, [strips, self.tokens, split]);
-        let (height, blocks) = (jobs.height as usize, jobs.count() * split);
-        Pipeline { tokens: self.tokens, height, strips, depth, stages, split, resident, blocks }
+        let (height, blocks) =
+            (self.jobs(tiles, tokens).height as usize, self.blocks(tiles, tokens));
+        let feeders = self.feeders(tiles);
+        Pipeline {
+            tokens: self.tokens,
+            height,
+            strips,
+            depth,
+            stages,
+            feeders,
+            split,
+            resident,
+            blocks,
+        }
     }
 
     pub(super) unsafe fn run(&self, gpu: &Gpu, tiles: &Tiles, io: &Operands) -> Result<()> {
         let Self { tokens, strips, depth, split, resident } = *self;
-        let jobs = Jobs::new(tiles, io.tokens as usize, [strips, tokens, split]);
+        let jobs = self.jobs(tiles, io.tokens as usize);
         let lists = tiles.lists.get(strips / BAND - 1).map_or(0, |lists| lists.at);
-        let (stages, spare_warps) =
-            (self.stages(tiles), if self.has_feeding_group() { BAND } else { 1 });
-        let feeders = spare_warps.min(stages) as u32;
-        let schedule =
-            Schedule { jobs, lists, depth: depth as u32, stages: stages as u32, feeders };
+        let (stages, feeders) = (self.stages(tiles) as u32, self.feeders(tiles) as u32);
+        let schedule = Schedule { jobs, lists, depth: depth as u32, stages, feeders };
         // Blocks that stay for several wide jobs load the next one while they store the last.
         let stays = split == 1 && tokens >= 128 && (lists == 0 || resident == 1);
         let most_clusters = if stays { gpu.chip().processors * resident } else { usize::MAX };
         let grid = Grid {
             blocks: [jobs.count().min(most_clusters) * split, 1],
-            threads: [32 * (strips + spare_warps), 1, 1],
+            threads: [32 * (strips + self.spare_warps()), 1, 1],
             shared_bytes: self.shared_bytes(tiles),
             cluster: split,
             starts_early: true,
