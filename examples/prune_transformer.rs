@@ -8,7 +8,7 @@ use candle_sparse::Pattern;
 use candle_sparse::models::{Bert, Llama, Sampler};
 use clap::Parser;
 use std::time::Instant;
-use support::{ModelOptions, Source, source};
+use support::{ModelOptions, Source};
 
 #[derive(Parser)]
 struct Options {
@@ -47,7 +47,7 @@ fn main() -> Result<()> {
 type Builders<'a> = [(String, candle_nn::VarBuilder<'a>); 2];
 
 fn compare_decoders(model: &Source, builders: Builders, prompt: &str) -> Result<()> {
-    let tokens = source::encode(&model.tokenizer, prompt, true)?;
+    let tokens = model.tokenizer.encode(prompt)?;
     let mut samples = Vec::new();
     println!("{:>18} {:>8} {:>10} {:>12}", "", "MB", "tokens/s", "perplexity");
     for (name, vb) in builders {

@@ -7,12 +7,13 @@ mod support;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 use candle_sparse::io::Checkpoint;
+use candle_sparse::models::Tokenizer;
 use candle_sparse::models::{Config, Llama, NcclRanks, Sampler};
+use candle_sparse::pipeline;
 use clap::Parser;
 use std::net::SocketAddr;
 use std::process::Command;
 use std::sync::Arc;
-use support::source;
 
 #[derive(Parser)]
 struct Options {
@@ -39,25 +40,20 @@ struct Options {
 
 fn run(options: &Options, rank: usize) -> Result<()> {
     let (device, folder) =
-        (Device::new_cuda(options.gpu.unwrap_or(rank))?, source::locate(&options.model)?);
+        (Device::new_cuda(options.gpu.unwrap_or(rank))?, pipeline::fetch(&options.model)?);
     let ranks = Arc::new(NcclRanks::join(options.address, rank, options.ranks, &device)?);
-    let (checkpoint, tokenizer) = (Checkpoint::open(&folder)?, source::tokenizer(&folder)?);
+    let (checkpoint, tokenizer) = (Checkpoint::open(&folder)?, Tokenizer::open(&folder)?);
     let (vb, config) =
         (checkpoint.var_builder(DType::BF16, &device), Config::from_checkpoint(&checkpoint)?);
     let model = Llama::load_parallel(vb, &config, ranks)?;
     eprintln!("rank {rank} holds {} MB", model.size_in_bytes() / 1_000_000);
 
     // All ranks get the same logits, so with one seed they choose the same tokens.
-    let (prompt, sampler) =
-        (source::encode(&tokenizer, &options.prompt, true)?, Sampler::new(0.0, 0.0, 0)?);
+    let (prompt, sampler) = (tokenizer.encode(&options.prompt)?, Sampler::new(0.0, 0.0, 0)?);
     let tokens: Vec<_> =
         model.generate(&prompt, sampler).take(options.tokens).collect::<Result<_, _>>()?;
     if rank == 0 {
-        println!(
-            "{}{}",
-            options.prompt,
-            tokenizer.decode(&tokens, true).map_err(anyhow::Error::msg)?
-        );
+        println!("{}{}", options.prompt, tokenizer.decode(&tokens)?);
     }
     Ok(())
 }
@@ -68,7 +64,7 @@ fn main() -> Result<()> {
         return run(&options, rank).with_context(|| format!("rank {rank}"));
     }
     // One download serves all.
-    source::locate(&options.model)?;
+    pipeline::fetch(&options.model)?;
     let start = |rank: usize| {
         Command::new(std::env::current_exe()?)
             .args(std::env::args_os().skip(1))

@@ -45,6 +45,16 @@ template <class T, int N> struct alignas(sizeof(T) * N) Pack {
   T at[N];
 };
 
+template <class T> using Pair = std::conditional_t<is_bf16<T>, __nv_bfloat162, __half2>;
+template <class T> INLINE Pair<T> as_pair(u32 bits) { return reinterpret_cast<Pair<T>&>(bits); }
+template <class P> INLINE u32 as_word(P pair) { return reinterpret_cast<u32&>(pair); }
+
+// Multiplies eight 16-bit inputs by their scales.
+template <class T> INLINE uint4 scaled(uint4 inputs, uint4 scales) {
+  auto product = [](u32 a, u32 b) { return as_word(__hmul2(as_pair<T>(a), as_pair<T>(b))); };
+  return {product(inputs.x, scales.x), product(inputs.y, scales.y), product(inputs.z, scales.z), product(inputs.w, scales.w)};
+}
+
 INLINE u32 lane_id() { return threadIdx.x % 32; }
 INLINE size_t thread_index() { return size_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 INLINE size_t thread_count() { return size_t(gridDim.x) * blockDim.x; }

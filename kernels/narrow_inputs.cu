@@ -30,7 +30,7 @@ INLINE void transpose_bytes(u32* to, const u32* rows) {
 }
 
 // Dynamic shared memory holds each warp's sums, then for a top-k rule whether each input stays.
-template <class T, int BITS> INLINE void gather(const ByInput& w, const T* all_x, Rule rule, const T* bias, T* y) {
+template <class T, int BITS> INLINE void gather(const ByInput& w, const T* all_x, const T* input_scales, Rule rule, const T* bias, T* y) {
   constexpr u32 OUTPUTS = 32 / BITS, BAND = 32 * OUTPUTS;
   extern __shared__ __align__(16) float partial[];
   __shared__ __align__(16) u32 offsets[32][32];
@@ -42,7 +42,8 @@ template <class T, int BITS> INLINE void gather(const ByInput& w, const T* all_x
   u8* stays = reinterpret_cast<u8*>(partial + warps * BAND);
   admit_next_kernel(), await_earlier_kernels();
   auto input = [&](u32 span) { return 32 * span + lane < w.inputs ? x[32 * span + lane] : T(0.f); };
-  T next = input(rank * warps + warp);
+  auto scale_of = [&](u32 span) { return input_scales && 32 * span + lane < w.inputs ? input_scales[32 * span + lane] : T(1.f); };
+  T next = input(rank * warps + warp), next_scale = scale_of(rank * warps + warp);
   if (rule.ranking != BY_THRESHOLD) {
     Token<T>{x, w.inputs, rule}.select([&](u32 index, T, bool is_kept, u32) { stays[index] = is_kept; });
     __syncthreads();
@@ -52,11 +53,13 @@ template <class T, int BITS> INLINE void gather(const ByInput& w, const T* all_x
 
   float totals[OUTPUTS] = {};
   for (u32 span = rank * warps + warp; span < spans; span += split * warps) {
-    const float value = next;
-    next = input(span + split * warps);
+    float value = next;
+    const float input_scale = next_scale;
+    next = input(span + split * warps), next_scale = scale_of(span + split * warps);
     const bool is_kept = rule.ranking == BY_THRESHOLD ? !(fabsf(value) <= rule.threshold) : value != 0 && stays[32 * span + lane];
     const u32 kept = __ballot_sync(ALL_LANES, is_kept), count = __popc(kept);
     if (count == 0) continue;
+    value *= input_scale;
     // As whole numbers the magnitudes keep their order, with NaN last, which then spoils the scale.
     const float peak = __uint_as_float(__reduce_max_sync(ALL_LANES, is_kept ? __float_as_uint(fabsf(value)) : 0));
     const int level = is_kept ? __float2int_rn(value / peak * 127) : 0;
@@ -159,8 +162,8 @@ template <class T, int BITS> INLINE void expand(const ByInput& w, T* dense) {
 }
 
 #define DEFINE_INPUTS(T, BITS)                                                                                      \
-  KERNEL __launch_bounds__(1024) gather_##T##_##BITS(ByInput w, const T* x, Rule rule, const T* bias, T* y) { \
-    gather<T, BITS>(w, x, rule, bias, y);                                                                    \
+  KERNEL __launch_bounds__(1024) gather_##T##_##BITS(ByInput w, const T* x, const T* scales, Rule rule, const T* bias, T* y) { \
+    gather<T, BITS>(w, x, scales, rule, bias, y);                                                                    \
   }                                                                                                          \
   KERNEL expand_##T##_##BITS(ByInput w, T* dense) { expand<T, BITS>(w, dense); }
 DEFINE_INPUTS(f16, 8) DEFINE_INPUTS(f16, 4) DEFINE_INPUTS(bf16, 8) DEFINE_INPUTS(bf16, 4)

@@ -41,12 +41,13 @@ template <class Format, class T, int TOKENS, int STRIPS> INLINE void product(con
   };
   const u32 piece = lane % (8 * DEPTH), own_token = lane / (8 * DEPTH);
   u32 column = warp * DEPTH * TILE_COLS + 8 * piece;
+  auto x_piece = [&](u32 stage, u32 token) { return stage + STRIPS * RUN_BYTES + piece / 8 * level_bytes + token * 128 + (piece ^ token) % 8 * 16; };
   auto fetch_x = [&](u32 stage) {
     const bool present = column < io.stride;
     const T* from = static_cast<const T*>(io.x) + (present ? column : 0);
 #pragma unroll 1
     for (u32 token = own_token; token < io.tokens; token += 4 / DEPTH)
-      copy_async_or_zero(stage + STRIPS * RUN_BYTES + piece / 8 * level_bytes + token * 128 + (piece ^ token) % 8 * 16, from + size_t(token) * io.stride, present);
+      copy_async_or_zero(x_piece(stage, token), from + size_t(token) * io.stride, present);
     column += warps * DEPTH * TILE_COLS;
   };
 
@@ -74,7 +75,18 @@ template <class Format, class T, int TOKENS, int STRIPS> INLINE void product(con
       if (turn + AHEAD < turns) fetch_tiles(emptied), fetch_x(emptied);
       commit_copies();
     };
+    uint4 scales;
+    const u32 own_piece = (turn * warps + warp) * DEPTH * 8 + piece;
+    if (io.input_scales) scales = __ldg(static_cast<const uint4*>(io.input_scales) + min(own_piece, io.stride / 8 - 1));
     await_copies<AHEAD - 1>();
+    // Each lane scales the inputs that it fetched itself, which it alone knows to have come.
+#pragma unroll 1
+    for (u32 token = own_token; io.input_scales && token < io.tokens; token += 4 / DEPTH) {
+      u32 x[4];
+      load_shared_quad(x, x_piece(stage, token));
+      const uint4 product = scaled<T>({x[0], x[1], x[2], x[3]}, scales);
+      store_shared_floats(x_piece(stage, token), reinterpret_cast<const float*>(&product));
+    }
     __syncwarp();
     if constexpr (AHEAD < STAGES) refill(free);
 #pragma unroll

@@ -1,4 +1,4 @@
-// Copies rows of 16-bit words into the shape that a product needs, and pads them with zeros.
+// Copies rows of 16-bit words into the shape that a product needs: padded with zeros, reordered, or scaled.
 //
 //   from [rows][from_stride], `width` of each in use   -->   to [rows][to_stride]
 #include "common.cuh"
@@ -32,3 +32,20 @@ KERNEL interleave_runs(const u32* from, u32 from_stride, uint4* to, u32 to_strid
       if (row + i < rows) to[(row + i) * to_stride + piece] = {pairs[i][0], pairs[i][1], pairs[i][2], pairs[i][3]};
   }
 }
+
+// Multiplies each row of x by the inputs' scales, in pieces of type P. `width` counts those.
+template <class T, class P> INLINE void scale_inputs(const P* from, const P* scales, P* to, u32 width, u32 rows) {
+  admit_next_kernel();
+  const u32 piece = thread_index();
+  const P own = scales[min(piece, width - 1)];
+  await_earlier_kernels();
+#pragma unroll 4
+  for (size_t row = blockIdx.y; row < rows && piece < width; row += gridDim.y) {
+    if constexpr (sizeof(P) == 16) to[row * width + piece] = scaled<T>(from[row * width + piece], own);
+    else to[row * width + piece] = from[row * width + piece] * own;
+  }
+}
+
+#define DEFINE_SCALING(T, P, BYTES) \
+  KERNEL scale_inputs_##T##_##BYTES(const P* from, const P* scales, P* to, u32 width, u32 rows) { scale_inputs<T>(from, scales, to, width, rows); }
+DEFINE_SCALING(f16, f16, 2) DEFINE_SCALING(f16, uint4, 16) DEFINE_SCALING(bf16, bf16, 2) DEFINE_SCALING(bf16, uint4, 16)

@@ -9,6 +9,7 @@
 //! - [`calibrate`] prunes with sample inputs, which loses far less than magnitude does.
 //! - [`io`] reads checkpoints and matrix files, and [`models`] has transformers to run. With the
 //!   feature `embed`, those include an embedder and a reranker.
+//! - With the feature `pipeline`, the module `pipeline` does all that the command does with a model's folder.
 //! - With the feature `burn`, the module `burn` has the same layers for Burn.
 //!
 //! The hidden module `tuning` serves this crate's own benchmarks. It is no part of the API.
@@ -41,8 +42,12 @@ pub mod models;
 pub mod nn;
 #[cfg(feature = "candle")]
 mod ops;
+#[cfg(feature = "pipeline")]
+pub mod pipeline;
 #[cfg(feature = "candle")]
 pub mod recover;
+#[cfg(feature = "candle")]
+mod timer;
 #[cfg(feature = "candle")]
 #[doc(hidden)]
 pub mod tuning;

@@ -38,6 +38,9 @@ pub(crate) enum Contest {
 }
 
 impl Pattern {
+    /// Removes no weight. As text: `0`.
+    pub const DENSE: Self = Self(Rule::Unstructured(0.0));
+
     /// Removes a share of the weights, ranked over the whole matrix. As text: `0.5` or `50%`.
     ///
     /// # Errors

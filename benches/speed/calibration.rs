@@ -1,14 +1,16 @@
 //! The time to prune one large decoder block with calibration, and the quality of pruning through `tracked`.
 
+use crate::Options;
 use crate::model::RandomWeights;
 use crate::support::*;
-use crate::{Options, source};
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use candle_sparse::Pattern;
 use candle_sparse::calibrate::Method;
 use candle_sparse::io::Checkpoint;
+use candle_sparse::models::Tokenizer;
 use candle_sparse::models::{Cache, Config, Llama, Pruner};
+use candle_sparse::pipeline;
 use std::time::Instant;
 
 pub fn print(device: &Device) -> Result<()> {
@@ -36,18 +38,16 @@ pub fn print_tracked(options: &Options, device: &Device) -> Result<()> {
     else {
         anyhow::bail!("expected --model, --calibration and --text")
     };
-    let folder = source::locate(model)?;
-    let (checkpoint, tokenizer) = (Checkpoint::open(&folder)?, source::tokenizer(&folder)?);
+    let folder = pipeline::fetch(model)?;
+    let (checkpoint, tokenizer) = (Checkpoint::open(&folder)?, Tokenizer::open(&folder)?);
     let windows = |path| {
-        let tokens = source::encode(
-            &tokenizer,
-            &String::from_iter(std::fs::read_to_string(path)?.chars().take(150_000)),
-            false,
-        )?;
+        let tokens = tokenizer.encode_plain(&String::from_iter(
+            std::fs::read_to_string(path)?.chars().take(150_000),
+        ))?;
         anyhow::Ok(Tensor::new(tokens, device)?.narrow(0, 0, 32 * 512)?.reshape((32, 512))?)
     };
     let (vb, layers) =
-        candle_sparse::tracked(checkpoint.var_builder(source::fastest_dtype(device), device));
+        candle_sparse::tracked(checkpoint.var_builder(pipeline::activation_dtype(device), device));
     let (model, samples) =
         (Llama::load(vb, &Config::from_checkpoint(&checkpoint)?)?, windows(calibration)?);
     let (pattern, start) = (Pattern::unstructured(0.5)?, Instant::now());

@@ -20,10 +20,6 @@ use candle_sparse::{Pattern, Precision, tuning::InstructionSet};
 use clap::{Parser, ValueEnum};
 use std::path::PathBuf;
 
-#[path = "../../src/bin/candle-sparse/source/mod.rs"]
-#[allow(dead_code, reason = "the benchmark uses a part")]
-mod source;
-
 #[derive(Clone, Copy, ValueEnum)]
 enum Table {
     /// `SparseLinear` against `Linear`.
@@ -111,6 +107,8 @@ struct Options {
 }
 
 fn main() -> Result<()> {
+    // SAFETY: this thread alone uses the GPU.
+    unsafe { candle_sparse::models::allow_cuda_graphs() };
     let options = Options::parse();
     if let Some(path) = &options.peak_of {
         return loading::print_peak(path);

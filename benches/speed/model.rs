@@ -1,12 +1,13 @@
 //! A whole decoder, dense and pruned.
 
+use crate::Options;
 use crate::support::*;
-use crate::{Options, source};
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Shape, Tensor};
 use candle_nn::{Init, VarBuilder, var_builder::SimpleBackend};
 use candle_sparse::io::Checkpoint;
 use candle_sparse::models::{Cache, Config, Llama};
+use candle_sparse::pipeline;
 use candle_transformers::models::llama as stock;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -114,7 +115,7 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
         return Ok(());
     }
     let name = options.model.as_deref().unwrap_or("HuggingFaceTB/SmolLM2-360M-Instruct");
-    let checkpoint = Checkpoint::open(source::locate(name)?)?;
+    let checkpoint = Checkpoint::open(pipeline::fetch(name)?)?;
     let (config, vb) = (checkpoint.config()?, checkpoint.var_builder(DType::F32, device));
     header(name);
     let stock_config = serde_json::from_str::<stock::LlamaConfig>(&config)?.into_config(false);

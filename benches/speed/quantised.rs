@@ -1,13 +1,15 @@
 //! Candle's Q8_0, which is what a CPU user would otherwise choose.
 
+use crate::Options;
 use crate::support::*;
-use crate::{Options, source};
 use anyhow::Result;
 use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
 use candle_sparse::io::Checkpoint;
+use candle_sparse::models::Tokenizer;
 use candle_sparse::models::{Config, Llama};
+use candle_sparse::pipeline;
 use candle_sparse::tuning::copies_for;
 
 const CPU: &Device = &Device::Cpu;
@@ -47,14 +49,14 @@ pub fn print(options: &Options) -> Result<()> {
 
 /// With the weights of each block rounded to Q8_0, over 32 windows of 512 tokens.
 fn perplexity(name: &str, text: &str) -> Result<f64> {
-    let folder = source::locate(name)?;
+    let folder = pipeline::fetch(name)?;
     let mut tensors = candle_core::safetensors::load(folder.join("model.safetensors"), CPU)?;
     for (_, tensor) in tensors.iter_mut().filter(|(name, _)| name.ends_with("proj.weight")) {
         *tensor = QTensor::quantize(tensor, GgmlDType::Q8_0)?.dequantize(CPU)?;
     }
     let config = Config::from_json(&Checkpoint::open(&folder)?.config()?)?;
     let model = Llama::load(VarBuilder::from_tensors(tensors, DType::F32, CPU), &config)?;
-    let tokens = source::encode(&source::tokenizer(&folder)?, text, false)?;
+    let tokens = Tokenizer::open(&folder)?.encode_plain(text)?;
     let losses = tokens.chunks_exact(512).take(32).map(|window| model.loss(window));
     let losses = losses.collect::<Result<Vec<_>, _>>()?;
     Ok((losses.iter().sum::<f64>() / losses.len() as f64).exp())

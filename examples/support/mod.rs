@@ -1,16 +1,14 @@
 //! What the examples on real models share.
 #![allow(dead_code, reason = "each example uses a part")]
 
-#[path = "../../src/bin/candle-sparse/source/mod.rs"]
-pub mod source;
-
 use anyhow::Result;
 use candle_core::{Device, Tensor};
 use candle_nn::VarBuilder;
 use candle_sparse::io::Checkpoint;
+use candle_sparse::models::Tokenizer;
 use candle_sparse::models::{Cache, Config, Llama};
+use candle_sparse::pipeline;
 use std::time::Instant;
-use tokenizers::Tokenizer;
 
 pub const STORY: &str = include_str!("story.txt");
 
@@ -35,12 +33,14 @@ pub struct Source {
 
 impl ModelOptions {
     pub fn open(&self) -> Result<Source> {
-        let (device, folder) = (source::device(&self.device)?, source::locate(&self.model)?);
-        let (checkpoint, tokenizer) = (Checkpoint::open(&folder)?, source::tokenizer(&folder)?);
+        // SAFETY: the examples use the GPU from one thread.
+        unsafe { candle_sparse::models::allow_cuda_graphs() };
+        let (device, folder) = (pipeline::device(&self.device)?, pipeline::fetch(&self.model)?);
+        let (checkpoint, tokenizer) = (Checkpoint::open(&folder)?, Tokenizer::open(&folder)?);
         Ok(Source {
-            vb: checkpoint.var_builder(source::fastest_dtype(&device), &device),
+            vb: checkpoint.var_builder(pipeline::activation_dtype(&device), &device),
             config: Config::from_checkpoint(&checkpoint)?,
-            story: source::encode(&tokenizer, STORY, false)?,
+            story: tokenizer.encode_plain(STORY)?,
             tokenizer,
             device,
         })

@@ -19,10 +19,6 @@ template <class T> INLINE u32 as_whole(u32 bits, u32 mask) {
   return pair;
 }
 
-template <class T> using Pair = std::conditional_t<is_bf16<T>, __nv_bfloat162, __half2>;
-template <class T> INLINE Pair<T> as_pair(u32 bits) { return reinterpret_cast<Pair<T>&>(bits); }
-template <class P> INLINE u32 as_word(P pair) { return reinterpret_cast<u32&>(pair); }
-
 // Each kind of level widens those at bits 0 and 16.
 struct Int8 {
   static constexpr int BITS = 8;

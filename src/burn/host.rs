@@ -4,7 +4,7 @@ use crate::element::Float;
 use crate::error::{Result, ensure, fail};
 use crate::fit::{HostMatrix, Recipe};
 use crate::format::{Bitmask, Host, Mask, Stored};
-use crate::prune::{Ranking, check_finite, round::round};
+use crate::prune::{Ranking, balance::Balance, check_finite, round::round};
 use crate::{Pattern, format};
 use burn::backend::DispatchDevice;
 use burn::module::{Module, Param};
@@ -76,8 +76,13 @@ pub fn by_magnitude(
     let keep = crate::prune::mask(values, dims, Ranking::Magnitude, &recipe.pattern);
     let kept = Bitmask::from_dense(values, dims, Some(&keep))?;
     let Some(bits) = recipe.bits else { return Ok(Stored::Exact(Host::Bitmask(kept))) };
-    round(&kept.mask().scatter(kept.values())?, kept.mask().clone(), bits, float)
-        .map(Stored::Levels)
+    round(
+        &kept.mask().scatter(kept.values())?,
+        kept.mask().clone(),
+        (bits, float),
+        Balance::ByWeights,
+    )
+    .map(Stored::Levels)
 }
 
 pub fn float(dtype: DType) -> Result<Float> {

@@ -4,7 +4,7 @@ use super::host::{Transposed, float, is_flex};
 use super::weight::Weight;
 use crate::error::{self, ensure};
 use crate::format::{Bitmask, Host, Mask, Stored};
-use crate::prune::round::round;
+use crate::prune::{balance::Balance, round::round};
 use crate::{Pattern, Precision};
 use burn::config::Config;
 use burn::module::{Content, DisplaySettings, Module, ModuleDisplay, Param};
@@ -103,11 +103,16 @@ impl SparseLinear {
                 let dense =
                     Vec::from_iter(stored.to_dense()?.into_iter().map(|own| float.round(own)));
                 crate::prune::check_finite(&dense, own.dims.1, "the weights")?;
-                let entries = match stored {
-                    Stored::Levels(levels) => levels.mask().clone(),
-                    Stored::Exact(_) => Mask::of(&dense, own.dims, |&value| value != 0.0)?.into(),
+                let (entries, balance) = match stored {
+                    Stored::Levels(levels) => {
+                        (levels.mask().clone(), Balance::as_in(Some(&levels)))
+                    }
+                    Stored::Exact(_) => (
+                        Mask::of(&dense, own.dims, |&value| value != 0.0)?.into(),
+                        Balance::ByWeights,
+                    ),
                 };
-                Stored::Levels(round(&dense, entries, bits, float)?)
+                Stored::Levels(round(&dense, entries, (bits, float), balance)?)
             }
         };
         let weight =

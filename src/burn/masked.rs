@@ -5,10 +5,10 @@ use super::masked_kernel::{Coding, Form, Places, STEP_WORDS};
 use super::ops::SparseOps;
 use crate::element::Float;
 use crate::error::Result;
-use crate::format::{Host, Mask, Rounded, Scales, Stored};
+use crate::format::{Host, InputScales, Mask, Rounded, Scales, Stored};
 use crate::precision::Bits;
 use burn::backend::Dispatch;
-use burn::tensor::{Device, Int, Tensor};
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 /// A unit reads up to eight values past the last one.
 const SPARE_WORDS: usize = 8;
@@ -19,6 +19,8 @@ pub struct Masked {
     places: Tensor<1, Int>,
     values: Tensor<1, Int>,
     scales: Tensor<1, Int>,
+    /// With their copy on the device, `[1, cols]`.
+    input_scales: Option<(InputScales, Tensor<2>)>,
 }
 
 impl Masked {
@@ -27,7 +29,7 @@ impl Masked {
             Stored::Exact(matrix) => {
                 let matrix = matrix.into_bitmask()?;
                 let float = Float::narrowest(matrix.values());
-                let none = Scales { group: 1, values: Vec::new() };
+                let none = Scales { group: 1, values: Vec::new(), inputs: None };
                 (matrix.mask().clone(), Coding::Exact(float), float.to_bytes(matrix.values()), none)
             }
             Stored::Levels(matrix) => {
@@ -54,6 +56,13 @@ impl Masked {
             places: upload(laid_out(&mask, places)),
             values: upload(as_words(&bytes)),
             scales: upload(bytemuck::cast_vec(scales.values)),
+            input_scales: scales.inputs.map(|own| {
+                let on_device = Tensor::from_data(
+                    TensorData::new(own.to_vec(), [1, cols]),
+                    (device, DType::F32),
+                );
+                (own, on_device)
+            }),
         })
     }
 
@@ -82,7 +91,8 @@ impl Masked {
     fn levels(&self, bits: Bits, mask: Mask, bytes: &[u8], group: usize) -> Result<Rounded> {
         let mut values = words(self.scales.clone());
         values.truncate(values.len() - SPARE_WORDS);
-        let scales = Scales { group, values: bytemuck::cast_vec(values) };
+        let inputs = self.input_scales.as_ref().map(|own| own.0.clone());
+        let scales = Scales { group, values: bytemuck::cast_vec(values), inputs };
         Rounded::from_packed(bits, mask, bytes.to_vec(), scales)
     }
 
@@ -92,6 +102,8 @@ impl Masked {
 
     /// `[tokens, cols]` to `[tokens, rows]`, without autodiff.
     pub fn multiply(&self, x: Tensor<2>) -> Tensor<2> {
+        let dtype = x.dtype();
+        let x = self.input_scales.iter().fold(x, |x, own| x * own.1.clone().cast(dtype));
         let [places, values, scales] =
             [&self.places, &self.values, &self.scales].map(|words| words.clone().into_dispatch());
         let y = Dispatch::masked_product(x.into_dispatch(), places, values, scales, self.form);

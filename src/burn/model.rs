@@ -96,13 +96,9 @@ pub fn calibrate_module<M: Module, const D: usize>(
         }))
     })?;
     let groups = Group::all(&locked(&calls), chosen.len());
-    if method == Method::Magnitude {
-        chosen.iter().try_for_each(|own| own.by_magnitude().map_err(in_layer(&own.name)))?;
-    } else {
-        Passes::fit(method, chosen.clone(), groups.clone(), &mut |version, watches| {
-            run_on(version, watches).map(drop)
-        })?;
-    }
+    Passes::fit(method, chosen.clone(), groups.clone(), &mut |version, watches| {
+        run_on(version, watches).map(drop)
+    })?;
     let movement = movement(before, run_on(Version::Latest, &|_| None)?);
     let error = |own: &Chosen| locked(&own.fitted).as_ref().map(|fitted| fitted.1);
     let errors = Vec::from_iter(chosen.iter().map(|own| (own.name.as_str(), error(own))));

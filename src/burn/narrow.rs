@@ -22,13 +22,15 @@ pub struct Narrow {
     by_input: bool,
     /// With its autodiff, if the layer trains.
     pub device: Device,
-    ids: [ParamId; 4],
+    has_input_scales: bool,
+    ids: [ParamId; 5],
     /// Loading cannot fail, so a bad record is reported when the layer is used.
     fault: Option<Error>,
 }
 
-/// `rounding`, `levels` and `scales`, and `mask` unless there is room for every weight.
-type Parts = ([Shown<1>; 3], Option<Shown<2>>);
+/// `rounding`, `levels` and `scales`, `mask` unless there is room for every weight, and `input_scales`. A record has
+/// the last only if its `rounding` says so.
+type Parts = ([Shown<1>; 3], Option<Shown<2>>, Shown<1>);
 
 impl Narrow {
     pub fn new(
@@ -43,6 +45,7 @@ impl Narrow {
         let capacity = capacity.max(matrix.mask().count()).max(1);
         let groups = dims.1.div_ceil(group_width(dims, capacity, bits)).max(matrix.groups());
         Ok(Self {
+            has_input_scales: matrix.scales().inputs.is_some(),
             packed: Packed::new(Stored::Levels(matrix), by_input, dtype, device)?,
             bits,
             capacity,
@@ -93,11 +96,14 @@ impl Narrow {
             move || words(&matrix)
         };
         let (ids, device) = (self.ids, &self.packed.device);
-        let rounding = lazily(|own| vec![own.bits().tag() as i32, own.scales().group as i32]);
+        let rounding = lazily(|own| vec![own.tag() as i32, own.scales().group as i32]);
         let levels = lazily(|own| as_words(&own.packed_levels()));
         let scales = lazily(|own| bytemuck::cast_slice(&own.scales().values).to_vec());
         let level_words = (self.capacity * self.bits.count()).div_ceil(32);
         let mask = lazily(|own| mask_words(own.mask()));
+        let inputs = lazily(|own| {
+            bytemuck::cast_slice(own.scales().inputs.as_deref().unwrap_or(&[])).to_vec()
+        });
         let lists = [
             Shown::new(("rounding", ids[0]), [2], device, rounding),
             Shown::new(("levels", ids[1]), [level_words], device, levels),
@@ -106,13 +112,18 @@ impl Narrow {
         (
             lists,
             has_mask.then(|| Shown::new(("mask", ids[3]), [rows, cols.div_ceil(32)], device, mask)),
+            Shown::new(("input_scales", ids[4]), [cols], device, inputs),
         )
     }
 
-    fn read(&self, ([rounding, levels, scales], mask): &Parts) -> Result<Rounded> {
+    fn read(&self, ([rounding, levels, scales], mask, inputs): &Parts) -> Result<Rounded> {
         let (dims, rounding, bits) = (self.packed.dims, rounding.words()?, self.bits);
         let group = match rounding[..] {
-            [own, group @ (1..)] if own as usize == bits.tag() => group as usize,
+            [own, group @ (1..)]
+                if Rounded::kind_of_tag(own.into()).is_some_and(|own| own.0 == bits) =>
+            {
+                group as usize
+            }
             _ => fail!(
                 "a rounding of {rounding:?}: expected {} for {}, and a positive group",
                 bits.tag(),
@@ -131,24 +142,46 @@ impl Narrow {
         let mut values: Vec<f32> = bytemuck::cast_vec(scales.words()?);
         values.truncate(dims.0 * dims.1.div_ceil(group));
         let bytes = bytemuck::cast_slice(&levels.words()?).to_vec();
-        let matrix = Rounded::from_packed(self.bits, mask, bytes, Scales { group, values })?;
+        let inputs = self.has_input_scales.then(|| inputs.words()).transpose()?;
+        let inputs = inputs.map(|words| bytemuck::cast_slice(&words).into());
+        let matrix =
+            Rounded::from_packed(self.bits, mask, bytes, Scales { group, values, inputs })?;
         matrix.check_range(float(self.packed.dtype)?).map(|()| matrix)
     }
 
     pub fn visit(&self, visitor: &mut impl ModuleVisitor) {
-        let (lists, mask) = self.parts();
+        let (lists, mask, inputs) = self.parts();
         lists.iter().for_each(|list| list.visit(visitor));
         mask.iter().for_each(|mask| mask.visit(visitor));
+        if self.has_input_scales {
+            inputs.visit(visitor);
+        }
     }
 
     pub fn map(mut self, mapper: &mut impl ModuleMapper) -> Self {
-        let (lists, mask) = self.parts();
-        let parts = (lists.map(|list| list.map(mapper)), mask.map(|mask| mask.map(mapper)));
-        if !parts.0.iter().any(Shown::was_touched) && !parts.1.iter().any(Shown::was_touched) {
+        let (lists, mask, mut inputs) = self.parts();
+        let (lists, mask) = (lists.map(|list| list.map(mapper)), mask.map(|mask| mask.map(mapper)));
+        if lists[0].was_touched() {
+            let kind =
+                lists[0].words().ok().and_then(|words| Rounded::kind_of_tag(words[0].into()));
+            self.has_input_scales = kind.is_some_and(|kind| kind.1);
+        }
+        if self.has_input_scales {
+            inputs = inputs.map(mapper);
+        }
+        if !lists.iter().chain([&inputs]).any(Shown::was_touched)
+            && !mask.iter().any(Shown::was_touched)
+        {
             return self;
         }
-        let ids = parts.0.iter().map(Shown::id).chain(parts.1.iter().map(Shown::id));
-        self.ids.iter_mut().zip(ids).for_each(|(own, id)| *own = id);
+        self.ids = [
+            lists[0].id(),
+            lists[1].id(),
+            lists[2].id(),
+            mask.as_ref().map_or(self.ids[3], Shown::id),
+            inputs.id(),
+        ];
+        let parts = (lists, mask, inputs);
         let (matrix, device) = (self.read(&parts).map(Stored::Levels), self.packed.device.clone());
         Self { fault: None, ..self }.holding(matrix, &device)
     }

@@ -1,13 +1,13 @@
 //! Pruning the layers of a tracked model.
 
-use super::trace::{Diversion, trace};
+use super::trace::trace;
 use crate::element::Float;
-use crate::error::{ensure, in_layer};
+use crate::error::ensure;
 use crate::fit::{Member, Method, Movement, Passes, Recipe, Report, Subject};
-use crate::fit::{Version, Watches, output_error};
+use crate::fit::{Version, Watches};
 use crate::lock::locked;
-use crate::nn::Linear;
-use crate::nn::registry::Entry;
+use crate::nn::layer::Layer;
+use crate::nn::registry::{Entry, Hooks};
 use crate::nn::request::IMPORT_ADVICE;
 use crate::ops::storage::with_floats;
 use crate::{Pattern, Precision, SparseLinear, SparseMatrix, TrackedLayers};
@@ -68,7 +68,7 @@ impl TrackedLayers {
         let entries: Vec<_> = members.iter().map(|member| member.entry.clone()).collect();
         let (before, groups) = trace(&entries, run)?;
         let mut run_on = |version: Version, watches: Watches<Tensor>| {
-            let _diversion = Diversion::new(&entries, |index| {
+            let _hooks = Hooks::new(&entries, |index| {
                 let (members, watch) = (members.clone(), watches(index));
                 Arc::new(move |x| {
                     let (member, inputs) = (&members[index], members[index].entry.form.dims.1);
@@ -81,15 +81,9 @@ impl TrackedLayers {
             });
             run()
         };
-        if method == Method::Magnitude {
-            members.iter().try_for_each(|member| {
-                member.by_magnitude().map_err(in_layer(&member.entry.name))
-            })?;
-        } else {
-            Passes::fit(method, members.clone(), groups.clone(), &mut |version, watches| {
-                run_on(version, watches).map(drop)
-            })?;
-        }
+        Passes::fit(method, members.clone(), groups.clone(), &mut |version, watches| {
+            run_on(version, watches).map(drop)
+        })?;
         let movement = Movement::between(&before, &run_on(Version::Latest, &|_| None)?.detach())?;
         let mut layers = Vec::new();
         for Chosen { entry, recipe, fitted, .. } in members.iter() {
@@ -98,7 +92,7 @@ impl TrackedLayers {
                 // Rounding alone leaves the zeros of an earlier pattern.
                 let mut pattern = locked(&entry.pattern);
                 *pattern = Some(recipe.pattern).filter(|new| new.sparsity() > 0.0).or(*pattern);
-                entry.slot.replace(layer);
+                entry.replace(layer);
             }
             layers.push((entry.name.as_str(), error));
         }
@@ -108,12 +102,12 @@ impl TrackedLayers {
     fn members(&self, recipe_of: RecipeOf) -> Result<Vec<Chosen>> {
         let (entries, mut members) = (self.frozen_entries()?, Vec::new());
         for entry in &entries {
-            let original = entry.slot.current();
+            let original = entry.snapshot()?;
             let Some((pattern, precision)) = recipe_of(&entry.name, original.precision()) else {
                 continue;
             };
             ensure!(
-                original.as_sparse_input().is_none(),
+                original.selection().is_none(),
                 "layer {:?} skips inputs: expected one that takes all",
                 entry.name
             );
@@ -137,30 +131,22 @@ impl TrackedLayers {
 
 struct Chosen {
     entry: Arc<Entry>,
-    original: Arc<Linear>,
+    original: Layer,
     recipe: Recipe,
     /// With its error.
-    fitted: Mutex<Option<(Arc<Linear>, f64)>>,
+    fitted: Mutex<Option<(Layer, f64)>>,
 }
 
 impl Chosen {
-    fn layer(&self, version: Version) -> Arc<Linear> {
+    fn layer(&self, version: Version) -> Layer {
         let fitted = locked(&self.fitted).clone().filter(|_| version == Version::Latest);
         fitted.map_or(self.original.clone(), |fitted| fitted.0)
-    }
-
-    fn by_magnitude(&self) -> Result<()> {
-        let Subject { weight: dense, float, .. } = self.subject()?;
-        let weight = SparseMatrix::prune(&dense.to_dtype(float.into())?, &self.recipe.pattern)?;
-        let weight = weight.quantize(self.recipe.precision())?;
-        let error = output_error(&dense, &weight, None)?;
-        self.settle(weight, error)
     }
 }
 
 impl Member<Tensor> for Chosen {
     fn subject(&self) -> Result<Subject<'_, Tensor>> {
-        let weight = self.original.to_dense()?.weight().detach().contiguous()?;
+        let weight = self.original.weight()?.detach().contiguous()?;
         // Weights that came from a 16-bit file stay in 16 bits, which halves what the CPU reads.
         let float = match weight.dtype() {
             DType::F32 => with_floats(&weight, |values| Ok(Float::narrowest(values)))?,
@@ -173,7 +159,7 @@ impl Member<Tensor> for Chosen {
     fn settle(&self, weight: SparseMatrix, error: f64) -> Result<()> {
         let bias = self.original.bias().map(Tensor::detach);
         let layer = SparseLinear::new(weight.to_dtype(self.entry.form.dtype)?, bias)?;
-        *locked(&self.fitted) = Some((Arc::new(layer.into()), error));
+        *locked(&self.fitted) = Some((Layer::Sparse(layer), error));
         Ok(())
     }
 }

@@ -20,4 +20,3 @@ mod trace;
 
 pub use crate::fit::{Method, Report};
 pub use layer::Calibration;
-pub(crate) use trace::Diversion;

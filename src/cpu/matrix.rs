@@ -116,17 +116,17 @@ impl Matrix {
         let (rows, cols) = self.dims;
         let tokens = x.len() / cols;
         assert!(x.len() == tokens * cols && bias.is_none_or(|bias| bias.len() == rows));
-        let exactly = |matrix: &Exact, bias| {
+        let exactly = |matrix: &Exact, x: &[f32], bias| {
             let by_rows = || self.in_pieces(x, bias, |args| matrix.multiply(args));
             matrix.multiply_columns(x, tokens, bias).unwrap_or_else(by_rows)
         };
         match &self.packed {
-            Packed::Exact(matrix) => exactly(matrix, bias),
+            Packed::Exact(matrix) => exactly(matrix, x, bias),
             Packed::Narrow(matrix) => {
                 self.in_pieces(x, bias, |args| matrix.multiply(args, threshold.abs()))
             }
             Packed::Widened(matrix) => {
-                let mut sums = exactly(&matrix.levels, None)?;
+                let mut sums = exactly(&matrix.levels, &matrix.scaled_inputs(x), None)?;
                 matrix.finish(&mut sums, bias);
                 Ok(sums)
             }

@@ -41,6 +41,15 @@ fn zeroed(count: usize) -> Result<Vec<f32>> {
         .map_err(|()| Error::new(format!("no memory for a result of {count} values")))
 }
 
+/// Row-major values, each times its column's scale.
+fn scaled_columns(values: &[f32], scales: &[f32]) -> Vec<f32> {
+    let mut scaled = Vec::with_capacity(values.len());
+    for row in values.chunks(scales.len()) {
+        scaled.extend(row.iter().zip(scales).map(|(value, scale)| value * scale));
+    }
+    scaled
+}
+
 /// A structure with the values that were packed for it.
 pub struct Filled<'a, S, T> {
     structure: &'a S,

@@ -68,7 +68,7 @@ fn rounded(dims: (usize, usize), pattern: &str, bits: Bits, group: Option<usize>
     let Some(group) = group else { return round(&dense, mask, bits, Float::F32).unwrap() };
     let values =
         random((dims.0, dims.1.div_ceil(group)), "0", Float::F32).iter().map(|v| v / 4.0).collect();
-    round_to(&dense, mask, bits, Scales { group, values }).unwrap()
+    round_to(&dense, mask, bits, Scales { group, values, inputs: None }).unwrap()
 }
 
 /// Each input is off by at most half a step of its chunk, which has seven bits or more.

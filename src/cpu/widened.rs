@@ -5,6 +5,7 @@ use super::exact::Exact;
 use crate::error::Result;
 use crate::format::{Band, Host, Rounded, Scales};
 use crate::precision::Bits;
+use std::borrow::Cow;
 
 pub struct Widened {
     pub levels: Exact,
@@ -48,6 +49,16 @@ impl Widened {
                 band.set(at / cols - top, at % cols, 0);
             }
         })
+    }
+
+    /// x, which lies as `levels` takes it, times the inputs' scales.
+    pub fn scaled_inputs<'a>(&self, x: &'a [f32]) -> Cow<'a, [f32]> {
+        let Some(scales) = &self.scales.inputs else { return x.into() };
+        if !self.levels.takes_columns() {
+            return super::scaled_columns(x, scales).into();
+        }
+        let inputs = x.chunks(x.len() / scales.len()).zip(scales.iter());
+        inputs.flat_map(|(tokens, scale)| tokens.iter().map(move |value| value * scale)).collect()
     }
 
     /// From the sums of the levels, as `levels` lays them, to the outputs.

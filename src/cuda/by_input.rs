@@ -108,8 +108,8 @@ impl ByInput {
     /// Without a rule, all inputs stay.
     ///
     /// # Safety
-    /// The operands fit this matrix, with no padding in x. A rule comes with few tokens and, if it
-    /// ranks them, with no more inputs than `MOST_FUSED_INPUTS`.
+    /// The operands fit this matrix, with no padding in x. Input scales and a rule come with few tokens
+    /// and, if the rule ranks them, with no more inputs than `MOST_FUSED_INPUTS`.
     pub unsafe fn multiply(&self, gpu: &Gpu, io: &Operands, rule: Option<Rule>) -> Result<()> {
         let (tokens, (inputs, outputs)) =
             (io.tokens as usize, (self.view.inputs as usize, self.view.outputs as usize));
@@ -118,7 +118,7 @@ impl ByInput {
             if tokens <= MOST_GATHERED_TOKENS {
                 let rule = rule.unwrap_or(Rule::Above(0.0));
                 let arguments: [&dyn Argument; _] =
-                    [&self.view, &io.x, &KernelRule::from(rule), &io.bias, &io.y];
+                    [&self.view, &io.x, &io.input_scales, &KernelRule::from(rule), &io.bias, &io.y];
                 return gpu.launch(
                     &KERNELS,
                     self.kernel("gather"),

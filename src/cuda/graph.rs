@@ -6,6 +6,10 @@ use candle_core::{CudaDevice, Result};
 use cudarc::driver::CudaGraph;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// Whether the program has promised that no other thread waits for the whole GPU during a recording.
+static IS_ALLOWED: AtomicBool = AtomicBool::new(false);
 
 pub struct Graph(Mutex<Option<CudaGraph>>);
 
@@ -15,11 +19,15 @@ unsafe impl Send for Graph {}
 unsafe impl Sync for Graph {}
 
 impl Graph {
+    pub fn allow() {
+        IS_ALLOWED.store(true, Relaxed)
+    }
+
     /// Where cudarc orders several streams by events, a recording would have to wait for some that
     /// are not part of it.
     pub fn is_possible(device: &CudaDevice) -> bool {
         let stream = device.cuda_stream();
-        !stream.context().is_managing_stream_synchronization()
+        IS_ALLOWED.load(Relaxed) && !stream.context().is_managing_stream_synchronization()
     }
 
     /// `body` has run before, so that its kernels are loaded, and frees all that it allocates.

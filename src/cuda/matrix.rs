@@ -5,7 +5,7 @@ use super::csr::Places;
 use super::dense::{Dense, Operands};
 use super::gpu::Gpu;
 use super::input::{Input, optional};
-use super::memory::{Buffer, Values};
+use super::memory::{Buffer, Values, aligned_stride};
 use super::narrow::Packed;
 use super::plan::Plan;
 use super::row_bitmap::RowBitmap;
@@ -13,11 +13,15 @@ use super::table::Planner;
 use super::tiles::Tiles;
 use crate::cpu::Rule;
 use crate::element::Float;
-use crate::format::{Csr, Host, Rounded, Scales, check_dense_dims, check_entries, is_hypersparse};
+use crate::error::ensure;
+use crate::format::{
+    Csr, Host, InputScales, Rounded, Scales, check_dense_dims, check_entries, is_hypersparse,
+};
 use crate::precision::Bits;
 use candle_core::backend::BackendStorage;
 use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, CudaStorage, DType, Result};
+use std::sync::Arc;
 
 /// Past this share of the dense bytes, decoding costs more than the smaller size gains.
 const DENSE_SHARE: f64 = 0.92;
@@ -38,6 +42,8 @@ struct Rounding {
     bits: Bits,
     group: usize,
     scales: (Float, Vec<u8>),
+    /// With their copy on the device, padded as x is.
+    input_scales: Option<(InputScales, Arc<Buffer>)>,
     holes: Vec<u32>,
 }
 
@@ -90,9 +96,20 @@ impl Matrix {
             let (packed, holes) = Packed::new(matrix, float);
             (Layout::Tiles(Tiles::upload(&gpu, &packed, matrix.dims(), float)?), holes)
         };
-        let (Scales { group, values }, kind) =
+        let (Scales { group, values, inputs }, kind) =
             (matrix.scales(), Float::narrowest(&matrix.scales().values));
+        let upload = |scales: &InputScales| -> Result<_> {
+            ensure!(
+                float.holds(scales),
+                "input scales beyond the range of {}: expected a model that runs in bf16 or f32",
+                float.name()
+            );
+            let mut padded = scales.to_vec();
+            padded.resize(aligned_stride(padded.len(), float), 1.0);
+            Ok((scales.clone(), gpu.upload_values(&padded, float)?.into()))
+        };
         let rounding = Some(Rounding {
+            input_scales: inputs.as_ref().map(upload).transpose()?,
             bits: matrix.bits(),
             group: *group,
             scales: (kind, kind.to_bytes(values)),
@@ -129,18 +146,41 @@ impl Matrix {
         let gpu = Gpu::new(&self.device)?;
         let (list, rows) = (gpu.upload(ids)?, gpu.output(self.float, ids.len() * self.dims.1)?);
         // SAFETY: the ids were just checked, and the rows sized.
-        unsafe { tiles.look_up(&gpu, (list.at, ids.len()), rows.at) }?;
+        unsafe {
+            tiles.look_up(&gpu, (list.at, ids.len()), rows.at)?;
+            if let Some(scales) = self.input_scales() {
+                gpu.scale_inputs(
+                    Values { at: rows.at, float: self.float },
+                    scales,
+                    rows.at,
+                    (ids.len(), self.dims.1),
+                )?;
+            }
+        }
         gpu.finish(rows).map(Some)
+    }
+
+    fn input_scales(&self) -> Option<&Buffer> {
+        self.rounding.as_ref()?.input_scales.as_ref().map(|scales| &*scales.1)
     }
 
     /// Its levels, if it is narrow.
     pub fn to_rounded(&self) -> Result<Option<Rounded>> {
-        let Some(Rounding { bits, group, scales: (kind, bytes), holes }) = &self.rounding else {
+        let Some(Rounding { bits, group, scales: (kind, bytes), input_scales, holes }) =
+            &self.rounding
+        else {
             return Ok(None);
         };
         let (gpu, values) = (
             Gpu::new(&self.device)?,
-            (*bits, Scales { group: *group, values: kind.to_floats(bytes) }),
+            (
+                *bits,
+                Scales {
+                    group: *group,
+                    values: kind.to_floats(bytes),
+                    inputs: input_scales.as_ref().map(|own| own.0.clone()),
+                },
+            ),
         );
         Ok(Some(match &self.layout {
             Layout::Tiles(tiles) => {
@@ -203,13 +243,13 @@ impl Matrix {
     }
 
     pub fn size_in_bytes(&self) -> usize {
-        match &self.layout {
+        (match &self.layout {
             Layout::Tiles(tiles) => tiles.size_in_bytes(),
             Layout::RowBitmap(rows) => rows.size_in_bytes(),
             Layout::Dense(dense) => dense.values.size(),
             Layout::Csr(places, values) => places.size_in_bytes() + values.size(),
             Layout::ByInput(matrix) => matrix.size_in_bytes(),
-        }
+        }) + self.input_scales().map_or(0, Buffer::size)
     }
 
     fn with_dense<R>(&self, gpu: &Gpu, using: impl FnOnce(&Dense) -> Result<R>) -> Result<R> {
@@ -271,8 +311,12 @@ impl Matrix {
     }
 
     pub fn chosen_plan(&self, tokens: usize) -> Result<Option<Plan>> {
-        let Layout::Tiles(tiles) = &self.layout else { return Ok(None) };
-        Ok(Some(self.planner.choose(tiles, tokens, Gpu::new(&self.device)?.chip())))
+        Ok(self.plan(&Gpu::new(&self.device)?, tokens))
+    }
+
+    fn plan(&self, gpu: &Gpu, tokens: usize) -> Option<Plan> {
+        let Layout::Tiles(tiles) = &self.layout else { return None };
+        Some(self.planner.choose(tiles, tokens, gpu.chip()))
     }
 
     /// Whether `multiply` takes this rule with this many tokens.
@@ -312,23 +356,41 @@ impl Matrix {
             return gpu.finish(unsafe { places.multiply(&gpu, values, x.at, tokens, bias) }?);
         }
         let y = gpu.output(float, tokens * rows)?;
-        if let Layout::ByInput(matrix) = &self.layout {
-            let io =
-                Operands { x: x.at, bias, y: y.at, tokens: tokens as u32, stride: cols as u32 };
-            // SAFETY: x, the bias and the rule were just checked, and y was just sized.
-            unsafe { matrix.multiply(&gpu, &io, rule) }?;
-            return gpu.finish(y);
-        }
-        // SAFETY: x and the bias were just checked, y was just sized, and a chosen plan can run.
+        let plan = self.plan(&gpu, tokens);
+        let is_by_input = matches!(self.layout, Layout::ByInput(_));
+        // SAFETY: x, the bias and the rule were just checked, y was just sized, and a chosen plan can run.
         unsafe {
-            let x = gpu.align(x, (tokens, cols))?;
-            let io =
-                Operands { x: x.at, bias, y: y.at, tokens: tokens as u32, stride: x.stride as u32 };
-            match &self.layout {
-                Layout::Tiles(tiles) => {
-                    self.planner.choose(tiles, tokens, gpu.chip()).run(&gpu, tiles, &io)
+            let aligned = (!is_by_input).then(|| gpu.align(x, (tokens, cols))).transpose()?;
+            let (at, stride) = aligned.as_ref().map_or((x.at, cols), |x| (x.at, x.stride));
+            let mut io = Operands {
+                x: at,
+                bias,
+                y: y.at,
+                tokens: tokens as u32,
+                stride: stride as u32,
+                input_scales: 0,
+            };
+            // For few tokens a launch of its own would cost a good part of the product's time.
+            let scales_itself = matches!(plan, Some(Plan::NarrowStream(_)))
+                || is_by_input && tokens <= MOST_GATHERED_TOKENS;
+            let _scaled = match self.input_scales() {
+                Some(scales) if !scales_itself => {
+                    let scaled = gpu.buffer(tokens * stride * float.bytes())?;
+                    gpu.scale_inputs(Values { at, float }, scales, scaled.at, (tokens, stride))?;
+                    io.x = scaled.at;
+                    Some(scaled)
                 }
-                Layout::RowBitmap(rows) if io.tokens <= MOST_F32_TOKENS => rows.multiply(&gpu, &io),
+                scales => {
+                    io.input_scales = scales.map_or(0, |scales| scales.at);
+                    None
+                }
+            };
+            match (&self.layout, plan) {
+                (Layout::Tiles(tiles), Some(plan)) => plan.run(&gpu, tiles, &io),
+                (Layout::ByInput(matrix), _) => matrix.multiply(&gpu, &io, rule),
+                (Layout::RowBitmap(rows), _) if io.tokens <= MOST_F32_TOKENS => {
+                    rows.multiply(&gpu, &io)
+                }
                 _ => self.with_dense(&gpu, |dense| dense.multiply(&gpu, &io)),
             }?;
         }

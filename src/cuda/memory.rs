@@ -1,6 +1,6 @@
 //! Device memory, as the addresses that kernels take.
 
-use super::gpu::{GRID_HEIGHT, Gpu, Grid, ROWS};
+use super::gpu::{Argument, GRID_HEIGHT, Gpu, Grid, ROWS};
 use crate::element::{Element, Float, with_element};
 use crate::error::fail;
 use bytemuck::Pod;
@@ -160,6 +160,27 @@ impl Gpu {
                 &[&from.at, &words(from_stride), &width, &to, &words(to_stride), &rows],
             )
         }
+    }
+
+    /// Writes `from` times its columns' scales to `to`, which may be the same memory.
+    ///
+    /// # Safety
+    /// Both hold `rows × stride` values of 16 bits, and `scales` a row of them.
+    pub unsafe fn scale_inputs(
+        &self,
+        from: Values,
+        scales: &Buffer,
+        to: u64,
+        (rows, stride): (usize, usize),
+    ) -> Result<()> {
+        let bytes = if stride.is_multiple_of(8) && from.at.is_multiple_of(16) { 16 } else { 2 };
+        let width = 2 * stride / bytes;
+        let grid = Grid::new([width.div_ceil(128), rows.div_ceil(4).min(GRID_HEIGHT)], [128, 1, 1]);
+        let name = format!("scale_inputs_{}_{bytes}", from.float.name());
+        let arguments: [&dyn Argument; _] =
+            [&from.at, &scales.at, &to, &(width as u32), &(rows as u32)];
+        // SAFETY: the caller's.
+        unsafe { self.launch(&ROWS, name, Grid { starts_early: true, ..grid }, &arguments) }
     }
 
     /// # Safety

@@ -48,6 +48,7 @@ impl Structure {
         unsafe {
             let dense = self.places.expand(&gpu, values)?;
             let io = Operands {
+                input_scales: 0,
                 x: dense.at,
                 bias: 0,
                 y: y.at,

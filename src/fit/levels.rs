@@ -2,8 +2,9 @@
 
 use super::dense::{Dense, Fallible};
 use crate::element::Float;
-use crate::format::{Mask, Rounded, Scales};
+use crate::format::{InputScales, Mask, Rounded, Scales};
 use crate::precision::Bits;
+use crate::prune::balance::ColumnSizes;
 use crate::prune::round::{fit_scales, round_to};
 use std::sync::Arc;
 
@@ -13,29 +14,44 @@ pub struct Grid {
     pub scales: Scales,
 }
 
+/// Of some weights that share their inputs, which are at least one.
+pub fn column_sizes<'a, M: Dense>(
+    weights: impl IntoIterator<Item = &'a M>,
+) -> Fallible<M, ColumnSizes> {
+    let mut weights = weights.into_iter().peekable();
+    let mut sizes = ColumnSizes::new(weights.peek().map_or(0, |first| first.size().1));
+    for weight in weights {
+        weight.with_values(|values| {
+            crate::prune::check_finite(values, weight.size().1, "the fitted weights")?;
+            sizes.add(values);
+            Ok(())
+        })?;
+    }
+    Ok(sizes)
+}
+
 impl Grid {
-    /// For the non-zeros of `weight`. `importance` is how much each column's error costs.
+    /// For the non-zeros of a finite `weight`. `importance` is how much each column's error costs.
     pub fn fit<M: Dense>(
         weight: &M,
         values: (Bits, Float),
+        inputs: Option<InputScales>,
         importance: Option<&[f32]>,
     ) -> Fallible<M, Self> {
         weight.with_values(|dense| {
-            crate::prune::check_finite(dense, weight.size().1, "the fitted weights")?;
             let mask = Mask::of(dense, weight.size(), |&value| value != 0.0)?;
-            let scales = fit_scales(dense, &mask, values, importance);
+            let scales = fit_scales(dense, &mask, values, inputs, importance);
             Ok(Self { bits: values.0, mask: mask.into(), scales })
         })
     }
 
     /// The distance between the levels of each weight, row-major. It is zero for those that are removed.
     pub fn steps(&self) -> Vec<f32> {
-        let ((rows, cols), group) = (self.mask.dims(), self.scales.group);
-        let mut steps = vec![0.0; rows * cols];
-        for (row, (steps, scales)) in
-            steps.chunks_mut(cols).zip(self.scales.values.chunks(cols.div_ceil(group))).enumerate()
-        {
-            self.mask.visit_row(row, |_, column| steps[column] = scales[column / group]);
+        let (rows, cols) = self.mask.dims();
+        let (mut steps, mut of_row) = (vec![0.0; rows * cols], vec![0.0; cols]);
+        for (row, steps) in steps.chunks_mut(cols).enumerate() {
+            self.scales.steps(row, &mut of_row);
+            self.mask.visit_row(row, |_, column| steps[column] = of_row[column]);
         }
         steps
     }

@@ -2,7 +2,7 @@
 
 use super::algebra::total;
 use super::dense::{Dense, Fallible, Unary};
-use super::levels::Grid;
+use super::levels::{Grid, column_sizes};
 use super::problem::{Problem, Recipe};
 use super::{refit, sparsegpt};
 use crate::Pattern;
@@ -31,30 +31,36 @@ pub enum Method {
 impl Method {
     const ALL: [Self; 4] = [Self::Magnitude, Self::Wanda, Self::SparseGpt, Self::Refit];
 
-    /// `gram` is `Xᵀ X`.
+    /// `gram` is `Xᵀ X`, which magnitude goes without.
     pub(crate) fn prune<M: Dense>(
         self,
-        gram: &M,
+        gram: Option<&M>,
         problems: &[Problem<M>],
         Recipe { pattern, bits }: &Recipe,
     ) -> Fallible<M, Vec<M::Packed>> {
-        let mean = total(&gram.diagonal()?)? / gram.size().0 as f64;
+        let mean = gram.map_or(Ok(0.0), |gram| {
+            total(&gram.diagonal()?).map(|sum| sum / gram.size().0 as f64)
+        })?;
         ensure!(
             mean.is_finite(),
             "the sample inputs hold NaN or infinity, or their squares overflow f32: expected finite numbers"
         );
         // Inputs that are all zero say nothing, and then every method comes down to magnitude.
-        let (method, unit) = if mean > 1e-30 { (self, 1.0 / mean) } else { (Self::Magnitude, 1.0) };
-        let (gram, weights) =
-            (gram.scaled(unit)?, || problems.iter().map(|problem| &problem.weight));
-        let mut refit = (method == Self::Refit)
-            .then(|| refit::Refit::new(&gram, unit, problems))
-            .transpose()?;
-        let pruned: Vec<_> = match (&mut refit, method) {
+        let gram = gram.filter(|_| mean > 1e-30 && self != Self::Magnitude);
+        let (gram, weights) = (gram.map(|gram| gram.scaled(1.0 / mean)).transpose()?, || {
+            problems.iter().map(|problem| &problem.weight)
+        });
+        let refit = gram.as_ref().filter(|_| self == Self::Refit);
+        let mut refit =
+            refit.map(|gram| refit::Refit::new(gram, 1.0 / mean, problems)).transpose()?;
+        let pruned: Vec<_> = match (&mut refit, &gram) {
             (Some(refit), _) => refit.prune(pattern),
-            (None, Self::Wanda) => weights().map(|weight| wanda(weight, &gram, pattern)).collect(),
-            (None, Self::SparseGpt) => sparsegpt::prune(&gram, weights(), pattern),
-            (None, _) => weights()
+            _ if pattern.sparsity() == 0.0 => Ok(weights().cloned().collect()),
+            (_, Some(gram)) if self == Self::Wanda => {
+                weights().map(|weight| wanda(weight, gram, pattern)).collect()
+            }
+            (_, Some(gram)) => sparsegpt::prune(gram, weights(), pattern),
+            (_, None) => weights()
                 .map(|weight| weight.times(&weight.mask(Ranking::Magnitude, pattern)?))
                 .collect(),
         }?;
@@ -65,17 +71,31 @@ impl Method {
                 .map(|(weight, problem)| rounded(weight, problem.float))
                 .collect();
         };
-        let importance = (method != Self::Magnitude)
-            .then(|| gram.diagonal()?.shifted(1e-6)?.listed())
-            .transpose()?;
+        let (rows, cols) =
+            problems.iter().map(|problem| problem.weight.size()).min().unwrap_or_default();
+        ensure!(
+            rows * cols > 0,
+            "weights of shape [{rows}, {cols}]: expected at least one to round"
+        );
+        // Layers that share their inputs share those inputs' scales, so that they can run as one product.
+        let (columns, norms) = (
+            column_sizes(&pruned)?,
+            gram.as_ref().map(|gram| gram.diagonal()?.mapped(Unary::Root)?.listed()).transpose()?,
+        );
+        let inputs = columns.input_scales(norms.as_deref(), (bits, problems[0].float));
+        let importance = norms.map(|norms| {
+            Vec::from_iter(columns.raised(&norms, 1e-3).into_iter().map(|norm| norm * norm))
+        });
         let fit = |(weight, problem): (&M, &Problem<M>)| {
-            Grid::fit(weight, (bits, problem.float), importance.as_deref())
+            Grid::fit(weight, (bits, problem.float), inputs.clone(), importance.as_deref())
         };
         let grids = pruned.iter().zip(problems).map(fit).collect::<Fallible<M, Vec<_>>>()?;
-        let on_levels = match (refit, method) {
+        let on_levels = match (refit, &gram) {
             (Some(refit), _) => refit.round(&grids)?,
-            (None, Self::SparseGpt) => sparsegpt::round(&gram, weights(), &grids)?,
-            (None, _) => pruned,
+            (_, Some(gram)) if self == Self::SparseGpt => {
+                sparsegpt::round(gram, weights(), &grids)?
+            }
+            _ => pruned,
         };
         let pack = |((grid, weight), problem): ((Grid, M), &Problem<M>)| {
             weight.pack_beside(grid.round(&weight)?, problem.float)

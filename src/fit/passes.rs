@@ -75,6 +75,9 @@ impl<M: Dense, T: Member<M>> Passes<M, T> {
         groups: Vec<Group>,
         run: Run<M>,
     ) -> Fallible<M, ()> {
+        if method == Method::Magnitude {
+            return by_magnitude(&members, &groups);
+        }
         ensure!(
             !groups.is_empty(),
             "the forward function called none of the {} chosen layers: expected samples for {method}",
@@ -219,11 +222,28 @@ impl<M: Dense, T: Member<M>> Passes<M, T> {
         let done = Progress::new(true);
         let statistics = std::mem::replace(&mut *locked(&self.progress[group]), done).statistics;
         let Some(statistics) = statistics else { return Ok(()) };
-        let members = || self.groups[group].members.iter().map(|&index| &self.members[index]);
-        let subjects = members().map(T::subject).collect::<Fallible<M, Vec<_>>>()?;
-        let fitted = statistics.fit(self.method, &subjects)?;
-        members().zip(fitted).try_for_each(|(member, (weight, error))| member.settle(weight, error))
+        fit_group(&self.members, &self.groups[group].members, &statistics, self.method)
     }
+}
+
+fn fit_group<M: Dense, T: Member<M>>(
+    all: &[T],
+    group: &[usize],
+    statistics: &Statistics<M>,
+    method: Method,
+) -> Fallible<M, ()> {
+    let members = || group.iter().map(|&index| &all[index]);
+    let subjects = members().map(T::subject).collect::<Fallible<M, Vec<_>>>()?;
+    let fitted = statistics.fit(method, &subjects)?;
+    members().zip(fitted).try_for_each(|(member, (weight, error))| member.settle(weight, error))
+}
+
+/// Settles every member, with no samples. Those of a group are balanced together.
+fn by_magnitude<M: Dense, T: Member<M>>(members: &[T], groups: &[Group]) -> Fallible<M, ()> {
+    let is_alone = |index: &usize| groups.iter().all(|group| !group.members.contains(index));
+    let alone = (0..members.len()).filter(is_alone).map(|index| vec![index]);
+    let mut all = groups.iter().map(|group| group.members.clone()).chain(alone);
+    all.try_for_each(|group| fit_group(members, &group, &Statistics::default(), Method::Magnitude))
 }
 
 /// Each token's dense input, or its own where the two models have gone apart: a router chose other tokens, or a

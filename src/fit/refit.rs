@@ -4,7 +4,7 @@
 
 use super::algebra::{gram as square, inverse_root};
 use super::dense::{Dense, Fallible, Unary};
-use super::levels::Grid;
+use super::levels::{Grid, column_sizes};
 use super::problem::Problem;
 use crate::Pattern;
 use crate::precision::Bits;
@@ -13,6 +13,9 @@ use crate::prune::round::level;
 
 /// Holds the weights near their dense values in directions that the samples hardly show.
 const RIDGE: f64 = 0.02;
+/// An input that adds less than this share of a typical one's part to the outputs is not scaled up in full. Its
+/// weights would otherwise grow huge, to mend other inputs' errors with its faint signal.
+const LEAST_CONTRIBUTION: f32 = 0.03;
 /// The penalty, which draws towards the sparse iterate, rises in stages, each of which costs one inversion.
 const RHO: std::ops::Range<f64> = 0.05..3.0;
 const STAGES: usize = 10;
@@ -43,7 +46,9 @@ pub struct Refit<M> {
 impl<M: Dense> Refit<M> {
     /// `gram` has been multiplied by `unit`, and the problems' cross terms have not.
     pub fn new(gram: &M, unit: f64, problems: &[Problem<M>]) -> Fallible<M, Self> {
-        let norms = gram.diagonal()?.shifted(1e-12)?.mapped(Unary::Root)?;
+        let norms = gram.diagonal()?.shifted(1e-30)?.mapped(Unary::Root)?.listed()?;
+        let columns = column_sizes(problems.iter().map(|problem| &problem.weight))?;
+        let norms = gram.beside(columns.raised(&norms, LEAST_CONTRIBUTION), (1, norms.len()))?;
         let gram = gram.over(&norms)?.over(&norms.transposed()?)?;
         let start = |problem: &Problem<M>| {
             let (sparse, alive) =

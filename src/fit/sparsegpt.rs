@@ -1,7 +1,7 @@
 //! SparseGPT (Frantar and Alistarh, 2023). The products between panels of columns run on the
 //! weights' device, and the short sweep inside a panel on the host.
 
-use super::algebra::inverse_root;
+use super::algebra::{inverse_root, total};
 use super::dense::{Dense, Fallible, Unary};
 use super::levels::Grid;
 use crate::pattern::{Contest, Pattern};
@@ -41,7 +41,13 @@ pub fn round<'a, M: Dense>(
     weights: impl Iterator<Item = &'a M>,
     grids: &[Grid],
 ) -> Fallible<M, Vec<M>> {
-    let (root, unused) = (inverse_root(gram, DAMPING)?, Pattern::unstructured(0.0)?);
+    // The damping is even over the balanced inputs, so that a few loud ones do not set it for all.
+    let size = gram.size().0;
+    let scales = grids[0].scales.inputs.as_deref().map_or(vec![1.0; size], Vec::from);
+    let scales = gram.beside(scales, (1, size))?;
+    let balanced = gram.times(&scales)?.times(&scales.transposed()?)?;
+    let mean = total(&balanced.diagonal()?)? / size as f64;
+    let (root, unused) = (inverse_root(&balanced, DAMPING * mean)?.times(&scales)?, Pattern::DENSE);
     weights
         .zip(grids)
         .map(|(weight, grid)| {

@@ -67,14 +67,17 @@ impl<M: Dense> Statistics<M> {
         pairs.into_iter().try_for_each(|(sum, term)| term.0.map_or(Ok(()), |term| sum.add(term)))
     }
 
-    /// Each layer's weight and the relative error of its outputs, in their order. Without samples there are none.
+    /// Each layer's weight and the relative error of its outputs, in their order. Without samples it goes by
+    /// magnitude, and the error is that of the weights.
     pub fn fit(
         &self,
         method: Method,
         subjects: &[Subject<M>],
     ) -> Fallible<M, Vec<(M::Packed, f64)>> {
-        let Some(gram) = &self.gram.0 else { return Ok(Vec::new()) };
-        let gram = &if self.prior > 0.0 { gram.damped(self.prior)? } else { gram.clone() };
+        let damped =
+            |gram: &M| if self.prior > 0.0 { gram.damped(self.prior) } else { Ok(gram.clone()) };
+        let gram = self.gram.0.as_ref().map(damped).transpose()?;
+        let gram = gram.as_ref();
         let problem = |Subject { name, weight, float, .. }: &Subject<M>| {
             weight.check("weights").map_err(in_layer(name))?;
             let cross =
@@ -91,7 +94,7 @@ impl<M: Dense> Statistics<M> {
             let weights =
                 method.prune(gram, &problems, &alike[0].recipe).map_err(in_layer(alike[0].name))?;
             for (subject, weight) in alike.iter().zip(weights) {
-                let error = output_error(&subject.weight, &weight, Some(gram))?;
+                let error = output_error(&subject.weight, &weight, gram)?;
                 fitted.push((weight, error));
             }
         }

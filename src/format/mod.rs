@@ -18,6 +18,8 @@ mod slots;
 #[cfg(feature = "burn")]
 mod stored;
 mod strides;
+#[cfg(any(feature = "candle", feature = "burn"))]
+pub(crate) mod text;
 
 #[cfg(feature = "cuda")]
 pub(crate) use activations::index_bytes;
@@ -30,7 +32,7 @@ pub(crate) use host::{Host, first_non_finite};
 pub(crate) use limits::*;
 pub(crate) use mask::{Mask, padded_to, visit_bits};
 pub(crate) use partition::{Partition, TASK_ENTRIES, WHOLE_ROWS};
-pub(crate) use rounded::{Band, GROUP_UNIT, Rounded, Scales, unpack_levels};
+pub(crate) use rounded::{Band, GROUP_UNIT, InputScales, Rounded, Scales, unpack_levels};
 pub(crate) use slots::Slots;
 #[cfg(feature = "burn")]
 pub(crate) use stored::Stored;

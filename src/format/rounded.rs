@@ -10,17 +10,37 @@ use std::sync::Arc;
 
 /// The columns that share a scale are a multiple of this many, or the whole row.
 pub const GROUP_UNIT: usize = 32;
+/// Added to the tag of the bits.
+const INPUT_SCALES_TAG: usize = 256;
 
-/// One scale for every `group` columns of each row.
+/// One positive, finite factor for each column. Kernels multiply the inputs by them before they round those.
+pub type InputScales = Arc<[f32]>;
+
+/// A weight is its level, times the scale of its group of columns in its row, times that of its input.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Scales {
     /// For whole rows, their length rounded up to a multiple of 64.
     pub group: usize,
     /// `[rows][groups]`.
     pub values: Vec<f32>,
+    pub inputs: Option<InputScales>,
 }
 
 impl Scales {
+    /// The distance between the levels of each weight of a row.
+    pub fn steps(&self, row: usize, steps: &mut [f32]) {
+        let own = &self.values[row * steps.len().div_ceil(self.group)..];
+        steps.chunks_mut(self.group).zip(own).for_each(|(steps, &scale)| steps.fill(scale));
+        if let Some(inputs) = &self.inputs {
+            steps.iter_mut().zip(inputs.iter()).for_each(|(step, scale)| *step *= scale);
+        }
+    }
+
+    /// The inputs' scales for some columns.
+    pub fn inputs_in(&self, cols: Range<usize>) -> Option<InputScales> {
+        self.inputs.as_ref().map(|scales| scales[cols].into())
+    }
+
     pub fn whole_rows(cols: usize) -> usize {
         cols.max(1).next_multiple_of(2 * GROUP_UNIT)
     }
@@ -120,6 +140,12 @@ impl Rounded {
         if let Some(at) = first_non_finite(&scales.values) {
             fail!("a scale of {}: expected finite numbers", scales.values[at]);
         }
+        if let Some(inputs) = &scales.inputs {
+            ensure!(inputs.len() == cols, "{} input scales: expected {cols}", inputs.len());
+            if let Some(scale) = inputs.iter().find(|scale| !scale.is_normal() || **scale < 0.0) {
+                fail!("an input scale of {scale}: expected positive, finite numbers");
+            }
+        }
         ensure!(
             bits != Bits::Fp8 || !levels.par_iter().any(|&code| bits.level(code).is_nan()),
             "the weights hold NaN: expected finite numbers"
@@ -145,6 +171,17 @@ impl Rounded {
                 .map(|pair| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4))
                 .collect(),
         }
+    }
+
+    /// The number that stands for its kind in a file.
+    pub fn tag(&self) -> usize {
+        self.bits.tag() + if self.scales.inputs.is_some() { INPUT_SCALES_TAG } else { 0 }
+    }
+
+    /// The bits that a tag names, and whether the inputs have scales.
+    pub fn kind_of_tag(tag: i64) -> Option<(Bits, bool)> {
+        let flag = tag & INPUT_SCALES_TAG as i64;
+        Bits::of_tag(tag - flag).map(|bits| (bits, flag != 0))
     }
 
     pub fn dims(&self) -> (usize, usize) {
@@ -178,7 +215,7 @@ impl Rounded {
         if row < rows && column < cols { self.levels[row * cols + column] } else { 0 }
     }
 
-    /// The scale of a column. Rows outside the matrix have zero, and columns the row's last.
+    /// The scale of a column's group. Rows outside the matrix have zero, and columns the row's last.
     #[inline]
     pub fn scale(&self, row: usize, column: usize) -> f32 {
         let (groups, group) = (self.groups(), column / self.scales.group);
@@ -187,20 +224,13 @@ impl Rounded {
 
     /// Row-major, and not yet rounded to a layer's type.
     pub fn to_dense(&self) -> Vec<f32> {
-        let (cols, group) = (self.dims().1, self.scales.group);
-        let bits = self.bits;
+        let (cols, bits) = (self.dims().1, self.bits);
         let mut dense = vec![0.0; self.levels.len()];
-        let rows = self.levels.par_chunks(cols).zip(self.scales.values.par_chunks(self.groups()));
-        dense.par_chunks_mut(cols).zip(rows).for_each(|(dense, (levels, scales))| {
-            for ((dense, levels), scale) in
-                dense.chunks_mut(group).zip(levels.chunks(group)).zip(scales)
-            {
-                // Adding zero turns the -0 of a negative scale into 0.
-                dense
-                    .iter_mut()
-                    .zip(levels)
-                    .for_each(|(to, &code)| *to = bits.level(code) * scale + 0.0);
-            }
+        let rows = dense.par_chunks_mut(cols).zip(self.levels.par_chunks(cols));
+        rows.enumerate().for_each(|(row, (dense, levels))| {
+            self.scales.steps(row, dense);
+            // Adding zero turns the -0 of a negative scale into 0.
+            dense.iter_mut().zip(levels).for_each(|(to, &code)| *to = bits.level(code) * *to + 0.0);
         });
         dense
     }
@@ -213,7 +243,9 @@ impl Rounded {
     /// Refuses weights that a layer of this type could not give back.
     pub fn check_range(&self, float: Float) -> Result<()> {
         let fits = |value: &f32| float.round(*value).is_finite();
-        if self.scales.values.iter().all(|scale| fits(&(scale * self.bits.range().0))) {
+        let of_input =
+            self.scales.inputs.iter().flat_map(|all| all.iter()).fold(1.0, |a, &b| b.max(a));
+        if self.scales.values.iter().all(|scale| fits(&(scale * of_input * self.bits.range().0))) {
             return Ok(());
         }
         match self.to_dense().iter().find(|value| !fits(value)) {
@@ -240,17 +272,19 @@ impl Rounded {
         let levels = rows.clone().flat_map(|row| &self.levels[row * self.dims().1..][cols.clone()]);
         let values =
             rows.flat_map(|row| cols.clone().step_by(group).map(move |at| self.scale(row, at)));
-        let scales = Scales { group, values: values.collect() };
+        let scales =
+            Scales { group, values: values.collect(), inputs: self.scales.inputs_in(cols.clone()) };
         Self::new(self.bits, mask.into(), levels.copied().collect(), scales).map(Some)
     }
 
-    /// The rows of several matrices, unless their widths, bits or groups differ.
+    /// The rows of several matrices, unless their widths, bits, groups or input scales differ.
     pub fn stacked(parts: &[&Self]) -> Result<Option<Self>> {
-        let kind = |part: &Self| (part.dims().1, part.bits, part.scales.group);
-        let (cols, bits, group) = kind(parts[0]);
-        if parts.iter().any(|part| kind(part) != (cols, bits, group)) {
+        let kind =
+            |part: &Self| (part.dims().1, part.bits, part.scales.group, part.scales.inputs.clone());
+        if parts.iter().any(|part| kind(part) != kind(parts[0])) {
             return Ok(None);
         }
+        let (cols, bits, group, inputs) = kind(parts[0]);
         let dims = (parts.iter().map(|part| part.dims().0).sum(), cols);
         let mask = Mask::from_bytes(
             dims,
@@ -258,6 +292,6 @@ impl Rounded {
         )?;
         let levels = parts.iter().map(|part| part.levels()).collect::<Vec<_>>().concat();
         let values = parts.iter().flat_map(|part| &part.scales.values).copied().collect();
-        Self::new(bits, mask.into(), levels, Scales { group, values }).map(Some)
+        Self::new(bits, mask.into(), levels, Scales { group, values, inputs }).map(Some)
     }
 }

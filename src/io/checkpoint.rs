@@ -1,10 +1,11 @@
 //! A model's folder, or one file of tensors.
 
-use super::files::{parent_of, read_json, read_text};
+use super::files::parent_of;
 use crate::error::{ensure, in_layer};
 use crate::format::checkpoint::{CONFIG_FILE, Form, TensorFiles, Weight};
+use crate::format::text::{Settings, read_text};
 use candle_core::{DType, Device, Result, Tensor};
-use serde_json::{Map, Value};
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -39,16 +40,15 @@ impl Checkpoint {
     /// # Errors
     /// If there is none, or it is not UTF-8.
     pub fn config(&self) -> Result<String> {
-        read_text(&self.folder().join(CONFIG_FILE))
+        Ok(read_text(&self.folder().join(CONFIG_FILE))?)
     }
 
     /// A JSON file of the folder. It is empty if there is no such file.
-    pub(crate) fn json(&self, name: &str) -> Result<Map<String, Value>> {
-        let path = self.folder().join(name);
-        if path.exists() { read_json(&path) } else { Ok(Map::new()) }
+    pub(crate) fn settings(&self, name: &str) -> Result<Settings> {
+        Ok(Settings::read(&self.folder().join(name))?)
     }
 
-    fn folder(&self) -> &Path {
+    pub(crate) fn folder(&self) -> &Path {
         self.own_folder().unwrap_or(parent_of(&self.0.path))
     }
 

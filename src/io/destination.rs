@@ -1,12 +1,14 @@
 //! A model's folder that appears whole or not at all.
 
 use super::Checkpoint;
-use super::companions::{self, Files};
 use super::files::{Siblings, at, parent_of};
+use super::output_config;
+use super::side_files::{self, Files};
 use crate::error::ensure;
 use crate::format::checkpoint::{
     CONFIG_FILE, FILES_KEY, INDEX_FILE, TensorFiles, VERSION_KEY, WEIGHT_FILES,
 };
+use crate::format::text::Settings;
 use candle_core::Result;
 use std::collections::BTreeMap;
 use std::fs;
@@ -20,7 +22,9 @@ pub struct Destination {
     pub folder: PathBuf,
     may_replace: bool,
     /// The source's or, with no source, those that the folder has.
-    pub companions: Files,
+    pub side_files: Files,
+    /// The config that the new model's is made from, if there is one.
+    pub config: Option<Settings>,
 }
 
 impl Destination {
@@ -33,11 +37,11 @@ impl Destination {
             }
             _ => resolve(path)?,
         };
-        let companions =
-            source.map(|source| companions::of(source, &folder)).transpose()?.unwrap_or_default();
+        let side_files =
+            source.map(|source| side_files::of(source, &folder)).transpose()?.unwrap_or_default();
         let files = source.map(Checkpoint::files).into_iter();
         for input in
-            files.flat_map(|files| files.paths().chain([&files.path])).chain(companions.values())
+            files.flat_map(|files| files.paths().chain([&files.path])).chain(side_files.values())
         {
             ensure!(
                 !resolve(input)?.starts_with(&folder),
@@ -48,14 +52,18 @@ impl Destination {
             !is_mount_point(&folder),
             "{path:?} is a mount point, which cannot be renamed: expected a folder inside it"
         );
-        let mut destination = Self { folder, may_replace, companions };
+        let mut destination = Self { folder, may_replace, side_files, config: None };
         destination.restore_earlier_model()?;
         if source.is_none() && destination.folder.exists() {
-            destination.companions = companions::list(&destination.folder, false, |_| true)?;
-            destination
-                .companions
-                .retain(|name, _| name != CONFIG_FILE && companions::is_companion(name));
+            let files = side_files::list(&destination.folder, false, |_| true)?;
+            destination.side_files = side_files::copied_of(&destination.folder, files);
         }
+        // With no source, a config in the folder is one that the user put beside an earlier save.
+        let beside = destination.folder.join(CONFIG_FILE);
+        destination.config = match source {
+            Some(source) => Some(source.settings(CONFIG_FILE)?),
+            None => beside.exists().then(|| Settings::read(&beside)).transpose()?,
+        };
         destination.is_taken()?;
         Ok(destination)
     }
@@ -70,7 +78,7 @@ impl Destination {
         if !folder.exists() {
             return Ok(false);
         }
-        let files = companions::list(folder, false, |_| true)?;
+        let files = side_files::list(folder, false, |_| true)?;
         if fs::read_dir(folder).map_err(at(folder))?.next().is_none() {
             return Ok(true);
         }
@@ -89,14 +97,16 @@ impl Destination {
                 "{folder:?} holds a model that candle-sparse did not write, or cannot read: expected one of its own to replace"
             )
         };
-        let written: Option<BTreeMap<String, u32>> =
-            earlier.note(FILES_KEY).and_then(|note| serde_json::from_str(note).ok());
+        let written: BTreeMap<String, u32> = earlier
+            .note(FILES_KEY)
+            .and_then(|note| serde_json::from_str(note).ok())
+            .unwrap_or_default();
         for (name, path) in &files {
             let is_ours = path.symlink_metadata().is_ok_and(|found| found.is_file())
-                && (name == CONFIG_FILE
-                    || name == INDEX_FILE
+                && (name == INDEX_FILE
                     || earlier.paths().any(|own| own == path)
-                    || self.is_copy(name, path, written.as_ref())?);
+                    || self.is_carried_over(name, path)
+                    || written.get(name) == Some(&side_files::checksum(path)?));
             ensure!(
                 is_ours,
                 "{folder:?} holds {name:?}, which replacing it would delete: expected only files as candle-sparse wrote them"
@@ -105,22 +115,13 @@ impl Destination {
         Ok(true)
     }
 
-    /// Whether an earlier run copied this file. Release 0.1 left no list of those.
-    fn is_copy(
-        &self,
-        name: &str,
-        path: &Path,
-        written: Option<&BTreeMap<String, u32>>,
-    ) -> Result<bool> {
-        let expected = match written {
-            Some(checksums) => checksums.get(name).copied(),
-            None => self
-                .companions
-                .get(name)
-                .map(|original| companions::checksum(original))
-                .transpose()?,
-        };
-        expected.map_or(Ok(false), |expected| Ok(companions::checksum(path)? == expected))
+    /// Whether the new folder will have what this file of the earlier one says, whoever wrote that.
+    fn is_carried_over(&self, name: &str, path: &Path) -> bool {
+        let own_keys = |config: &Settings| output_config::without_storage(config.values.clone());
+        let has_same_keys =
+            |new: &Settings| Settings::read(path).is_ok_and(|old| own_keys(&old) == own_keys(new));
+        self.side_files.get(name).is_some_and(|source| source == path)
+            || name == CONFIG_FILE && self.config.as_ref().is_some_and(has_same_keys)
     }
 
     /// Has `fill` write into a folder beside this one, which then takes its name.

@@ -12,22 +12,25 @@ pub fn at<E: Display>(path: &Path) -> impl Fn(E) -> Error {
     move |error| crate::error::at(path)(error).into()
 }
 
-/// UTF-8 text, without the byte order mark and the carriage returns that Windows may add.
-pub fn read_text(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).map_err(at(path))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
-}
-
-pub fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?).map_err(at(path))
-}
-
 pub fn write_json(path: &Path, value: &serde_json::Value) -> Result<()> {
-    Draft::write(path, |file| Ok(writeln!(file, "{value:#}")?))?.publish()
+    write_file(path, (crate::format::text::json_text(value) + "\n").as_bytes())
 }
 
 pub fn parent_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Refuses a `path` that leads to one of the `inputs`, or to anything in those that are folders, by whatever links.
+pub fn check_apart(path: &Path, inputs: &[&Path]) -> Result<()> {
+    let Ok(target) = path.canonicalize() else { return Ok(()) };
+    for input in inputs {
+        let mut entries = walkdir::WalkDir::new(input).follow_links(true).into_iter().flatten();
+        crate::error::ensure!(
+            !entries.any(|entry| entry.path().canonicalize().is_ok_and(|own| own == target)),
+            "{path:?} is the input {input:?}, or a part of it: expected another file"
+        );
+    }
+    Ok(())
 }
 
 /// Hidden folders beside an output, each named after it and after what it is for.
@@ -71,6 +74,20 @@ impl Siblings {
             .tempdir_in(&self.parent)
             .map_err(at(&self.parent))
     }
+}
+
+/// Hidden folders beside an output, for models that may not be kept.
+#[cfg(feature = "pipeline")]
+pub fn trials_beside(output: &Path) -> Result<Siblings> {
+    Siblings::of(&std::path::absolute(output)?, "trial").swept()
+}
+
+/// Writes a file that appears whole or not at all.
+///
+/// # Errors
+/// If the folder does not exist, or the disk is full.
+pub fn write_file(path: impl AsRef<Path>, contents: &[u8]) -> Result<()> {
+    Draft::write(path.as_ref(), |file| Ok(file.write_all(contents)?))?.publish()
 }
 
 /// A whole file under a temporary name. Dropping it removes it.

@@ -116,8 +116,18 @@ impl Checkpoint {
 
     /// Each tensor under the name that a model asks for.
     pub(crate) fn tensors(&self) -> Result<BTreeMap<String, Form>> {
-        check_quantization_config(&self.json(CONFIG_FILE)?.into())?;
-        Ok(logical_tensors(self.files(), self.files().names())?)
+        check_quantization_config(&self.settings(CONFIG_FILE)?)?;
+        let tensors = logical_tensors(self.files(), self.files().names())?;
+        let is_there = |layer: &&str| {
+            tensors.contains_key(*layer)
+                || tensors.contains_key(format!("{layer}.weight").trim_start_matches('.'))
+        };
+        match self.files().noted_layers().find(|layer| !is_there(layer)) {
+            Some(layer) => {
+                fail!("the metadata names the layer {layer:?}, whose tensors are missing")
+            }
+            None => Ok(tensors),
+        }
     }
 
     pub(crate) fn stored_dtype(&self, name: &str) -> Result<DType> {

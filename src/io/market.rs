@@ -100,9 +100,7 @@ impl<R: BufRead> Lines<R> {
                 (length as u64) < LONGEST_LINE,
                 "expected a line of under {LONGEST_LINE} bytes"
             );
-            if self.number == 1 && self.line.starts_with("\u{feff}".as_bytes()) {
-                self.line.drain(..3);
-            }
+
             if length == 0 || !self.line.trim_ascii().is_empty() {
                 return Ok(length > 0);
             }
@@ -200,7 +198,14 @@ impl Listed {
 }
 
 pub fn read(source: impl BufRead) -> Result<Csr> {
-    let mut lines = Lines { source, line: Vec::new(), number: 0 };
+    let mut lines = Lines {
+        source: std::io::BufReader::with_capacity(
+            1 << 18,
+            crate::format::text::without_bom(source)?,
+        ),
+        line: Vec::new(),
+        number: 0,
+    };
     let listed =
         list(&mut lines).map_err(|error| Error::Msg(format!("line {}: {error}", lines.number)))?;
     Ok(Entries { dims: listed.dims, values: &listed.values }

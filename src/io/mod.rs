@@ -2,7 +2,6 @@
 
 mod arrays;
 mod checkpoint;
-pub(crate) mod companions;
 mod destination;
 pub(crate) mod files;
 mod inventory;
@@ -14,12 +13,14 @@ pub(crate) mod output;
 mod output_config;
 mod pickle;
 mod raw;
+pub(crate) mod side_files;
 mod spool;
 pub(crate) mod tensors;
-pub(crate) mod tokenizer;
+
 mod writer;
 
 pub use arrays::Arrays;
 pub use checkpoint::Checkpoint;
+pub use files::{check_apart, write_file};
 pub use inventory::StoredLayer;
 pub use writer::CheckpointWriter;

@@ -1,10 +1,10 @@
 //! A checkpoint that is being written, whatever its tensors come from.
 
 use super::destination::Destination;
-use super::files::{read_json, write_json};
+use super::files::write_json;
 use super::output_config::{self, Compressed};
 use super::spool::{Group, Notes, Piece, Spool};
-use super::{Checkpoint, companions};
+use super::{Checkpoint, side_files};
 use crate::element::Float;
 use crate::error::ensure;
 use crate::format::checkpoint::levels::{self, THRESHOLD, Threshold};
@@ -144,25 +144,27 @@ impl Output {
                 "layer {name:?} is fp8 and skips inputs: expected exact, int8 or int4"
             );
         }
-        let is_new = |piece: &Piece| {
-            piece.name.rsplit('.').next() == Some("rounding") || piece.name.ends_with(THRESHOLD)
+        let version_of = |piece: &Piece| match piece.name.rsplit('.').next() {
+            Some(levels::INPUT_SCALES) if !self.has(&piece.name) => 3,
+            Some("rounding" | THRESHOLD) => 2,
+            _ => 1,
         };
-        let version =
-            1 + usize::from(self.groups.values().flat_map(|group| &group.pieces).any(is_new));
+        let pieces = self.groups.values().flat_map(|group| &group.pieces);
+        let version = pieces.map(version_of).max().unwrap_or(1);
         if version > 1 {
             self.add(VERSION_KEY.into(), Raw::of_sizes([version]))?;
         }
-        // With no source, a config in the folder is one that the user put beside an earlier save.
-        let beside = self.destination.folder.join(CONFIG_FILE);
-        let config = match &self.source {
-            Some(source) => Some(source.json(CONFIG_FILE)?),
-            None => beside.exists().then(|| read_json(&beside)).transpose()?,
-        };
-        let config =
-            config.map(|config| output_config::updated(config, layers, &self.compressed, version));
+        let config = self.destination.config.clone();
+        let config = config
+            .map(|config| output_config::updated(config.values, layers, &self.compressed, version));
         let groups: Vec<_> = self.groups.values().collect();
         self.destination.publish(|folder| {
-            let checksums = companions::copy(&self.destination.companions, folder)?;
+            let mut checksums = side_files::copy(&self.destination.side_files, folder)?;
+            if let Some(config) = &config {
+                let path = folder.join(CONFIG_FILE);
+                write_json(&path, config)?;
+                checksums.insert(CONFIG_FILE.into(), side_files::checksum(&path)?);
+            }
             let mut notes = Notes::from([
                 ("format".into(), "pt".into()),
                 (VERSION_KEY.into(), version.to_string()),
@@ -171,8 +173,7 @@ impl Output {
                 notes.insert(FILES_KEY.into(), serde_json::json!(checksums).to_string());
             }
             let files = self.source.as_ref().map(Checkpoint::files);
-            self.spool.write_shards(files, &groups, &notes, self.shard_bytes, folder)?;
-            config.as_ref().map_or(Ok(()), |config| write_json(&folder.join(CONFIG_FILE), config))
+            self.spool.write_shards(files, &groups, &notes, self.shard_bytes, folder)
         })?;
         Ok(groups.iter().map(|group| group.bytes()).sum())
     }

@@ -19,16 +19,22 @@ pub struct Compressed {
     pub nnz: usize,
 }
 
+/// A config, less the keys that say how its weights are stored.
+pub fn without_storage(mut config: Map<String, Value>) -> Map<String, Value> {
+    config.retain(|key, _| {
+        !["quantization_config", "compression_config", WEIGHTS_KEY].contains(&key.as_str())
+    });
+    config
+}
+
 /// The source's `config`, saying how the `compressed` ones of its `layers` are stored.
 pub fn updated(
-    mut config: Map<String, Value>,
+    config: Map<String, Value>,
     layers: &[&str],
     compressed: &BTreeMap<String, Compressed>,
     version: usize,
 ) -> Value {
-    for key in ["quantization_config", "compression_config", WEIGHTS_KEY] {
-        config.remove(key);
-    }
+    let mut config = without_storage(config);
     if compressed.is_empty() && version == 1 {
         return config.into();
     }

@@ -91,7 +91,7 @@ impl Spool {
         )
     }
 
-    /// The safetensors crate would want every tensor in memory, and writes notes in a random order.
+    /// The safetensors crate writes notes in a random order, and cannot report a tensor that fails to be read.
     fn write_shard(
         &self,
         source: Option<&TensorFiles>,

@@ -72,7 +72,7 @@ pub struct Bert {
 
 /// The tokens of one text, and their types. Where there are fewer types, the others are 0.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Text {
+pub(crate) struct Text {
     pub tokens: Vec<u32>,
     pub types: Vec<u32>,
 }

@@ -183,8 +183,7 @@ impl Config {
     /// field is missing, absurd, or asks for a model that we do not build.
     pub fn from_json(text: &str) -> Result<Self> {
         let read = || {
-            let json =
-                serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(Error::msg)?;
+            let json = crate::format::text::parse_json(text).map_err(Error::msg)?;
             Fields::read(&json)
         };
         read().map(Self).map_err(|error| Error::Msg(format!("config.json: {error}")))
@@ -197,7 +196,7 @@ impl Config {
     pub fn from_checkpoint(checkpoint: &Checkpoint) -> Result<Self> {
         const FILE: &str = "generation_config.json";
         let (mut config, generation) =
-            (Self::from_json(&checkpoint.config()?)?, checkpoint.json(FILE)?.into());
+            (Self::from_json(&checkpoint.config()?)?, checkpoint.settings(FILE)?.values.into());
         let ends = Keys(&generation)
             .tokens("eos_token_id")
             .map_err(|error| Error::Msg(format!("{FILE}: {error}")))?;
@@ -215,6 +214,16 @@ impl Config {
         self.0.vocab_size
     }
 
+    #[cfg(feature = "pipeline")]
+    pub(crate) fn end_tokens(&self) -> &[u32] {
+        &self.0.end_tokens
+    }
+
+    #[cfg(feature = "pipeline")]
+    pub(crate) fn labels(&self) -> usize {
+        self.0.labels
+    }
+
     /// Whether it is a model for [`Llama`](super::Llama), and not for [`Bert`](super::Bert).
     pub fn is_decoder(&self) -> bool {
         self.0.family.is_decoder()
@@ -223,7 +232,10 @@ impl Config {
 
 impl Fields {
     fn read(json: &Value) -> Result<Self> {
-        check_quantization_config(json)?;
+        check_quantization_config(&crate::format::text::Settings::new(
+            json.clone(),
+            "config.json".into(),
+        )?)?;
         let (keys, name) = (Keys(json), &json["model_type"]);
         let Ok(family) = Family::deserialize(name) else {
             fail!("the architecture {name}: expected {SUPPORTED}")

@@ -249,7 +249,7 @@ impl Pruner {
             ensure!(!texts.is_empty(), "no calibration tokens: expected some for {}", self.method);
             self.calibrated(&texts, device, &mut job)?;
         }
-        let config = self.checkpoint.json(CONFIG_FILE)?.into();
+        let config = self.checkpoint.settings(CONFIG_FILE)?.values.into();
         for Candidate { name, stored, recipe, .. } in
             chosen().filter(|layer| job.pending.contains_key(&layer.name))
         {
@@ -269,7 +269,7 @@ impl Pruner {
         }
         for Candidate { name, stored, .. } in chosen().filter(|layer| layer.is_rounded_head()) {
             let weight = self.checkpoint.tensor(&stored.tensor, stored.dtype(), device)?;
-            let levels = crate::ops::round(&weight, None, Bits::Eight).map_err(in_layer(name))?;
+            let levels = crate::ops::round(&weight, Bits::Eight).map_err(in_layer(name))?;
             let rounded =
                 SparseMatrix::from_rounded(&levels.with_all_entries()?, stored.dtype(), device)?;
             let error = output_error(&weight.to_dtype(DType::F32)?, &rounded, None)?;

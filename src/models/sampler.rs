@@ -1,5 +1,6 @@
 //! Draws the next token.
 
+use super::constraints::Constraints;
 use crate::error::ensure;
 use candle_core::{Result, Tensor};
 use rand::distr::{Distribution, weighted::WeightedIndex};
@@ -15,7 +16,8 @@ pub struct Sampler {
     top_k: usize,
     penalty: f32,
     /// The tokens of the text so far.
-    seen: BTreeSet<u32>,
+    text: Vec<u32>,
+    pub(crate) constraints: Constraints,
     generator: StdRng,
 }
 
@@ -37,7 +39,8 @@ impl Sampler {
             top_p: 1.0,
             top_k: usize::MAX,
             penalty: 1.0,
-            seen: BTreeSet::new(),
+            text: Vec::new(),
+            constraints: Constraints::default(),
             generator: StdRng::seed_from_u64(seed),
         })
     }
@@ -72,10 +75,17 @@ impl Sampler {
         Ok(Self { penalty: penalty as f32, ..self })
     }
 
+    /// Adds tokens to the text, such as those of a prompt.
     pub(super) fn note(&mut self, tokens: &[u32]) {
-        if self.penalty != 1.0 {
-            self.seen.extend(tokens);
-        }
+        self.text.extend(tokens);
+    }
+
+    /// Draws one token for a `text` that is one of several.
+    pub(super) fn sample_after(&mut self, text: &mut Vec<u32>, logits: &Tensor) -> Result<u32> {
+        std::mem::swap(&mut self.text, text);
+        let token = self.sample(logits);
+        std::mem::swap(&mut self.text, text);
+        token
     }
 
     /// Draws one token.
@@ -84,10 +94,16 @@ impl Sampler {
     /// `logits` is `[vocabulary]` in f32.
     ///
     /// # Errors
-    /// If it has another rank or dtype, or its best value is not finite.
+    /// If it has another rank or dtype, a value is NaN, or the best one is not finite.
     pub fn sample(&mut self, logits: &Tensor) -> Result<u32> {
         let mut logits = logits.to_vec1::<f32>()?;
-        for &token in &self.seen {
+        ensure!(
+            !logits.iter().any(|logit| logit.is_nan()),
+            "the model's logits hold NaN: check its weights"
+        );
+        self.constraints.apply(&self.text, &mut logits);
+        let seen = BTreeSet::from_iter(if self.penalty == 1.0 { &[][..] } else { &self.text });
+        for &token in seen {
             if let Some(logit) = logits.get_mut(token as usize) {
                 *logit = if *logit > 0.0 { *logit / self.penalty } else { *logit * self.penalty };
             }

@@ -198,7 +198,7 @@ fn prune_layers(
         let (dtype, recipe) = job.pending[name];
         subjects.push(Subject {
             name,
-            weight: linear.to_dense()?.weight().clone(),
+            weight: linear.try_weight()?,
             float: dtype.try_into()?,
             recipe,
         });

@@ -94,7 +94,13 @@ impl Sublayer {
     #[cfg(feature = "embed")]
     pub fn packed(mut self) -> Result<Self> {
         for layer in self.in_projections.layers.iter_mut().chain([&mut self.out_projection]) {
-            layer.linear = layer.linear.clone().packed()?;
+            if let Some(dense) = layer
+                .linear
+                .as_dense()
+                .filter(|dense| dense.weight().device().is_cpu() && !dense.weight().track_op())
+            {
+                layer.linear = crate::SparseLinear::from_linear(dense)?.into();
+            }
         }
         Ok(self)
     }

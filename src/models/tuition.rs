@@ -95,7 +95,7 @@ impl Tuition {
         let dtype = if device.is_cpu() { DType::F32 } else { DType::BF16 };
         let batch_tokens = batch_tokens(own, config.is_decoder(), dtype, device)?;
         let ((vb, layers), whole) =
-            (crate::tracked(student.var_builder(dtype, device)), Pattern::unstructured(0.0)?);
+            (crate::tracked(student.var_builder(dtype, device)), Pattern::DENSE);
         // Our CPU kernels are faster than Candle's, and keep a file's 16 bits.
         let of_teacher = crate::pruned(teacher.dense_var_builder(dtype, device), |name| {
             (device.is_cpu() && name.contains("layer")).then_some(whole)
@@ -123,6 +123,10 @@ impl Tuition {
             batch_tokens,
             fingerprint: hasher.finish(),
         })
+    }
+
+    pub fn context(&self) -> usize {
+        self.config.context
     }
 
     /// The most tokens of a decoder's text to hold out. Unlike a batch, it does not follow the free memory, since a

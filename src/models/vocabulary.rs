@@ -3,10 +3,10 @@
 use crate::error::ensure;
 use crate::format::checkpoint::Form;
 use crate::io::tensors::BuilderTensors;
-use crate::nn::load::{load, start_of};
+use crate::nn::load::{load, register, start_of};
 use crate::nn::loaded::Loaded;
 use crate::nn::registry::Served;
-use crate::nn::request::{Request, reading_parts};
+use crate::nn::request::Request;
 use crate::nn::{Linear, linear_no_bias};
 use crate::ops::storage::bytes_of;
 use crate::ops::widening;
@@ -35,9 +35,9 @@ enum Values {
 fn form_of(request: &Request, vb: &VarBuilder) -> Result<Option<Form>> {
     match &request.origin {
         Some(origin) => origin.checkpoint.form(&format!("{}weight", start_of(&origin.layer))),
-        None => Ok(reading_parts(|| {
-            Form::of(&BuilderTensors::new(vb), &format!("{}weight", start_of(&vb.prefix())))
-        })?),
+        None => {
+            Ok(Form::of(&BuilderTensors::new(vb), &format!("{}weight", start_of(&vb.prefix())))?)
+        }
     }
 }
 
@@ -59,8 +59,7 @@ pub(super) fn checked_ids(tokens: &Tensor, vocabulary: usize) -> Result<Vec<u32>
 
 impl Table {
     pub fn load(dims: (usize, usize), vb: &VarBuilder) -> Result<Self> {
-        let (request, dtype) =
-            (Request { origin: Request::of(vb).origin, ..Request::default() }, vb.dtype());
+        let (request, dtype) = (Request::about(vb), vb.dtype());
         let can_widen = vb.device().is_cpu() && dtype == DType::F32;
         let stored = request.origin.as_ref().filter(|_| can_widen).map(|origin| {
             origin.checkpoint.stored_dtype(&format!("{}weight", start_of(&origin.layer)))
@@ -75,7 +74,7 @@ impl Table {
                 SparseMatrix::from_rounded(&levels.with_all_entries()?, dtype, vb.device())?,
             ),
             Some(other) => {
-                Values::Exact(other.packed(vb)?.to_dense()?.weight().to_dtype(held)?.contiguous()?)
+                Values::Exact(other.packed(vb)?.try_weight()?.to_dtype(held)?.contiguous()?)
             }
             None => Values::Exact(vb.get_with_hints_dtype(
                 dims,
@@ -91,12 +90,12 @@ impl Table {
 
     /// Tells a tracked builder what it holds, which need not have passed through that as a tensor.
     pub fn report_to(&self, vb: &VarBuilder) {
-        let Some((registry, name)) = Request::of(vb).tracker else { return };
+        let Some((registry, name)) = Request::about(vb).tracker else { return };
         let served = match &self.values {
             Values::Exact(values) => Served::Tensor(values.clone()),
             Values::Narrow(matrix) => Served::Levels(matrix.clone()),
         };
-        registry.note(&format!("{}weight", start_of(&name)), served);
+        registry.set(format!("{}weight", start_of(&name)), served);
     }
 
     /// `[batch, tokens]` gives `[batch, tokens, hidden]`.
@@ -142,7 +141,7 @@ impl Table {
                 !values.track_op(),
                 "a tied embedding that is a variable: expected a constant one to round"
             );
-            let levels = crate::ops::round(values, None, Bits::Eight)?.with_all_entries()?;
+            let levels = crate::ops::round(values, Bits::Eight)?.with_all_entries()?;
             self.values =
                 Values::Narrow(SparseMatrix::from_rounded(&levels, self.dtype, self.device())?);
         }
@@ -178,7 +177,7 @@ impl Head {
                 let copy = Loaded::Ready(Linear::new(embedding.to_dense()?, None));
                 let layer =
                     copy.requested(None, &request, (vb.dtype(), vb.device()))?.packed(&vb)?;
-                return request.entered(layer, embedding.dims, &vb).map(Self::Layer);
+                return register(layer, embedding.dims, &request, &vb).map(Self::Layer);
             }
             if request.precision.and_then(Precision::bits).is_some() {
                 embedding.round()?;
@@ -202,7 +201,7 @@ impl Head {
     #[cfg(feature = "embed")]
     pub fn to_dense(&self) -> Result<Tensor> {
         match self {
-            Self::Layer(layer) => Ok(layer.to_dense()?.weight().clone()),
+            Self::Layer(layer) => layer.try_weight(),
             Self::Tied(table) | Self::Own(table) => table.to_dense(),
         }
     }

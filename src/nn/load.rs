@@ -1,11 +1,12 @@
 //! The constructors of the one-import swap: from a builder and its request to a layer.
 
+use super::linear::Linear;
 use super::loaded::Loaded;
-use super::request::{Origin, Request, reading_parts};
-use super::{Linear, SparseLinear};
+use super::registry::LayerForm;
+use super::request::{Origin, Request, requesting};
 use crate::error::{ensure, in_layer};
 use crate::format::checkpoint::levels::Threshold;
-use crate::format::checkpoint::{Form, Tensors, Values, check_version_tensor};
+use crate::format::checkpoint::{Form, Tensors, check_version_tensor};
 use crate::io::tensors::BuilderTensors;
 use candle_core::Result;
 use candle_nn::VarBuilder;
@@ -28,33 +29,61 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 /// a newer version or of a quantised format that `docs/formats.md` does not list. The message names
 /// the layer.
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
-    let request = Request::of(&vb);
-    request.entered(
-        load([out_dim, in_dim], bias, &request, &vb)?.packed(&vb)?,
-        (out_dim, in_dim),
-        &vb,
-    )
+    joined(in_dim, &[(out_dim, vb)], bias).map(|mut layers| layers.remove(0))
 }
 
-/// Loads layers that share their input. Narrow ones of one kind become one, which has all their outputs.
+/// Loads layers that share their input. Quantised ones of one kind become one, which has all their outputs.
 pub(crate) fn joined(
     in_dim: usize,
     layers: &[(usize, VarBuilder)],
     bias: bool,
 ) -> Result<Vec<Linear>> {
-    if layers.iter().any(|(_, vb)| Request::of(vb).tracker.is_some()) {
-        return layers
-            .iter()
-            .map(|(out_dim, vb)| linear_b(in_dim, *out_dim, bias, vb.clone()))
-            .collect();
+    let requests = Vec::from_iter(layers.iter().map(|(_, vb)| Request::of(vb)));
+    let each = || layers.iter().zip(&requests);
+    let loaded = each().map(|((out_dim, vb), request)| load([*out_dim, in_dim], bias, request, vb));
+    let mut loaded = loaded.collect::<Result<Vec<_>>>()?;
+    Loaded::round_together(&mut loaded).map_err(in_layer(&layers[0].1.prefix()))?;
+    if layers.len() > 1
+        && requests.iter().all(|request| request.tracker.is_none())
+        && let Some(whole) = Loaded::stacked(&loaded)?
+    {
+        loaded = vec![whole];
     }
-    let each =
-        layers.iter().map(|(out_dim, vb)| load([*out_dim, in_dim], bias, &Request::of(vb), vb));
-    let mut all = each.collect::<Result<Vec<_>>>()?;
-    if let Some(whole) = Loaded::stacked(&all)? {
-        all = vec![whole];
-    }
-    all.into_iter().zip(layers).map(|(layer, (_, vb))| layer.packed(vb)).collect()
+    let finish = |(layer, ((out_dim, vb), request)): (Loaded, (&(usize, VarBuilder), _))| {
+        register(layer.packed(vb)?, (*out_dim, in_dim), request, vb)
+    };
+    loaded.into_iter().zip(each()).map(finish).collect()
+}
+
+/// The layer that the model is to hold: the same one or, if the builder is tracked, a handle on it.
+pub(crate) fn register(
+    layer: Linear,
+    dims: (usize, usize),
+    request: &Request,
+    vb: &VarBuilder,
+) -> Result<Linear> {
+    let Some((registry, name)) = &request.tracker else { return Ok(layer) };
+    let form = LayerForm {
+        dims,
+        has_bias: layer.bias().is_some(),
+        dtype: vb.dtype(),
+        device: vb.device().clone(),
+    };
+    let stored =
+        request.origin.as_ref().and_then(|origin| origin.checkpoint.files().pattern(&origin.layer));
+    registry.add(name, layer, form, request.pattern.or(stored))
+}
+
+/// A builder for a layer's parts, which a registry does not count among the model's other tensors.
+fn for_parts<'a>(request: &Request, vb: &VarBuilder<'a>) -> VarBuilder<'a> {
+    let Some((registry, name)) = request.tracker.clone() else { return vb.clone() };
+    let (own, tracked) = (start_of(&vb.prefix()), start_of(&name));
+    let uncount = move |name: &str, _: &_| {
+        name.strip_prefix(&own)
+            .into_iter()
+            .for_each(|part| registry.uncount(&format!("{tracked}{part}")))
+    };
+    requesting(vb.clone(), |_, _| {}, uncount)
 }
 
 pub(crate) fn load(
@@ -63,8 +92,8 @@ pub(crate) fn load(
     request: &Request,
     vb: &VarBuilder,
 ) -> Result<Loaded> {
-    let prefix = vb.prefix();
-    let stored = reading_parts(|| match &request.origin {
+    let (prefix, vb) = (vb.prefix(), &for_parts(request, vb));
+    let stored = match &request.origin {
         Some(origin @ Origin { shard: Some(shard), .. }) => {
             super::shard::load(origin, *shard, (dims, bias), request.pattern, vb)
         }
@@ -74,12 +103,11 @@ pub(crate) fn load(
         }
         Some(origin) => as_stored(origin.checkpoint.files(), &origin.layer, dims, bias, vb),
         None => as_stored(&BuilderTensors::new(vb), &prefix, dims, bias, vb),
-    });
-    stored
-        .and_then(|(layer, threshold)| {
-            layer.requested(threshold, request, (vb.dtype(), vb.device()))
-        })
-        .map_err(in_layer(&prefix))
+    };
+    let requested = |(layer, threshold): (Loaded, _)| {
+        layer.requested(threshold, request, (vb.dtype(), vb.device()))
+    };
+    stored.and_then(requested).map_err(in_layer(&prefix))
 }
 
 /// The start of the names of a layer's tensors.
@@ -121,12 +149,5 @@ fn as_stored(
         bias.into_tensor(dtype, device)
     };
     let bias = has_bias.then(load_bias).transpose()?;
-    let layer = match weight.values {
-        Values::Rounded(levels, _) => return Ok((Loaded::Levels(levels, bias, None), threshold)),
-        Values::Dense(ref raw) if !raw.is_mostly_pruned() => {
-            Linear::new(weight.into_tensor(dtype, device)?, bias)
-        }
-        _ => SparseLinear::new(weight.into_matrix(dtype, device)?, bias)?.into(),
-    };
-    Ok((Loaded::Ready(layer), threshold))
+    Ok((Loaded::of(weight, bias, (dtype, device))?, threshold))
 }

@@ -1,25 +1,49 @@
 //! A layer on its way from a file to a device, and what a request makes of it.
 
+use super::layer::Layer;
+use super::linear::Linear;
 use super::request::Request;
-use super::sparse_input::Selection;
-use super::{Linear, SparseInputLinear, SparseLinear};
+use super::sparse_input::{Selection, SparseInputLinear};
+use super::sparse_linear::SparseLinear;
+use super::training::Training;
+use crate::Precision;
 use crate::error::{ensure, in_layer};
 use crate::format::Rounded;
 use crate::format::checkpoint::levels::Threshold;
+use crate::format::checkpoint::{Values, Weight};
 use crate::ops::mask::{check_matrix, mask};
-use crate::ops::storage::upload;
+use crate::ops::storage::{upload, with_floats};
+use crate::precision::Bits;
 use crate::prune::Ranking;
-use crate::{Precision, SparseMatrix};
+use crate::prune::balance::{Balance, ColumnSizes};
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::VarBuilder;
 
+/// Levels are packed last, since their layout depends on whether they skip inputs or join other layers.
 pub(crate) enum Loaded {
     Ready(Linear),
-    /// With its bias. It is packed last, since its layout depends on whether it skips inputs or joins others.
+    /// A pruned layer that waits for the others with its inputs, since they are balanced together.
+    Unrounded(candle_nn::Linear, Bits, Option<Selection>),
+    /// With its bias.
     Levels(Rounded, Option<Tensor>, Option<Selection>),
 }
 
 impl Loaded {
+    /// Dense values are packed if enough of them are zero.
+    pub fn of(
+        weight: Weight,
+        bias: Option<Tensor>,
+        (dtype, device): (DType, &Device),
+    ) -> Result<Self> {
+        Ok(Self::Ready(match weight.values {
+            Values::Rounded(levels, _) => return Ok(Self::Levels(levels, bias, None)),
+            Values::Dense(ref raw) if !raw.is_mostly_pruned() => {
+                Linear::new(weight.into_tensor(dtype, device)?, bias)
+            }
+            _ => SparseLinear::new(weight.into_matrix(dtype, device)?, bias)?.into(),
+        }))
+    }
+
     pub fn requested(
         self,
         threshold: Option<Threshold>,
@@ -33,7 +57,8 @@ impl Loaded {
         };
         let (dense, bits) = match self {
             Self::Ready(_) if request.changes_nothing() && threshold.is_none() => return Ok(self),
-            Self::Ready(layer) => (layer.to_dense()?, bits.flatten()),
+            Self::Ready(layer) => (layer.snapshot()?.to_dense()?, bits.flatten()),
+            Self::Unrounded(dense, own, _) => (dense, bits.unwrap_or(Some(own))),
             Self::Levels(levels, bias, _) => {
                 let bits = bits.unwrap_or(Some(levels.bits()));
                 if request.pattern.is_none_or(|pattern| pattern.sparsity() == 0.0)
@@ -69,16 +94,49 @@ impl Loaded {
             let kept = |pattern| {
                 weight * mask(weight, Ranking::Magnitude, &pattern)?.to_dtype(weight.dtype())?
             };
-            let pattern = pattern.filter(|pattern| pattern.sparsity() > 0.0);
-            let levels = crate::ops::round(&pattern.map_or(Ok(weight.clone()), kept)?, None, bits)?;
-            return Ok(Self::Levels(levels, dense.bias().cloned(), selection));
+            let kept = pattern
+                .filter(|pattern| pattern.sparsity() > 0.0)
+                .map_or(Ok(weight.clone()), kept)?;
+            return Ok(Self::Unrounded(
+                candle_nn::Linear::new(kept, dense.bias().cloned()),
+                bits,
+                selection,
+            ));
         }
-        let changed = match (pattern, selection) {
+        Ok(Self::Ready(match (pattern, selection) {
+            (Some(pattern), _) if weight.track_op() => {
+                Linear::in_training(Training::masked(&dense, pattern)?)
+            }
             (Some(pattern), _) => SparseLinear::prune(&dense, &pattern)?.into(),
-            (None, Some(selection)) => SparseInputLinear::exact(&dense, selection)?.into(),
-            (None, None) => SparseLinear::from_linear(&dense)?.into(),
-        };
-        Linear::training(changed, &dense, pattern).map(Self::Ready)
+            (None, Some(selection)) if weight.track_op() => {
+                SparseInputLinear::reading(&dense, selection)?.into()
+            }
+            (None, selection) => Linear::of(Layer::exact(&dense, selection)?),
+        }))
+    }
+
+    /// Rounds those that wait, which share their inputs, with one scale for each input.
+    pub fn round_together(layers: &mut [Self]) -> Result<()> {
+        let mut sizes = None;
+        for layer in layers.iter() {
+            if let Self::Unrounded(dense, ..) = layer
+                && let (1.., cols @ 1..) = dense.weight().dims2()?
+            {
+                with_floats(dense.weight(), |weights| {
+                    Ok(sizes.get_or_insert_with(|| ColumnSizes::new(cols)).add(weights))
+                })?;
+            }
+        }
+        for layer in layers {
+            if let Self::Unrounded(dense, bits, selection) = layer {
+                let values = (*bits, dense.weight().dtype().try_into()?);
+                let inputs = sizes.as_ref().and_then(|sizes| sizes.input_scales(None, values));
+                let levels =
+                    crate::ops::round_at(dense.weight(), None, Balance::Given(inputs), *bits)?;
+                *layer = Self::Levels(levels, dense.bias().cloned(), *selection);
+            }
+        }
+        Ok(())
     }
 
     /// One layer with the outputs of all, if they are narrow, constant, and would get the same layout.
@@ -116,14 +174,13 @@ impl Loaded {
     }
 
     pub fn packed_for(self, dtype: DType, device: &Device) -> Result<Linear> {
-        Ok(match self {
-            Self::Ready(layer) => layer,
-            Self::Levels(levels, bias, Some(selection)) => {
-                SparseInputLinear::narrow(levels, bias.as_ref(), selection, (dtype, device))?.into()
+        let (levels, bias, selection) = match self {
+            Self::Ready(layer) => return Ok(layer),
+            Self::Unrounded(dense, bits, selection) => {
+                (crate::ops::round(dense.weight(), bits)?, dense.bias().cloned(), selection)
             }
-            Self::Levels(levels, bias, None) => {
-                SparseLinear::new(SparseMatrix::from_rounded(&levels, dtype, device)?, bias)?.into()
-            }
-        })
+            Self::Levels(levels, bias, selection) => (levels, bias, selection),
+        };
+        Layer::quantized(levels, bias, selection, (dtype, device)).map(Linear::of)
     }
 }

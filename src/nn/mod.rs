@@ -11,6 +11,8 @@
 mod activation;
 mod attention;
 mod builder;
+pub(crate) mod gradient_check;
+pub(crate) mod layer;
 mod linear;
 pub(crate) mod load;
 pub(crate) mod loaded;
@@ -25,7 +27,7 @@ pub(crate) mod sparse_input;
 pub(crate) mod sparse_linear;
 pub(crate) mod tracked;
 pub(crate) mod trainable;
-mod trainee;
+mod training;
 
 pub use activation::Activation;
 pub use attention::{flash_attn, flash_attn_varlen, flash_attn_windowed};
@@ -33,5 +35,3 @@ pub use linear::Linear;
 pub use load::{linear, linear_b, linear_no_bias};
 pub use norms::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use request::with_sparse_inputs;
-pub(crate) use sparse_input::SparseInputLinear;
-pub(crate) use sparse_linear::SparseLinear;

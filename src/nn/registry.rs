@@ -1,9 +1,11 @@
 //! What a model has asked a tracked builder for: its swapped layers, and its other tensors.
 
-use super::Linear;
-use super::slot::Slot;
-use super::trainee::Trainee;
+use super::gradient_check::GradientCheck;
+use super::layer::Layer;
+use super::linear::Linear;
+use super::slot::{Hook, Slot};
 use crate::error::ensure;
+use crate::format::checkpoint::VERSION_KEY;
 use crate::io::Checkpoint;
 use crate::lock::locked;
 use crate::{Pattern, SparseMatrix};
@@ -15,9 +17,8 @@ pub(crate) struct Entry {
     pub name: String,
     pub slot: Arc<Slot<Linear>>,
     pub form: LayerForm,
-    /// What it was last pruned to, where that is known.
+    /// What the layer was last pruned to, where that is known.
     pub pattern: Mutex<Option<Pattern>>,
-    pub trainee: Mutex<Option<Trainee>>,
 }
 
 /// What a model expects of a layer, whatever stands in its slot.
@@ -31,28 +32,72 @@ pub(crate) struct LayerForm {
 }
 
 impl Entry {
-    /// A constant with the layer's present values.
-    pub fn snapshot(&self) -> Result<Linear> {
-        let trainee = locked(&self.trainee).clone();
-        trainee.map_or_else(|| self.slot.current().settled(), |trainee| trainee.frozen())
+    /// The layer with its present values.
+    pub fn snapshot(&self) -> Result<Layer> {
+        self.slot.current().snapshot()
+    }
+
+    pub fn replace(&self, layer: Layer) {
+        self.slot.replace(Linear::of(layer))
+    }
+
+    /// Whether `train` has made variables of it.
+    pub fn is_training(&self) -> bool {
+        self.slot.current().training().is_some_and(|training| !training.vars.is_empty())
+    }
+
+    /// The pattern that `layer`, which is this entry's, follows.
+    pub fn pattern_of(&self, layer: &Layer) -> Result<Pattern> {
+        match (layer, *locked(&self.pattern)) {
+            (Layer::Sparse(_), Some(known)) => Ok(known),
+            (Layer::Sparse(sparse), None) => sparse.weight().detect_pattern(),
+            _ => Ok(Pattern::DENSE),
+        }
+    }
+}
+
+/// Hooks on some layers, which are removed when this is dropped, even by a panic.
+pub(crate) struct Hooks<'a>(&'a [Arc<Entry>]);
+
+impl<'a> Hooks<'a> {
+    /// `hook` gets each entry's index.
+    pub fn new(entries: &'a [Arc<Entry>], hook: impl Fn(usize) -> Hook) -> Self {
+        entries
+            .iter()
+            .enumerate()
+            .for_each(|(index, entry)| entry.slot.set_hook(Some(hook(index))));
+        Self(entries)
+    }
+}
+
+impl Drop for Hooks<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|entry| entry.slot.set_hook(None));
     }
 }
 
 #[derive(Clone)]
 pub(crate) enum Served {
     Tensor(Tensor),
-    /// A table that was loaded narrow, under the name of its weight.
+    /// A table that was loaded quantised, under the name of its weight.
     Levels(SparseMatrix),
 }
 
+#[derive(Default)]
 pub(crate) struct Registry {
     /// In the order of their loading.
     pub layers: Mutex<Vec<Arc<Entry>>>,
-    pub tensors: Mutex<BTreeMap<String, Served>>,
+    /// Each with how often the model has taken it.
+    tensors: Mutex<BTreeMap<String, (Served, usize)>>,
     pub source: Option<Checkpoint>,
+    pub gradients: GradientCheck,
 }
 
 impl Registry {
+    pub fn new(source: Option<Checkpoint>) -> Self {
+        Self { source, ..Self::default() }
+    }
+
     /// The layer for the model to hold. A name that is loaded again gives the same one.
     pub fn add(
         &self,
@@ -72,12 +117,40 @@ impl Registry {
             return Ok(Linear::in_slot(earlier.slot.clone()));
         }
         let slot = Arc::new(Slot::new(layer));
-        let (name, pattern, trainee) = (name.into(), pattern.into(), Mutex::default());
-        layers.push(Entry { name, slot: slot.clone(), form, pattern, trainee }.into());
+        layers.push(
+            Entry { name: name.into(), slot: slot.clone(), form, pattern: pattern.into() }.into(),
+        );
         Ok(Linear::in_slot(slot))
     }
 
-    pub fn note(&self, name: &str, served: Served) {
-        locked(&self.tensors).insert(name.into(), served);
+    /// Counts a tensor that the builder has served.
+    pub fn count(&self, name: &str, tensor: &Tensor) {
+        if name != VERSION_KEY {
+            locked(&self.tensors)
+                .entry(name.into())
+                .or_insert((Served::Tensor(tensor.clone()), 0))
+                .1 += 1;
+        }
+    }
+
+    /// Takes back one count, for a tensor that a constructor read as a part of its layer.
+    pub fn uncount(&self, name: &str) {
+        let mut tensors = locked(&self.tensors);
+        match tensors.get_mut(name) {
+            Some((_, count @ 2..)) => *count -= 1,
+            _ => drop(tensors.remove(name)),
+        }
+    }
+
+    /// Says what the model holds under a name, which need not have passed through the builder as a tensor.
+    pub fn set(&self, name: String, served: Served) {
+        locked(&self.tensors)
+            .entry(name)
+            .and_modify(|own| *own = (served.clone(), own.1 + 1))
+            .or_insert((served, 1));
+    }
+
+    pub fn tensors(&self) -> BTreeMap<String, Served> {
+        locked(&self.tensors).iter().map(|(name, own)| (name.clone(), own.0.clone())).collect()
     }
 }

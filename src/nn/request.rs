@@ -1,48 +1,42 @@
 //! How a `VarBuilder` tells the constructors what to make of a layer.
 //!
-//! A builder can only serve tensors. So a constructor puts an empty [`Request`] into this thread's
-//! slot and asks for a reserved name, and each of our wrappers that the question passes fills in its part.
+//! A builder can only serve tensors. So a constructor files an empty [`Request`] under a ticket, and asks whether
+//! the builder has a reserved name that ends in that ticket. Each of our wrappers that the question passes fills in
+//! its part. Nothing belongs to a thread, since a model may load its layers on several.
 
-use super::Linear;
-use super::registry::{LayerForm, Registry};
+use super::registry::Registry;
 use crate::io::Checkpoint;
+use crate::lock::locked;
 use crate::{Pattern, Precision};
 use candle_core::{DType, Device, Result, Shape, Tensor};
 use candle_nn::var_builder::{Shard, SimpleBackend};
 use candle_nn::{Init, VarBuilder};
-use std::cell::Cell;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 /// What a model's author must do for its layers to be ours.
 pub(crate) const IMPORT_ADVICE: &str = "import `linear`, `linear_b`, `linear_no_bias` and `Linear` from \
     `candle_sparse::nn`, in place of those of `candle_nn` or `with_tracing`";
-const QUESTION: &str = "candle-sparse:request";
+const QUESTION: &str = "candle-sparse:request:";
 
-thread_local! {
-    static SLOT: Cell<Option<Request>> = const { Cell::new(None) };
-    static IS_OWN_READ: Cell<bool> = const { Cell::new(false) };
-}
+static NEXT_TICKET: AtomicU64 = AtomicU64::new(0);
+/// The requests whose questions are on their way, by ticket.
+static OPEN: Mutex<BTreeMap<u64, Request>> = Mutex::new(BTreeMap::new());
 
 #[derive(Default)]
 pub(crate) struct Request {
-    /// Prune the layer to this.
+    /// What to prune the layer to.
     pub pattern: Option<Pattern>,
-    /// Round its values to this.
+    /// What to round its values to.
     pub precision: Option<Precision>,
-    /// Keep this share of its inputs.
+    /// The share of its inputs to keep.
     pub input_ratio: Option<f64>,
     pub origin: Option<Origin>,
-    /// Enter it here, under this name.
+    /// The registry that tracks the layer, and the layer's name in it.
     pub tracker: Option<(Arc<Registry>, String)>,
-}
-
-/// Runs a constructor's reads, which the wrappers do not count as tensors that the model holds.
-pub(crate) fn reading_parts<R>(read: impl FnOnce() -> R) -> R {
-    let before = IS_OWN_READ.replace(true);
-    let result = read();
-    IS_OWN_READ.set(before);
-    result
+    /// False where only the builder's checkpoint is wanted, which the user's filters are not asked about.
+    is_for_a_layer: bool,
 }
 
 /// The checkpoint behind a builder, which knows more of a layer than tensors can say.
@@ -52,37 +46,26 @@ pub(crate) struct Origin {
     pub layer: String,
     /// Whether compressed layers load as they are stored, and not with their zeros.
     pub packs: bool,
-    /// The part of it that a rank of a parallel model loads.
+    /// The part of the layer that a rank of a parallel model loads.
     pub shard: Option<Shard>,
 }
 
 impl Request {
     /// For the builder's own layer.
     pub fn of(vb: &VarBuilder) -> Self {
-        let outer = SLOT.replace(Some(Self::default()));
-        vb.contains_tensor(QUESTION);
-        SLOT.replace(outer).unwrap_or_default()
+        Self { is_for_a_layer: true, ..Self::default() }.filled_by(vb)
     }
 
-    /// The checkpoint behind a builder, which no wrapper takes for a question about a layer.
-    pub fn origin_of(vb: &VarBuilder) -> Option<Origin> {
-        reading_parts(|| Self::of(vb)).origin
+    /// With only what the builder is made of: its checkpoint and its registry.
+    pub fn about(vb: &VarBuilder) -> Self {
+        Self::default().filled_by(vb)
     }
 
-    /// The layer that the model is to hold for one that was loaded from `vb`.
-    pub fn entered(&self, layer: Linear, dims: (usize, usize), vb: &VarBuilder) -> Result<Linear> {
-        let Some((registry, name)) = &self.tracker else { return Ok(layer) };
-        let form = LayerForm {
-            dims,
-            has_bias: layer.bias().is_some(),
-            dtype: vb.dtype(),
-            device: vb.device().clone(),
-        };
-        let stored = self
-            .origin
-            .as_ref()
-            .and_then(|origin| origin.checkpoint.files().pattern(&origin.layer));
-        registry.add(name, layer, form, self.pattern.or(stored))
+    fn filled_by(self, vb: &VarBuilder) -> Self {
+        let ticket = NEXT_TICKET.fetch_add(1, Relaxed);
+        locked(&OPEN).insert(ticket, self);
+        vb.contains_tensor(&format!("{QUESTION}{ticket}"));
+        locked(&OPEN).remove(&ticket).unwrap_or_default()
     }
 
     /// For a layer of exact values.
@@ -100,7 +83,8 @@ impl Request {
 /// If no layer came from there, a warning on stderr says so when the builder is dropped.
 ///
 /// A weight that is a variable, as those of a `VarMap` are, goes on training: the layer multiplies
-/// densely by that variable, under the mask of the values that it had when the layer was made.
+/// densely by the weights that the pattern keeps of its present values. A backward pass sets the others to zero, so the
+/// mask stays as it is from then on, and the `VarMap` saves and loads the pruned layer.
 ///
 /// ```
 /// use candle_core::{DType, Device};
@@ -188,7 +172,7 @@ fn choosing<'a, 'b: 'a>(
     requesting(
         vb,
         move |layer, request| {
-            if !IS_OWN_READ.get() {
+            if request.is_for_a_layer {
                 watch.was_asked.store(true, Relaxed);
                 amend(layer, request)
             }
@@ -200,17 +184,12 @@ fn choosing<'a, 'b: 'a>(
 }
 
 /// A builder that has `amend` add to each layer's request, after the builders inside it, and shows `served`
-/// each other tensor that the model takes.
+/// each tensor that is taken from it.
 pub(crate) fn requesting<'a, 'b: 'a>(
     vb: VarBuilder<'b>,
     amend: impl Fn(&str, &mut Request) + Send + Sync + 'a,
     served: impl Fn(&str, &Tensor) + Send + Sync + 'a,
 ) -> VarBuilder<'a> {
-    let served = move |name: &str, tensor: &Tensor| {
-        if !IS_OWN_READ.get() {
-            served(name, tensor)
-        }
-    };
     let backend = Requesting { inner: vb.root(), amend, served };
     let root = VarBuilder::from_backend(Box::new(backend), vb.dtype(), vb.device().clone());
     let prefix = vb.prefix();
@@ -253,10 +232,15 @@ where
 
     fn contains_tensor(&self, name: &str) -> bool {
         let answer = self.inner.contains_tensor(name);
-        if let Some(layer) = name.strip_suffix(QUESTION) {
-            let mut request = SLOT.take().unwrap_or_default();
+        let question = name
+            .rsplit_once(QUESTION)
+            .and_then(|(layer, ticket)| Some((layer, ticket.parse().ok()?)));
+        let Some((layer, ticket)) = question else { return answer };
+        // The user's filter runs with no lock held.
+        let request = locked(&OPEN).remove(&ticket);
+        if let Some(mut request) = request {
             (self.amend)(layer.strip_suffix('.').unwrap_or(layer), &mut request);
-            SLOT.set(Some(request));
+            locked(&OPEN).insert(ticket, request);
         }
         answer
     }

@@ -6,7 +6,7 @@ use crate::element::Float;
 use crate::error::{ensure, fail, in_layer};
 use crate::format::checkpoint::Raw;
 use crate::io::output::{Output, Stored};
-use crate::lock::locked;
+
 use crate::ops::storage::{bytes_in, with_floats};
 use crate::{Pattern, SparseMatrix};
 use candle_core::{Result, Tensor};
@@ -25,7 +25,7 @@ impl TrackedLayers {
     /// If the folder holds anything else or is the source, a compressed layer's weight is also an embedding, or
     /// a layer keeps its inputs by rank, which no file records. Nothing is then written.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let (entries, mut tensors) = (self.entries()?, locked(&self.0.tensors).clone());
+        let (entries, mut tensors) = (self.entries()?, self.0.tensors());
         let source = self.0.source.as_ref().filter(|source| source.is_still_there());
         let mut output = Output::new(folder.as_ref(), true, source)?;
         for entry in &entries {
@@ -42,7 +42,7 @@ impl TrackedLayers {
                     &mut output,
                     name.trim_end_matches(".weight"),
                     &matrix,
-                    &Pattern::unstructured(0.0)?,
+                    &Pattern::DENSE,
                 )?,
             }
         }
@@ -53,25 +53,20 @@ impl TrackedLayers {
 /// `shared` is what the model took under the name of this layer's weight for another use.
 fn put_layer(output: &mut Output, entry: &Entry, shared: Option<Served>) -> Result<()> {
     let (layer, start) = (entry.snapshot()?, start_of(&entry.name));
-    let compressed = match (layer.as_sparse(), layer.as_sparse_input()) {
-        (Some(sparse), _) => Some(sparse.weight()),
-        (_, Some(skipping)) => skipping.levels(),
-        _ => None,
-    };
     if let Some(Served::Tensor(other)) = shared {
-        let own = layer.to_dense()?.weight().to_dtype(other.dtype())?.to_device(other.device())?;
+        let own = layer.weight()?.to_dtype(other.dtype())?.to_device(other.device())?;
         ensure!(
             own.shape() == other.shape() && own.eq(&other)?.min_all()?.to_scalar::<u8>()? == 1,
             "the model also uses its weight as it was, as a tied embedding does, and a file has one tensor of \
              a name: expected this layer to stay unchanged"
         );
         output.add(format!("{start}weight"), raw(&other)?)?;
-    } else if let Some(matrix) = compressed {
+    } else if let Some(matrix) = layer.matrix() {
         put_matrix(output, &entry.name, matrix, &entry.pattern_of(&layer)?)?;
     } else {
-        output.add(format!("{start}weight"), raw(layer.to_dense()?.weight())?)?;
+        output.add(format!("{start}weight"), raw(&layer.weight()?)?)?;
     }
-    if let Some(selection) = layer.as_sparse_input().map(|layer| layer.selection()) {
+    if let Some(selection) = layer.selection() {
         let Some(threshold) = selection.0.threshold() else {
             fail!(
                 "it keeps its largest inputs by rank, which no file records: expected a threshold"

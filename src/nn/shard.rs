@@ -1,12 +1,12 @@
 //! One rank's part of a layer, for tensor-parallel models.
 
+use super::linear::Linear;
 use super::loaded::Loaded;
 use super::request::Origin;
-use super::{Linear, SparseLinear};
 use crate::Pattern;
 use crate::error::{ensure, fail, in_layer};
 use crate::format::checkpoint::levels::Threshold;
-use crate::format::checkpoint::{Form, Values, Weight, Window, check_version_tensor};
+use crate::format::checkpoint::{Form, Window, check_version_tensor};
 use crate::io::Checkpoint;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::{VarBuilder, var_builder::Shard};
@@ -39,7 +39,7 @@ impl Checkpoint {
             let has_bias = self.form(&format!("{name}.bias"))?.is_some();
             let bias =
                 has_bias.then(|| bias_of(self, name, &window, (dtype, device))).transpose()?;
-            let layer = layer_of(
+            let layer = Loaded::of(
                 form.read_window(self.files(), &window)?,
                 bias.flatten(),
                 (dtype, device),
@@ -84,13 +84,7 @@ pub(super) fn load(
     if !packs {
         return Ok((Loaded::Ready(Linear::new(part.into_tensor(place.0, place.1)?, bias)), None));
     }
-    let layer = match &part.values {
-        Values::Dense(raw) if raw.is_mostly_pruned() => {
-            Loaded::Ready(SparseLinear::new(part.into_matrix(place.0, place.1)?, bias)?.into())
-        }
-        _ => layer_of(part, bias, place)?,
-    };
-    Ok((layer, Threshold::read(files, &format!("{name}."))?))
+    Ok((Loaded::of(part, bias, place)?, Threshold::read(files, &format!("{name}."))?))
 }
 
 /// The ranks' parts differ by one at most.
@@ -131,18 +125,4 @@ fn bias_of(
     (window.cols.start == 0)
         .then(|| bias.narrow(0, window.rows.start, window.rows.len()))
         .transpose()
-}
-
-fn layer_of(
-    part: Weight,
-    bias: Option<Tensor>,
-    (dtype, device): (DType, &Device),
-) -> Result<Loaded> {
-    Ok(match part.values {
-        Values::Rounded(levels, _) => Loaded::Levels(levels, bias, None),
-        Values::Dense(_) => Loaded::Ready(Linear::new(part.into_tensor(dtype, device)?, bias)),
-        Values::Sparse(..) => {
-            Loaded::Ready(SparseLinear::new(part.into_matrix(dtype, device)?, bias)?.into())
-        }
-    })
 }

@@ -4,9 +4,9 @@ use candle_core::{Module, Result, Tensor};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 /// Takes a layer's calls for a while: to watch its inputs, or to train it.
-pub(crate) type StandIn = Arc<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
+pub(crate) type Hook = Arc<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
 
-pub(crate) struct Slot<L>(RwLock<(Arc<L>, Option<StandIn>)>);
+pub(crate) struct Slot<L>(RwLock<(Arc<L>, Option<Hook>)>);
 
 impl<L> Slot<L> {
     pub fn new(layer: L) -> Self {
@@ -14,7 +14,7 @@ impl<L> Slot<L> {
     }
 
     /// No lock is held while a layer runs, since its threads may call other layers meanwhile.
-    fn state(&self) -> (Arc<L>, Option<StandIn>) {
+    fn state(&self) -> (Arc<L>, Option<Hook>) {
         self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
@@ -22,60 +22,49 @@ impl<L> Slot<L> {
         self.state().0
     }
 
-    pub fn replace(&self, layer: Arc<L>) {
-        self.0.write().unwrap_or_else(PoisonError::into_inner).0 = layer;
+    pub fn replace(&self, layer: L) {
+        self.0.write().unwrap_or_else(PoisonError::into_inner).0 = Arc::new(layer);
     }
 
-    pub fn divert(&self, stand_in: Option<StandIn>) {
-        self.0.write().unwrap_or_else(PoisonError::into_inner).1 = stand_in;
+    pub fn set_hook(&self, hook: Option<Hook>) {
+        self.0.write().unwrap_or_else(PoisonError::into_inner).1 = hook;
     }
 }
 
-/// A model's hold on a slot.
-pub(crate) struct Tenant<L> {
-    pub slot: Arc<Slot<L>>,
-    lent: Lent<L>,
+impl<L: Module> Module for Slot<L> {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        match self.state() {
+            (_, Some(hook)) => hook(x),
+            (layer, None) => layer.forward(x),
+        }
+    }
 }
 
-/// The layers that references were given into, which must outlive their replacement.
-struct Lent<L>(OnceLock<(Arc<L>, Box<Lent<L>>)>);
+/// Values that references were given into, which must outlive their replacement. A clone starts empty.
+pub(crate) struct KeepAlive<T>(OnceLock<(Arc<T>, Box<KeepAlive<T>>)>);
 
-impl<L> Tenant<L> {
-    pub fn new(slot: Arc<Slot<L>>) -> Self {
-        Self { slot, lent: Lent(OnceLock::new()) }
-    }
-
-    /// The present layer, which then stays in memory as long as this does.
-    pub fn lend(&self) -> &L {
-        let (current, mut link) = (self.slot.current(), &self.lent);
+impl<T> KeepAlive<T> {
+    /// `value`, which then stays in memory as long as this does.
+    pub fn keep(&self, value: Arc<T>) -> &T {
+        let mut link = self;
         loop {
-            let (layer, next) =
-                link.0.get_or_init(|| (current.clone(), Lent(OnceLock::new()).into()));
-            if Arc::ptr_eq(layer, &current) {
-                return layer;
+            let (kept, next) = link.0.get_or_init(|| (value.clone(), Box::default()));
+            if Arc::ptr_eq(kept, &value) {
+                return kept;
             }
             link = next;
         }
     }
 }
 
-impl<L: Module> Module for Tenant<L> {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        match self.slot.state() {
-            (_, Some(stand_in)) => stand_in(x),
-            (layer, None) => layer.forward(x),
-        }
+impl<T> Default for KeepAlive<T> {
+    fn default() -> Self {
+        Self(OnceLock::new())
     }
 }
 
-impl<L> Clone for Tenant<L> {
+impl<T> Clone for KeepAlive<T> {
     fn clone(&self) -> Self {
-        Self::new(self.slot.clone())
-    }
-}
-
-impl<L: std::fmt::Debug> std::fmt::Debug for Tenant<L> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.slot.current().fmt(f)
+        Self::default()
     }
 }

@@ -11,6 +11,7 @@ use crate::ops::product::{EmptyProduct, add_bias};
 use crate::ops::selection::{fused_product, gathering_wins, masked};
 use crate::ops::storage::{check_operand, contiguous, output_shape, with_floats};
 use crate::pattern::kept_by_ratio;
+use crate::prune::balance::Balance;
 use crate::{Precision, SparseMatrix};
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::Linear;
@@ -147,10 +148,12 @@ impl SparseInputLinear {
             return Ok(self.clone());
         }
         let (dense, selection) = (self.to_dense()?, self.selection());
+        let levels = self.levels().map(SparseMatrix::to_rounded).transpose()?.flatten();
+
         match precision.bits() {
             None => Self::exact(&Linear::new(dense, self.bias.clone()), selection),
             Some(bits) => Self::narrow(
-                crate::ops::round(&dense, None, bits)?,
+                crate::ops::round_at(&dense, None, Balance::as_in(levels.as_ref()), bits)?,
                 self.bias(),
                 selection,
                 (dense.dtype(), dense.device()),
@@ -177,9 +180,14 @@ impl SparseInputLinear {
         self.bias.as_ref()
     }
 
-    /// The layer on a variable of `[outputs, inputs]`, in place of its copy.
-    pub(super) fn reading(self, weight: &Tensor, bias: Option<&Tensor>) -> Result<Self> {
-        Ok(Self { weight: Weight::Exact(weight.t()?), bias: bias.cloned(), ..self })
+    /// A layer that reads the weight of `linear`, which may be a variable, and not a copy.
+    pub(super) fn reading(linear: &Linear, Selection(rule, share): Selection) -> Result<Self> {
+        Ok(Self {
+            weight: Weight::Exact(linear.weight().t()?),
+            bias: linear.bias().cloned(),
+            rule,
+            share,
+        })
     }
 
     pub(crate) fn selection(&self) -> Selection {

@@ -1,13 +1,13 @@
 //! One handle on every swapped layer of a model.
 
-use super::Linear;
-use super::registry::{Entry, Registry, Served};
+use super::linear::Linear;
+use super::registry::{Entry, Registry};
 use super::request::{IMPORT_ADVICE, Request, requesting};
-use super::trainee::Trainee;
+use super::training::Training;
+use crate::Precision;
 use crate::error::{ensure, in_layer};
 use crate::lock::locked;
-use crate::{Pattern, Precision};
-use candle_core::{Module, Result, Var};
+use candle_core::{Result, Var};
 use candle_nn::VarBuilder;
 use std::fmt;
 use std::sync::Arc;
@@ -37,14 +37,13 @@ pub struct TrackedLayers(pub(crate) Arc<Registry>);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn tracked<'a>(vb: VarBuilder<'a>) -> (VarBuilder<'a>, TrackedLayers) {
-    let source = Request::origin_of(&vb).map(|origin| origin.checkpoint);
     let registry =
-        Arc::new(Registry { layers: Default::default(), tensors: Default::default(), source });
+        Arc::new(Registry::new(Request::about(&vb).origin.map(|origin| origin.checkpoint)));
     let (of_layers, of_tensors) = (registry.clone(), registry.clone());
     let vb = requesting(
         vb,
         move |layer, request| request.tracker = Some((of_layers.clone(), layer.into())),
-        move |name, tensor| of_tensors.note(name, Served::Tensor(tensor.clone())),
+        move |name, tensor| of_tensors.count(name, tensor),
     );
     (vb, TrackedLayers(registry))
 }
@@ -60,7 +59,7 @@ impl TrackedLayers {
         locked(&self.0.layers).iter().map(|entry| entry.slot.current().size_in_bytes()).sum()
     }
 
-    /// All of them, which are at least one.
+    /// The tracked layers. Fails if there are none.
     pub(crate) fn entries(&self) -> Result<Vec<Arc<Entry>>> {
         let entries = locked(&self.0.layers).clone();
         ensure!(
@@ -74,7 +73,7 @@ impl TrackedLayers {
     pub(crate) fn frozen_entries(&self) -> Result<Vec<Arc<Entry>>> {
         let entries = self.entries()?;
         ensure!(
-            entries.iter().all(|entry| locked(&entry.trainee).is_none()),
+            !entries.iter().any(|entry| entry.is_training()),
             "the layers are training: expected `freeze` first"
         );
         Ok(entries)
@@ -83,24 +82,37 @@ impl TrackedLayers {
     /// Makes every layer's kept weights and bias variables, for any optimiser, until [`freeze`](Self::freeze).
     /// Removed weights stay zero. A second call gives the same variables.
     ///
-    /// Candle's fused norms, softmax and rope cut gradients without an error. Those of [`nn`](crate::nn) do not.
+    /// A layer that is called and that no gradient reaches is an error, in the model's third step or else in `freeze`.
+    /// Candle's fused norms, softmax and rope cut gradients, and those of [`nn`](crate::nn) do not.
     ///
     /// # Errors
     /// If no layer is tracked.
     pub fn train(&self) -> Result<Vec<Var>> {
-        let (entries, mut vars) = (self.entries()?, Vec::new());
-        let trainee = |entry: &Arc<Entry>| {
-            let earlier = locked(&entry.trainee).clone();
-            earlier
-                .map_or_else(|| Trainee::new(&entry.snapshot()?), Ok)
-                .map_err(in_layer(&entry.name))
+        self.train_only(|_| true)
+    }
+
+    /// As [`train`](Self::train), for the layers whose names are chosen.
+    ///
+    /// # Errors
+    /// If none is.
+    pub fn train_only(&self, mut is_chosen: impl FnMut(&str) -> bool) -> Result<Vec<Var>> {
+        let mut entries = self.entries()?;
+        entries.retain(|entry| is_chosen(&entry.name));
+        ensure!(!entries.is_empty(), "the filter names no tracked layer: expected one to train");
+        let start = |entry: &Arc<Entry>| {
+            let training = || Training::start(&entry.snapshot()?, &self.0.gradients, &entry.name);
+            (!entry.is_training()).then(training).transpose().map_err(in_layer(&entry.name))
         };
-        for (entry, trainee) in
-            entries.iter().zip(entries.iter().map(trainee).collect::<Result<Vec<_>>>()?)
+        let mut vars = Vec::new();
+        for (entry, started) in
+            entries.iter().zip(entries.iter().map(start).collect::<Result<Vec<_>>>()?)
         {
-            vars.extend(trainee.vars());
-            *locked(&entry.trainee) = Some(trainee.clone());
-            entry.slot.divert(Some(Arc::new(move |x| trainee.forward(x))));
+            started
+                .into_iter()
+                .for_each(|training| entry.slot.replace(Linear::in_training(training)));
+            vars.extend(
+                entry.slot.current().training().into_iter().flat_map(|own| own.vars.clone()),
+            );
         }
         Ok(vars)
     }
@@ -109,46 +121,28 @@ impl TrackedLayers {
     /// reach the model.
     ///
     /// # Errors
-    /// If no layer is tracked, or a weight is not finite. All then go on training.
+    /// If no layer is tracked, or a weight is not finite: all then go on training. If no gradient ever reached a layer
+    /// that the model called: all are packed even so.
     pub fn freeze(&self) -> Result<()> {
         let mut entries = self.entries()?;
-        entries.retain(|entry| locked(&entry.trainee).is_some());
+        entries.retain(|entry| entry.is_training());
         let frozen = entries.iter().map(|entry| entry.snapshot().map_err(in_layer(&entry.name)));
         for (entry, layer) in entries.iter().zip(frozen.collect::<Result<Vec<_>>>()?) {
-            entry.slot.replace(layer.into());
-            entry.slot.divert(None);
-            *locked(&entry.trainee) = None;
+            entry.replace(layer);
         }
-        Ok(())
+        self.0.gradients.finish()
     }
 }
 
-impl Entry {
-    /// The pattern that `layer`, which is this entry's, follows.
-    pub(crate) fn pattern_of(&self, layer: &Linear) -> Result<Pattern> {
-        match (layer.as_sparse(), *locked(&self.pattern)) {
-            (Some(_), Some(known)) => Ok(known),
-            (Some(sparse), None) => sparse.weight().detect_pattern(),
-            (None, _) => Ok(Pattern::unstructured(0.0)?),
-        }
-    }
-
-    fn layout(&self) -> String {
-        let layer = self.slot.current();
-        let mut parts = vec![match self.pattern_of(&layer) {
-            Ok(pattern) if pattern.sparsity() == 0.0 => "dense".into(),
-            Ok(pattern) => pattern.to_string(),
-            Err(_) => "sparse".into(),
-        }];
-        parts.extend(
-            Some(layer.precision())
-                .filter(|&own| own != Precision::Exact)
-                .map(|own| own.to_string()),
-        );
-        parts.extend(layer.as_sparse_input().map(|_| "skips inputs".into()));
-        parts.extend(locked(&self.trainee).as_ref().map(|_| "training".into()));
-        parts.join(", ")
-    }
+fn layout(entry: &Entry) -> Result<String> {
+    let layer = entry.snapshot()?;
+    let pattern = entry.pattern_of(&layer)?;
+    let mut parts =
+        vec![if pattern.sparsity() == 0.0 { "dense".into() } else { pattern.to_string() }];
+    parts.extend((layer.precision() != Precision::Exact).then(|| layer.precision().to_string()));
+    parts.extend(layer.selection().map(|_| "skips inputs".into()));
+    parts.extend(entry.is_training().then(|| "training".into()));
+    Ok(parts.join(", "))
 }
 
 impl fmt::Display for TrackedLayers {
@@ -162,7 +156,11 @@ impl fmt::Display for TrackedLayers {
         for entry in &entries {
             let (name, (rows, cols)) = (entry.name.escape_debug().to_string(), entry.form.dims);
             let (shape, bytes) = (format!("{rows}x{cols}"), entry.slot.current().size_in_bytes());
-            writeln!(f, "{name:width$}  {shape:>11}  {bytes:>12}  {}", entry.layout())?;
+            writeln!(
+                f,
+                "{name:width$}  {shape:>11}  {bytes:>12}  {}",
+                layout(entry).unwrap_or_else(|error| error.to_string())
+            )?;
         }
         write!(f, "{} layers, {} bytes", entries.len(), self.size_in_bytes())
     }

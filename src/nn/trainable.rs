@@ -1,12 +1,12 @@
 //! A sparse layer whose kept weights train.
 
-use super::SparseLinear;
+use super::sparse_linear::SparseLinear;
 use crate::format::{Csr, Host};
 use crate::lock::locked;
 use crate::ops::product::{EmptyProduct, add_bias};
 use crate::ops::storage::{check_operand, output_shape, upload, with_floats};
 use crate::ops::structure::Structure;
-use crate::prune::Ranking;
+use crate::prune::{Ranking, balance::Balance};
 use crate::{Pattern, Precision, SparseMatrix};
 use candle_core::{Module, Result, Tensor, Var};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -112,17 +112,31 @@ impl TrainableSparseLinear {
     }
 
     /// As [`freeze`](Self::freeze), with levels at all the places that train.
-    pub(super) fn freeze_as(&self, precision: Precision) -> Result<SparseLinear> {
+    pub(super) fn freeze_as(&self, precision: Precision, balance: Balance) -> Result<SparseLinear> {
         let exact = self.freeze()?;
         let Some(bits) = precision.bits() else { return Ok(exact) };
         let ((starts, columns), dims) = (self.structure.arrays()?, self.structure.dims());
         let ones = vec![1.0; columns.len()];
         let places = Host::Csr(Csr::from_places(dims.1, starts, columns, ones)).into_bitmask()?;
-        let levels =
-            crate::ops::round(&exact.weight().to_dense()?, Some(places.mask().clone()), bits)?;
+        let levels = crate::ops::round_at(
+            &exact.weight().to_dense()?,
+            Some(places.mask().clone()),
+            balance,
+            bits,
+        )?;
         let weight =
             SparseMatrix::from_rounded(&levels, self.values.dtype(), self.values.device())?;
         SparseLinear::new(weight, exact.bias().cloned())
+    }
+
+    /// `[outputs, inputs]`, with its zeros, as a function of the variables.
+    pub(super) fn dense_weight(&self) -> Result<Tensor> {
+        let (dims, values) = (self.structure.dims(), self.live_values()?);
+        let zeros = Tensor::zeros(dims.0 * dims.1, values.dtype(), values.device())?;
+        if values.elem_count() == 0 {
+            return zeros.reshape(dims);
+        }
+        zeros.scatter_add(self.structure.indices()?, &values, 0)?.reshape(dims)
     }
 
     fn rows(&self) -> Result<Host> {

@@ -7,6 +7,7 @@ use crate::element::Float;
 use crate::error::ensure;
 use crate::format::{Bitmask, Csr, Host, Mask, Rounded, check_dense_dims};
 use crate::precision::Bits;
+use crate::prune::balance::Balance;
 use crate::prune::{BlockCounter, BlockStats, Ranking, random_weights};
 use crate::{Pattern, Precision};
 use candle_core::{DType, Device, Result, Tensor};
@@ -170,6 +171,7 @@ impl SparseMatrix {
 
     /// The matrix with each value rounded to the nearest of a few levels, or with [`Precision::Exact`],
     /// widened again. A removed weight stays zero, and a kept one keeps its place even if it becomes zero.
+    /// A column that is far larger or smaller than the others gets a scale of its own.
     ///
     /// [`to_dense`](Self::to_dense) gives the weights that the kernels use. Those may round their inputs
     /// too, each token by itself. [`Calibration::compress`](crate::calibrate::Calibration::compress)
@@ -193,12 +195,11 @@ impl SparseMatrix {
             _ if precision == self.precision() => Ok(self.clone()),
             None => self.with_rows(self.rows()?),
             Some(bits) => {
-                let entries = self.to_rounded()?.map(|own| own.mask().clone());
-                Self::from_rounded(
-                    &round(&self.to_dense()?, entries, bits)?,
-                    self.dtype(),
-                    self.device(),
-                )
+                let earlier = self.to_rounded()?;
+                let entries = earlier.as_ref().map(|own| own.mask().clone());
+                let levels =
+                    round_at(&self.to_dense()?, entries, Balance::as_in(earlier.as_ref()), bits)?;
+                Self::from_rounded(&levels, self.dtype(), self.device())
             }
         }
     }
@@ -374,8 +375,18 @@ impl SparseMatrix {
     }
 }
 
-/// The levels of a dense weight at some entries or, without any, at its non-zeros.
-pub(crate) fn round(weight: &Tensor, entries: Option<Arc<Mask>>, bits: Bits) -> Result<Rounded> {
+/// The levels of a dense weight's non-zeros, balanced by its own columns.
+pub(crate) fn round(weight: &Tensor, bits: Bits) -> Result<Rounded> {
+    round_at(weight, None, Balance::ByWeights, bits)
+}
+
+/// As `round`, at some entries where those are settled.
+pub(crate) fn round_at(
+    weight: &Tensor,
+    entries: Option<Arc<Mask>>,
+    balance: Balance,
+    bits: Bits,
+) -> Result<Rounded> {
     check_matrix("weights", weight)?;
     let (dims, float) = (weight.dims2()?, weight.dtype().try_into()?);
     ensure!(
@@ -386,7 +397,7 @@ pub(crate) fn round(weight: &Tensor, entries: Option<Arc<Mask>>, bits: Bits) -> 
     with_floats(weight, |dense| {
         let entries = entries
             .map_or_else(|| Mask::of(dense, dims, |&value| value != 0.0).map(Arc::new), Ok)?;
-        Ok(crate::prune::round::round(dense, entries, bits, float)?)
+        Ok(crate::prune::round::round(dense, entries, (bits, float), balance)?)
     })
 }
 

@@ -17,4 +17,4 @@ pub(crate) mod widening;
 
 pub use activations::SparseActivations;
 pub use matrix::SparseMatrix;
-pub(crate) use matrix::round;
+pub(crate) use matrix::{round, round_at};

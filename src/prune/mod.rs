@@ -1,5 +1,6 @@
 //! From scores to masks, and random sparse matrices.
 
+pub(crate) mod balance;
 mod detect;
 mod mask;
 mod random;

@@ -1,8 +1,9 @@
 //! Chooses the scales of a matrix's levels, and rounds to them.
 
+use super::balance::Balance;
 use crate::element::Float;
 use crate::error::Result;
-use crate::format::{Mask, Rounded, Scales};
+use crate::format::{InputScales, Mask, Rounded, Scales};
 use crate::precision::Bits;
 use rayon::prelude::*;
 use std::sync::Arc;
@@ -30,16 +31,20 @@ pub fn group_width((rows, cols): (usize, usize), entries: usize, bits: Bits) -> 
 
 /// The scales for row-major weights, which are finite, and zero outside the mask. With the `importance`
 /// of each column, large weights may be clipped to serve the others. Without, none is off by more than
-/// a fourteenth of its group's largest.
+/// a fourteenth of its group's largest, once they are divided by their inputs' scales.
 pub fn fit_scales(
     dense: &[f32],
     mask: &Mask,
     (bits, float): (Bits, Float),
+    inputs: Option<InputScales>,
     importance: Option<&[f32]>,
 ) -> Scales {
     let (cols, group) = (mask.dims().1, group_width(mask.dims(), mask.count(), bits));
     let evenly = vec![1.0; cols];
-    let columns = importance.unwrap_or(&evenly);
+    let of_inputs = inputs.as_deref().unwrap_or(&evenly);
+    let cost = |(importance, scale): (&f32, &f32)| importance * scale * scale;
+    let columns: Vec<_> =
+        importance.map_or(evenly.clone(), |own| own.iter().zip(of_inputs).map(cost).collect());
     let of_group = |(weights, columns): (&[f32], &[f32])| {
         let peak = weights
             .iter()
@@ -60,9 +65,13 @@ pub fn fit_scales(
         }
         best
     };
-    let of_row =
-        |row: &[f32]| Vec::from_iter(row.chunks(group).zip(columns.chunks(group)).map(of_group));
-    Scales { group, values: dense.par_chunks(cols).flat_map_iter(of_row).collect() }
+    let of_row = |row: &[f32]| {
+        let balanced =
+            Vec::from_iter(row.iter().zip(of_inputs).map(|(weight, scale)| weight / scale));
+        Vec::from_iter(balanced.chunks(group).zip(columns.chunks(group)).map(of_group))
+    };
+    let values = dense.par_chunks(cols).flat_map_iter(of_row).collect();
+    Scales { group, values, inputs }
 }
 
 /// The weighted sum of the squared errors of four bits, and the largest error, in units of the peak.
@@ -87,24 +96,30 @@ fn errors(weights: &[f32], importance: &[f32], scale: f32, peak: f32) -> (f32, f
 
 /// Rounds each of the row-major weights, which are zero outside the mask, to its nearest level.
 pub fn round_to(dense: &[f32], mask: Arc<Mask>, bits: Bits, scales: Scales) -> Result<Rounded> {
-    let (cols, group) = (mask.dims().1, scales.group);
+    let cols = mask.dims().1;
     let mut levels = crate::error::filled(0i8, dense.len())?;
-    let rows = dense.par_chunks(cols).zip(scales.values.par_chunks(cols.div_ceil(group)));
-    levels.par_chunks_mut(cols).zip(rows).for_each(|(levels, (dense, scales))| {
-        for ((levels, dense), &scale) in
-            levels.chunks_mut(group).zip(dense.chunks(group)).zip(scales)
-        {
-            levels
-                .iter_mut()
-                .zip(dense)
-                .for_each(|(to, &weight)| *to = bits.code(level(weight, scale, bits)));
-        }
-    });
+    let rows = levels.par_chunks_mut(cols).zip(dense.par_chunks(cols)).enumerate();
+    rows.for_each_init(
+        || vec![0.0; cols],
+        |steps, (row, (levels, dense))| {
+            scales.steps(row, steps);
+            for ((to, &weight), &step) in levels.iter_mut().zip(dense).zip(&*steps) {
+                *to = bits.code(level(weight, step, bits));
+            }
+        },
+    );
     Rounded::new(bits, mask, levels, scales)
 }
 
-/// Fits the scales and rounds to them. No size is zero.
-pub fn round(dense: &[f32], mask: Arc<Mask>, bits: Bits, float: Float) -> Result<Rounded> {
-    let scales = fit_scales(dense, &mask, (bits, float), None);
-    round_to(dense, mask, bits, scales)
+/// Fits the groups' scales and rounds to them. No size is zero.
+pub fn round(
+    dense: &[f32],
+    mask: Arc<Mask>,
+    values: (Bits, Float),
+    balance: Balance,
+) -> Result<Rounded> {
+    let inputs = balance.input_scales(dense, mask.dims().1, values);
+
+    let scales = fit_scales(dense, &mask, values, inputs, None);
+    round_to(dense, mask, values.0, scales)
 }

@@ -4,9 +4,10 @@ use super::loss::{distance, divergence};
 use super::settings::Recovery;
 use super::trainer::{Lesson, Trained};
 use crate::TrackedLayers;
-use crate::calibrate::Diversion;
+
 use crate::error::fail;
 use crate::fit::Movement;
+use crate::nn::registry::Hooks;
 use candle_core::{Module, Result, Tensor};
 use std::fmt;
 use std::sync::Arc;
@@ -123,17 +124,16 @@ impl TrackedLayers {
         let before = lesson.movement()?;
         let Trained { history, layers } =
             recovery.distil(self, |_| true, (&mut lesson, Duration::ZERO), &mut |_| {})?;
-        let (entries, layers): (Vec<_>, Vec<_>) =
-            layers.into_iter().map(|(entry, layer)| (entry, Arc::new(layer))).unzip();
-        let diversion = Diversion::new(&entries, |index| {
+        let (entries, layers): (Vec<_>, Vec<_>) = layers.into_iter().unzip();
+        let hooks = Hooks::new(&entries, |index| {
             let layer = layers[index].clone();
             Arc::new(move |x| layer.forward(x))
         });
         let after = Some(lesson.movement()?).filter(|after| after.agreement >= before.agreement);
-        drop(diversion);
+        drop(hooks);
         recovery.state_file.as_deref().map_or(Ok(()), super::state::remove)?;
         if after.is_some() {
-            entries.iter().zip(layers).for_each(|(entry, layer)| entry.slot.replace(layer));
+            entries.iter().zip(layers).for_each(|(entry, layer)| entry.replace(layer));
         }
         Ok(Outcome { before, after: after.unwrap_or(before), losses: history.losses })
     }

@@ -2,8 +2,8 @@
 
 use super::muon::orthogonal;
 use crate::format::{Mask, Rounded, Scales};
+use crate::nn::layer::Layer;
 use crate::nn::registry::Entry;
-use crate::nn::{Linear, SparseInputLinear, SparseLinear};
 use crate::ops::mask::mask;
 use crate::ops::storage::with_floats;
 use crate::precision::Bits;
@@ -18,7 +18,7 @@ const MOMENTUM: f64 = 0.9;
 /// One layer, with what training leaves as it is.
 pub struct Member {
     pub entry: Arc<Entry>,
-    pub original: Linear,
+    pub original: Layer,
     pub pattern: Pattern,
     scales: Option<Scales>,
 }
@@ -56,30 +56,29 @@ pub struct Pace {
 
 impl Stack {
     /// The layers are constants, compressed, and alike in shape and precision.
-    pub fn new(layers: Vec<(Arc<Entry>, Linear)>) -> Result<Self> {
+    pub fn new(layers: Vec<(Arc<Entry>, Layer)>) -> Result<Self> {
         let (mut members, mut values, mut kept, mut steps) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let (bits, (rows, cols)) = (layers[0].1.precision().bits(), layers[0].0.form.dims);
         for (entry, original) in layers {
-            let matrix = original
-                .as_sparse()
-                .map(SparseLinear::weight)
-                .or(original.as_sparse_input().and_then(SparseInputLinear::levels));
-            let (levels, device) =
-                (matrix.map(SparseMatrix::to_rounded).transpose()?.flatten(), &entry.form.device);
+            let (levels, device) = (
+                original.matrix().map(SparseMatrix::to_rounded).transpose()?.flatten(),
+                &entry.form.device,
+            );
             let table = |cells: Vec<f32>| Tensor::from_vec(cells, (rows, cols), device);
             if let Some(levels) = &levels {
                 values.push(table(levels.to_dense())?);
                 kept.push(
                     table(levels.mask().scatter(&vec![1.0; levels.mask().count()])?)?.ne(0f32)?,
                 );
-                steps.push(table(
-                    (0..rows * cols).map(|at| levels.scale(at / cols, at % cols)).collect(),
-                )?);
+                let mut cells = vec![0.0; rows * cols];
+                cells
+                    .chunks_mut(cols)
+                    .enumerate()
+                    .for_each(|(row, to)| levels.scales().steps(row, to));
+                steps.push(table(cells)?);
             } else {
-                values.push(
-                    original.to_dense()?.weight().detach().to_dtype(DType::F32)?.contiguous()?,
-                );
+                values.push(original.weight()?.detach().to_dtype(DType::F32)?.contiguous()?);
                 kept.push(values[values.len() - 1].ne(0f32)?);
             }
             let (pattern, scales) =
@@ -152,26 +151,22 @@ impl Stack {
     }
 
     /// The best state of a layer, packed as the original was.
-    pub fn packed(&self, index: usize) -> Result<Linear> {
+    pub fn packed(&self, index: usize) -> Result<Layer> {
         let Member { entry, original, scales, .. } = &self.members[index];
         let (kept, form) = (self.best.kept.get(index)?.to_dtype(DType::F32)?, &entry.form);
         let (weight, bias) =
             ((self.best.values.get(index)? * &kept)?, original.bias().map(Tensor::detach));
-        let selection = original.as_sparse_input().map(SparseInputLinear::selection);
+        let selection = original.selection();
         let Some((bits, scales)) = self.levels.as_ref().map(|levels| levels.0).zip(scales.clone())
         else {
             let dense = candle_nn::Linear::new(weight.to_dtype(form.dtype)?, bias);
-            return Ok(match selection {
-                Some(selection) => SparseInputLinear::exact(&dense, selection)?.into(),
-                None => SparseLinear::from_linear(&dense)?.into(),
-            });
+            return Layer::exact(&dense, selection);
         };
         let places =
             with_floats(&kept, |kept| Ok(Mask::of(kept, form.dims, |&flag| flag != 0.0)?))?;
         let levels =
             with_floats(&weight, |dense| Ok(round_to(dense, places.into(), bits, scales)?))?;
-        crate::nn::loaded::Loaded::Levels(levels, bias, selection)
-            .packed_for(form.dtype, &form.device)
+        Layer::quantized(levels, bias, selection, (form.dtype, &form.device))
     }
 }
 

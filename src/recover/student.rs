@@ -1,12 +1,12 @@
 //! The compressed layers of a tracked model while they train. They multiply densely, by masked and rounded weights.
 
 use super::stack::{Pace, Stack};
-use crate::calibrate::Diversion;
 use crate::error::{ensure, in_layer};
 use crate::lock::locked;
-use crate::nn::Linear;
-use crate::nn::registry::Entry;
-use crate::nn::slot::StandIn;
+use crate::nn::gradient_check::CUT_ADVICE;
+use crate::nn::layer::Layer;
+use crate::nn::registry::{Entry, Hooks};
+use crate::nn::slot::Hook;
 use crate::ops::dense::{as_rows, product};
 use crate::ops::derived::{Backward, derived};
 use crate::ops::product::add_bias;
@@ -58,8 +58,8 @@ enum Purpose {
 
 impl Student {
     /// The layers are constants, and compressed.
-    pub fn new(mut layers: Vec<(Arc<Entry>, Linear)>) -> Result<Self> {
-        let kind = |(entry, layer): &(Arc<Entry>, Linear)| {
+    pub fn new(mut layers: Vec<(Arc<Entry>, Layer)>) -> Result<Self> {
+        let kind = |(entry, layer): &(Arc<Entry>, Layer)| {
             (entry.form.dims, layer.precision() as u8, entry.form.dtype.as_str())
         };
         layers.sort_by_key(kind);
@@ -82,7 +82,7 @@ impl Student {
         purpose: Purpose,
         body: impl FnOnce() -> Result<R>,
     ) -> Result<(R, Vec<Sums>)> {
-        let (mut stand_ins, mut all) = (Vec::new(), Vec::new());
+        let (mut hooks, mut all) = (Vec::new(), Vec::new());
         for stack in &self.stacks {
             let weights = stack.effective()?;
             // Candle's backward pass visits only what leads to a variable.
@@ -95,17 +95,17 @@ impl Student {
             for (index, member) in stack.members.iter().enumerate() {
                 let (sums, original) = (Arc::<Mutex<Sums>>::default(), member.original.clone());
                 all.push(sums.clone());
-                let layer = Layer {
+                let layer = MaskedProduct {
                     weight: weights.get(index)?,
                     original,
                     anchor: anchor.clone(),
                     sums,
                     purpose,
                 };
-                stand_ins.push(Arc::new(move |x: &Tensor| layer.forward(x)) as StandIn);
+                hooks.push(Arc::new(move |x: &Tensor| layer.forward(x)) as Hook);
             }
         }
-        let _diversion = Diversion::new(&self.entries, |index| stand_ins[index].clone());
+        let _hooks = Hooks::new(&self.entries, |index| hooks[index].clone());
         let result = body()?;
         Ok((result, all.iter().map(|sums| std::mem::take(&mut *locked(sums))).collect()))
     }
@@ -149,8 +149,7 @@ impl Student {
         {
             ensure!(
                 own.gradient.is_some(),
-                "no gradient reaches the layer {:?}. Candle's fused norms, softmax and rope cut gradients: import \
-                 `layer_norm`, `rms_norm` and `ops::softmax_last_dim` from `candle_sparse::nn`, and use `rope_slow`",
+                "no gradient reaches the layer {:?}. {CUT_ADVICE}",
                 entry.name
             );
         }
@@ -174,7 +173,7 @@ impl Student {
     }
 
     /// The best state of each layer, packed.
-    pub fn packed(&self) -> Result<Vec<(Arc<Entry>, Linear)>> {
+    pub fn packed(&self) -> Result<Vec<(Arc<Entry>, Layer)>> {
         let all = self
             .stacks
             .iter()
@@ -186,25 +185,23 @@ impl Student {
     }
 }
 
-struct Layer {
+struct MaskedProduct {
     weight: Tensor,
-    original: Linear,
+    original: Layer,
     anchor: Tensor,
     sums: Arc<Mutex<Sums>>,
     purpose: Purpose,
 }
 
-impl Module for Layer {
+impl Module for MaskedProduct {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         check_operand("an input", x, self.weight.dtype(), self.weight.device())?;
         let shape = output_shape(x, self.weight.dims2()?)?;
         if x.elem_count() == 0 {
             return self.original.forward(x);
         }
-        let x = self
-            .original
-            .as_sparse_input()
-            .map_or(Ok(x.clone()), |layer| masked(x, layer.selection().0))?;
+        let x =
+            self.original.selection().map_or(Ok(x.clone()), |selection| masked(x, selection.0))?;
         if self.purpose == Purpose::Measuring {
             add(
                 &self.sums,

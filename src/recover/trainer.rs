@@ -7,7 +7,7 @@ use super::state::{self, History};
 use super::student::Student;
 use crate::TrackedLayers;
 use crate::error::ensure;
-use crate::nn::Linear;
+use crate::nn::layer::Layer;
 use crate::nn::registry::Entry;
 use candle_core::{Result, Tensor};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -46,19 +46,15 @@ pub struct Trained {
     /// Of the whole run.
     pub history: History,
     /// The best state of each layer, unless that is the first. The model does not have them yet.
-    pub(crate) layers: Vec<(Arc<Entry>, Linear)>,
+    pub(crate) layers: Vec<(Arc<Entry>, Layer)>,
 }
 
 impl Trained {
     /// Each layer's name, its weight in the type of the model, and its pattern.
     pub fn weights(&self) -> Result<Vec<(&str, crate::SparseMatrix, crate::Pattern)>> {
-        let weight = |layer: &Linear| match layer
-            .as_sparse()
-            .map(|own| own.weight())
-            .or(layer.as_sparse_input().and_then(|own| own.levels()))
-        {
+        let weight = |layer: &Layer| match layer.matrix() {
             Some(matrix) => Ok(matrix.clone()),
-            None => crate::SparseMatrix::from_dense(layer.to_dense()?.weight()),
+            None => crate::SparseMatrix::from_dense(&layer.weight()?),
         };
         self.layers
             .iter()
@@ -125,7 +121,7 @@ impl Recovery {
         for entry in layers.frozen_entries()?.into_iter().filter(|entry| trains(&entry.name)) {
             let layer = entry.snapshot()?;
             chosen.extend(
-                (layer.as_dense().is_none() && entry.form.dims.0 * entry.form.dims.1 > 0)
+                (!matches!(layer, Layer::Dense(_)) && entry.form.dims.0 * entry.form.dims.1 > 0)
                     .then_some((entry, layer)),
             );
         }

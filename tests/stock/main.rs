@@ -10,10 +10,6 @@ mod support;
 #[path = "../suite/tiny.rs"]
 mod tiny;
 
-#[path = "../../src/bin/candle-sparse/source/mod.rs"]
-#[allow(unused_imports, reason = "the test uses a part")]
-mod source;
-
 mod in_place;
 mod real_weights;
 
@@ -43,8 +39,8 @@ fn check(family: &str, run: impl Fn(Value, VarBuilder, &Tensor) -> Result<Tensor
     let (dense, pruned) = (folder.path().join("dense"), folder.path().join("pruned"));
     tiny.save(&dense, DType::F32)?;
     let source = Checkpoint::open(dense)?;
-    let mut writer = CheckpointWriter::new(&source, &pruned, false)?;
-    Pruner::new(&source, &pattern, Method::Magnitude)?
+    let mut writer = CheckpointWriter::new(&&pruned, false)?;
+    Pruner::new(&&pattern, Method::Magnitude)?
         .run(None, CPU, |name, weight, _| writer.put(name, &weight, &pattern).map(drop))?;
     writer.finish()?;
     // Candle's own builder, which knows nothing of compressed layers.

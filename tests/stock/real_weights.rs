@@ -2,14 +2,15 @@
 //! each block's weights. They download the models, and take some minutes each.
 
 use crate::support::data;
-use crate::{CPU, distilbert, source, t5, xlm_roberta};
+use crate::{CPU, distilbert, t5, xlm_roberta};
 use anyhow::Result;
 use candle::{D, DType, IndexOp, Module, Tensor};
 use candle_nn::VarBuilder;
 use candle_sparse::calibrate::Method;
 use candle_sparse::io::Checkpoint;
+use candle_sparse::models::Tokenizer;
+use candle_sparse::pipeline;
 use candle_sparse::{Pattern, TrackedLayers, tracked};
-use tokenizers::Tokenizer;
 
 struct Model {
     checkpoint: Checkpoint,
@@ -18,8 +19,8 @@ struct Model {
 
 impl Model {
     fn open(name: &str) -> Result<Self> {
-        let folder = source::locate(name)?;
-        Ok(Self { checkpoint: Checkpoint::open(&folder)?, tokenizer: source::tokenizer(&folder)? })
+        let folder = pipeline::fetch(name)?;
+        Ok(Self { checkpoint: Checkpoint::open(&folder)?, tokenizer: Tokenizer::open(&folder)? })
     }
 
     fn config<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
@@ -43,7 +44,7 @@ impl Model {
         let (text, mut rows) =
             (std::fs::read_to_string(data(&format!("wikitext2/{file}.txt")))?, Vec::new());
         for sentence in text.lines().flat_map(|line| line.split_inclusive(" . ")) {
-            let tokens = source::encode(&self.tokenizer, sentence.trim(), false)?;
+            let tokens = self.tokenizer.encode_plain(sentence.trim())?;
             rows.extend(
                 tokens.get(..length - 2).map(|tokens| [&[first], tokens, &[last]].concat()),
             );
@@ -143,8 +144,7 @@ fn real_distilbert_keeps_its_labels() -> Result<()> {
 #[ignore = "needs the hub and CANDLE_SPARSE_DATA"]
 fn real_t5_keeps_more_tokens_than_by_magnitude() -> Result<()> {
     let model = Model::open("google/flan-t5-small")?;
-    let prompt =
-        Tensor::new(source::encode(&model.tokenizer, "Translate to German:", false)?, CPU)?;
+    let prompt = Tensor::new(model.tokenizer.encode_plain("Translate to German:")?, CPU)?;
     let prompted = |file: &str, count: usize| {
         let sentences = model.sentences(file, (count, 24), [0, 1])?.narrow(1, 1, 23)?;
         anyhow::Ok(Tensor::cat(&[prompt.broadcast_left(count)?, sentences], 1)?.contiguous()?)

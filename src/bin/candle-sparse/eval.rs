@@ -1,14 +1,12 @@
 //! `candle-sparse eval`.
 
-use crate::decoder::Decoder;
-use crate::output::{Progress, Report};
-use crate::{DeviceOption, embed, retrieval, source, text};
+use crate::flags::{DeviceOption, Windows, folder};
+use crate::output::Report;
+use crate::progress::listener;
 use anyhow::{Context, Result, ensure};
-use candle_core::Device;
-use candle_sparse::io::Checkpoint;
-use candle_sparse::models::Config;
+use candle_sparse::pipeline::{Evaluation, Task};
 use serde_json::json;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -37,78 +35,62 @@ pub struct Options {
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
     #[command(flatten)]
-    windows: text::Windows,
+    windows: Windows,
     #[command(flatten)]
     device: DeviceOption,
 }
 
 pub fn run(options: &Options) -> Result<Report> {
-    let device = options.device.open()?;
-    let embedder = |model: &str| embed::load(model, options.max_tokens, &device);
+    let (device, model) = (options.device.open()?, folder(&options.model)?);
+    let evaluation = Evaluation::default()
+        .with_windows(options.windows.windows.map(usize::from))
+        .with_window(options.windows.window.map(usize::from))
+        .with_max_tokens(options.max_tokens);
     if let (Some(documents), Some(queries), Some(relevant)) =
         (&options.documents, &options.queries, &options.relevant)
     {
-        return retrieval::by_labels(|| embedder(&options.model), [documents, queries, relevant]);
+        let own =
+            evaluation.retrieval(model, [documents, queries, relevant], &device, listener())?;
+        let (ndcg, recall, queries, cut) = (own.ndcg(), own.recall(), own.queries(), own.cut());
+        return Ok(Report {
+            text: format!(
+                "ndcg {ndcg:.2} and recall {recall:.2}, at 10, over {queries} queries. {cut} texts were cut"
+            ),
+            json: json!(own),
+        });
     }
-    let (folder, text) =
-        (source::locate(&options.model)?, options.text.as_deref().context("expected --text")?);
-    // Only an encoder's weights may lie in a folder of their own.
-    if folder.join("config.json").exists()
-        && Config::from_checkpoint(&Checkpoint::open(&folder)?)?.is_decoder()
-        || !folder.join("modules.json").exists() && options.against.is_none()
-    {
-        return of_decoder(options, &folder, text, &device);
-    }
-    let other = options.against.as_deref().context("an encoder, such as BERT, has no perplexity: expected --against DENSE, or --documents, --queries and --relevant")?;
-    retrieval::agreement([embedder(&options.model)?, embedder(other)?], text)
-}
-
-fn of_decoder(options: &Options, folder: &Path, text: &Path, device: &Device) -> Result<Report> {
-    let decoder = Decoder::open(folder)?;
-    let other =
-        options.against.as_deref().map(|name| Decoder::open(&source::locate(name)?)).transpose()?;
-    let (count, length) = options.windows.dims(
-        32,
-        other.iter().chain([&decoder]).map(|one| one.config.context()).min().unwrap_or(0),
-    )?;
-    let tokens = text::windows(text, &decoder.tokenizer, (count, length))?;
-    if let Some(other) = &other {
-        ensure!(
-            other.tokenizer.get_vocab(true) == decoder.tokenizer.get_vocab(true),
-            "the two models have different tokens: expected one tokenizer"
-        );
-    }
-    let (model, mut progress, mut loss, mut best) = (
-        decoder.load(device)?,
-        Progress::new("evaluating windows", count * (1 + other.iter().len())),
-        0.0,
-        Vec::new(),
+    let (text, generates) =
+        (options.text.as_deref().context("expected --text")?, Task::of(&model)? == Task::Generate);
+    ensure!(
+        generates || options.against.is_some(),
+        "an encoder, such as BERT, has no perplexity: expected --against DENSE, or --documents, --queries and --relevant"
     );
-    for window in tokens.chunks(length) {
-        loss += model.loss(window)? / count as f64;
-        ensure!(loss.is_finite(), "the model's loss is {loss}: check its weights and config.json");
-        best.extend(other.as_ref().map(|_| model.top_tokens(window)).transpose()?);
-        progress.advance(1);
-    }
-    drop(model);
-    let mut report = Report {
-        text: format!("perplexity {:.2} over {count} windows of {length} tokens", loss.exp()),
-        json: json!({"perplexity": loss.exp(), "tokens": tokens.len(), "windows": count, "window": length}),
+    let (mut lines, mut json) = (Vec::new(), json!({}));
+    let agreement = |other: &str| {
+        Ok::<_, anyhow::Error>(evaluation.agreement(
+            &model,
+            folder(other)?,
+            text,
+            &device,
+            listener(),
+        )?)
     };
-    if let Some(other) = other {
-        let (model, mut staying) = (other.load(device)?, 0);
-        for (window, best) in tokens.chunks(length).zip(best) {
-            staying += model
-                .top_tokens(window)?
-                .into_iter()
-                .zip(best)
-                .filter(|(theirs, ours)| theirs == ours)
-                .count();
-            progress.advance(1);
-        }
-        let agreement = staying as f64 / tokens.len() as f64;
-        report.text += &format!("\nagreement {agreement:.3} on the top token");
-        report.json["agreement"] = agreement.into();
+    let agreement = options.against.as_deref().map(agreement).transpose()?;
+    if generates {
+        let own = evaluation.perplexity(&model, text, &device, listener())?;
+        lines.push(format!(
+            "perplexity {:.2} over {} windows of {} tokens",
+            own.perplexity(),
+            own.windows(),
+            own.window()
+        ));
+        json = json!(own);
+        json["tokens"] = json!(own.windows() * own.window());
     }
-    Ok(report)
+    if let Some(own) = agreement {
+        lines.push(format!("agreement {own}"));
+        json["agreement"] = own.share().into();
+        json[if generates { "tokens" } else { "texts" }] = own.count().into();
+    }
+    Ok(Report { text: lines.join("\n"), json })
 }

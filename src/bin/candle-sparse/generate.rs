@@ -1,22 +1,12 @@
 //! `candle-sparse generate`.
 
-use crate::chat::{self, Template};
-use crate::decoder::Decoder;
+use crate::flags::{DeviceOption, folder};
 use crate::output::{Report, printable};
-use crate::{DeviceOption, source};
-use anyhow::{Context, Result, ensure};
-use candle_core::Device;
-use candle_sparse::models::Sampler;
+use anyhow::Result;
+use candle_sparse::pipeline::{Generation, Generator};
 use serde_json::json;
 use std::io::Write;
-use std::path::Path;
 use std::time::Instant;
-
-const TEMPERATURE: f64 = 0.7;
-/// Tokens that are less than this share as likely as the best one are never drawn.
-const CUTOFF: f64 = 0.05;
-const TOKENS: usize = 80;
-const CHAT_TOKENS: usize = 512;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -47,108 +37,47 @@ pub struct Options {
     device: DeviceOption,
 }
 
-impl Options {
-    /// The sampler, and the most tokens to add.
-    fn sampling(&self, folder: &Path) -> Result<(Sampler, usize)> {
-        let path = folder.join("generation_config.json");
-        let config = if self.chat {
-            chat::settings(&path)?
-        } else {
-            json!({"do_sample": true, "temperature": TEMPERATURE, "min_p": CUTOFF, "top_k": 0, "max_new_tokens": TOKENS})
-        };
-        for (key, neutral) in [
-            ("num_beams", 1.0),
-            ("typical_p", 1.0),
-            ("no_repeat_ngram_size", 0.0),
-            ("epsilon_cutoff", 0.0),
-            ("eta_cutoff", 0.0),
-        ] {
-            ensure!(
-                config[key].as_f64().is_none_or(|value| value == neutral),
-                "{path:?} sets {key}: expected sampling by temperature, top_p, top_k, min_p and repetition_penalty"
-            );
-        }
-        // What it does not say is as in transformers.
-        let number = |key: &str, usual: f64| config[key].as_f64().unwrap_or(usual);
-        let samples = config["do_sample"] == true || self.top_p.is_some();
-        let temperature =
-            self.temperature.unwrap_or(if samples { number("temperature", 1.0) } else { 0.0 });
-        let cutoff = if self.top_p.is_some() && !self.chat { 0.0 } else { number("min_p", 0.0) };
-        let sampler = Sampler::new(temperature, cutoff, self.seed)?
-            .with_top_k(number("top_k", 50.0) as usize)
-            .with_top_p(self.top_p.unwrap_or(number("top_p", 1.0)))?
-            .with_repetition_penalty(
-                self.repetition_penalty.unwrap_or(number("repetition_penalty", 1.0)),
-            )?;
-        Ok((sampler, self.tokens.unwrap_or(number("max_new_tokens", CHAT_TOKENS as f64) as usize)))
-    }
-}
-
 pub fn run(options: &Options, streams: bool) -> Result<Report> {
-    let (device, folder) = (options.device.open()?, source::locate(&options.model)?);
-    let (decoder, (sampler, most)) = (Decoder::open(&folder)?, options.sampling(&folder)?);
-    let (prompt, mut lead) = if options.chat {
-        let template = Template::of(&folder)?
-            .context("--chat with a model that has no chat template: expected an instruct model")?;
-        (
-            decoder.checked(template.tokens(
-                &decoder.tokenizer,
-                options.system.as_deref(),
-                &options.prompt,
-            )?)?,
-            "",
-        )
-    } else {
-        if let Ok(Some(_)) = Template::of(&folder) {
-            eprintln!(
-                "hint: this model has a chat template. Add --chat to have it answer the prompt"
-            );
-        }
-        (decoder.prompt(&options.prompt)?, options.prompt.as_str())
+    let model = Generator::open(folder(&options.model)?, &options.device.open()?)?;
+    let settings = Generation::default()
+        .with_system(options.system.clone())
+        .with_tokens(options.tokens)
+        .with_temperature(options.temperature)
+        .with_top_p(options.top_p)
+        .with_repetition_penalty(options.repetition_penalty)
+        .with_seed(options.seed);
+    if !options.chat && model.has_chat_template() {
+        eprintln!("hint: this model has a chat template. Add --chat to have it answer the prompt");
+    }
+    let (mut pieces, mut lead) = match options.chat {
+        true => (model.answer(&options.prompt, &settings)?, ""),
+        false => (model.continuation(&options.prompt, &settings)?, options.prompt.as_str()),
     };
-    let (mut text, mut times) = (String::new(), Vec::new());
-    decoder.write(&prompt, most, sampler, &device, |piece| {
+    let (mut text, mut first) = (String::new(), None);
+    for piece in &mut pieces {
+        let piece = piece?;
         if streams {
             write!(
                 std::io::stdout(),
                 "{}{}",
                 printable(std::mem::take(&mut lead)),
-                printable(piece)
+                printable(&piece)
             )?;
             std::io::stdout().flush()?;
         }
-        times.push(Instant::now());
-        text += piece;
-        Ok(())
-    })?;
-    // The first token also pays for the prompt, so the clock starts after it.
-    let speed = if let [first, .., last] = times[..] {
-        Some((times.len() - 1) as f64 / (last - first).as_secs_f64())
-    } else {
-        None
-    };
+        // The first token also pays for the prompt, so the clock starts after it.
+        first.get_or_insert_with(Instant::now);
+        text += &piece;
+    }
+    let tokens = pieces.tokens();
+    let speed = first
+        .filter(|_| tokens > 1)
+        .map(|first| (tokens - 1) as f64 / first.elapsed().as_secs_f64());
     Ok(Report {
         text: format!(
-            "\n\n{} tokens{}",
-            times.len(),
+            "\n\n{tokens} tokens{}",
             speed.map_or(String::new(), |speed| format!(", {speed:.1} tokens a second"))
         ),
-        json: json!({"text": text, "tokens": times.len(), "prompt_tokens": prompt.len(), "tokens_per_second": speed}),
+        json: json!({"text": text, "tokens": tokens, "prompt_tokens": pieces.prompt_tokens(), "tokens_per_second": speed}),
     })
-}
-
-/// What a model adds to a prompt, with the usual settings.
-pub fn sample(folder: &Path, prompt: &str, seed: u64, device: &Device) -> Result<String> {
-    let (decoder, mut text) = (Decoder::open(folder)?, String::new());
-    decoder.write(
-        &decoder.prompt(prompt)?,
-        TOKENS,
-        Sampler::new(TEMPERATURE, CUTOFF, seed)?,
-        device,
-        |piece| {
-            text += piece;
-            Ok(())
-        },
-    )?;
-    Ok(text)
 }

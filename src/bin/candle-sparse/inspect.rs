@@ -1,13 +1,14 @@
 //! `candle-sparse inspect`.
 
-use crate::convert::is_matrix_file;
-use crate::output::{Progress, Report, bytes, percent, shape, sparsity, table};
+use crate::flags::folder;
+use crate::output::{Report, bytes, percent, shape, table};
 use crate::plot::Plot;
-use crate::source;
+use crate::progress::listener;
 use anyhow::Result;
 use candle_core::{DType, Device};
 use candle_sparse::SparseMatrix;
 use candle_sparse::io::Checkpoint;
+use candle_sparse::pipeline::{Event, is_matrix_file};
 use serde_json::json;
 use std::path::PathBuf;
 
@@ -21,15 +22,21 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<Report> {
-    let mut plot = options.plot.as_deref().map(Plot::new).transpose()?;
+    let input = if is_matrix_file(&options.path) {
+        options.path.as_str().into()
+    } else {
+        folder(&options.path)?
+    };
+    let mut plot = options.plot.as_deref().map(|path| Plot::new(path, &input)).transpose()?;
     let (mut layers, mut rows, mut total) = (Vec::new(), Vec::new(), 0);
     let mut add = |name: &str,
                    matrix: SparseMatrix,
                    size: usize,
                    threshold: Option<f32>|
      -> Result<()> {
-        let (pattern, share, dtype) =
-            (matrix.detect_pattern()?.to_string(), sparsity(&matrix), matrix.dtype().as_str());
+        let (pattern, dtype) = (matrix.detect_pattern()?.to_string(), matrix.dtype().as_str());
+        let share =
+            1.0 - matrix.nnz() as f64 / (matrix.dims().0 as f64 * matrix.dims().1 as f64).max(1.0);
         layers.push(json!({"name": name, "shape": matrix.dims(), "dtype": dtype, "precision": matrix.precision().to_string(), "input_threshold": threshold, "nnz": matrix.nnz(), "sparsity": share, "pattern": pattern, "bytes": size}));
         let pattern = if let Some(threshold) = threshold {
             format!("inputs above {threshold:.3}")
@@ -57,17 +64,16 @@ pub fn run(options: &Options) -> Result<Report> {
         let matrix = SparseMatrix::load(&options.path, DType::F32, &Device::Cpu)?;
         add(&options.path, matrix, std::fs::metadata(&options.path)?.len() as usize, None)?;
     } else {
-        let checkpoint = Checkpoint::open(source::locate(&options.path)?)?;
-        let stored = checkpoint.layers()?;
-        let mut progress = Progress::new("reading layers", stored.len());
-        for layer in stored {
+        let checkpoint = Checkpoint::open(input)?;
+        let (stored, mut show) = (checkpoint.layers()?, listener());
+        for (done, layer) in stored.iter().enumerate() {
+            show(Event::Progress { task: "reading layers", done, total: Some(stored.len()) });
             add(
                 layer.name(),
                 checkpoint.sparse_weight(layer.name(), &Device::Cpu)?,
                 layer.size_in_bytes(),
                 layer.input_threshold(),
             )?;
-            progress.advance(1);
         }
     }
     plot.map_or(Ok(()), Plot::save)?;

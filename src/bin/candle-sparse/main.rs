@@ -1,29 +1,19 @@
-//! The `candle-sparse` command: arguments and printing around the library.
+//! The `candle-sparse` command: flags, progress and printing around `candle_sparse::pipeline`.
 
 mod bench;
-mod calibration;
-mod chat;
-mod check;
 mod convert;
-mod corpus;
 mod curve;
-mod decoder;
 mod embed;
 mod eval;
+mod flags;
 mod generate;
 mod inspect;
-mod ladder;
-mod lines;
 mod output;
 mod picture;
 mod plot;
+mod progress;
 mod prune;
-mod recipes;
 mod recover;
-mod retrieval;
-mod source;
-mod text;
-mod vectors;
 
 use clap::{Parser, Subcommand};
 use std::io::ErrorKind;
@@ -62,21 +52,10 @@ enum Command {
     Bench(bench::Options),
 }
 
-#[derive(clap::Args)]
-struct DeviceOption {
-    /// auto, cpu, cuda or cuda:N.
-    #[arg(long, default_value = "auto")]
-    device: String,
-}
-
-impl DeviceOption {
-    fn open(&self) -> anyhow::Result<candle_core::Device> {
-        source::device(&self.device)
-    }
-}
-
 fn main() -> ExitCode {
     let Options { command, json } = Options::parse();
+    // SAFETY: this thread alone uses the GPU.
+    unsafe { candle_sparse::models::allow_cuda_graphs() };
     let report = match command {
         Command::Prune(options) => prune::run(&options),
         Command::Recover(options) => recover::run(&options),

@@ -2,8 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use base64::Engine;
-use candle_sparse::tuning::Draft;
-use std::io::Write;
+use candle_sparse::io::{check_apart, write_file};
 use std::path::{Path, PathBuf};
 
 pub struct Picture {
@@ -12,7 +11,9 @@ pub struct Picture {
 }
 
 impl Picture {
-    pub fn new(path: &Path) -> Result<Self> {
+    /// It is no part of the `inputs`.
+    pub fn new(path: &Path, inputs: &[&Path]) -> Result<Self> {
+        check_apart(path, inputs)?;
         let is_svg = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
             Some("svg") => true,
             Some("png") => false,
@@ -55,6 +56,6 @@ impl Picture {
             )
             .into();
         }
-        Ok(Draft::write(&self.path, |file| Ok(file.write_all(&contents)?))?.publish()?)
+        Ok(write_file(&self.path, &contents)?)
     }
 }

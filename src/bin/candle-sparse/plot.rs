@@ -22,8 +22,8 @@ struct Panel {
 }
 
 impl Plot {
-    pub fn new(path: &Path) -> Result<Self> {
-        Ok(Self { file: Picture::new(path)?, panels: Vec::new() })
+    pub fn new(path: &Path, input: &Path) -> Result<Self> {
+        Ok(Self { file: Picture::new(path, &[input])?, panels: Vec::new() })
     }
 
     pub fn add(&mut self, name: &str, matrix: &SparseMatrix) -> Result<()> {

@@ -1,17 +1,14 @@
 //! `candle-sparse prune`.
 
-use crate::calibration::{self, Need, Samples};
-use crate::check::{self, Reference};
-use crate::ladder::{self, Rung};
-use crate::output::{Progress, Report, bytes, percent, printable, shape, sparsity, table};
-use crate::recipes::{Filters, Recipes};
-use crate::{DeviceOption, decoder::Decoder, generate, source};
-use anyhow::{Context, Result, bail, ensure};
-use candle_core::Device;
-use candle_sparse::SparseMatrix;
+use crate::flags::{DeviceOption, Windows, folder};
+use crate::output::{Report, bytes, percent, printable, shape, table};
+use crate::progress::listener;
+use anyhow::{Result, bail};
 use candle_sparse::calibrate::Method;
-use candle_sparse::io::{Checkpoint, CheckpointWriter};
-use candle_sparse::models::{Config, Pruner};
+use candle_sparse::pipeline::{
+    Compressed, CompressedLayer, Compression, Generation, Generator, Recipe, Rule, Task, Trial,
+};
+use candle_sparse::{Pattern, Precision};
 use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -19,8 +16,16 @@ use std::path::PathBuf;
 #[derive(clap::Args)]
 pub struct Options {
     model: String,
-    #[command(flatten)]
-    recipes: Recipes,
+    /// Such as 0.5, 50%, row:0.5, 2:4, block:16x16:0.75 or within:2x2:0.5. With 0, no weight goes. Repeat it as
+    /// GLOB=P to give layers different ones: the first match wins.
+    #[arg(long = "pattern", value_name = "[GLOB=]P", required_unless_present_any = ["values", "skip_inputs", "min_agreement"])]
+    patterns: Vec<Rule<Pattern>>,
+    /// How the kept weights are stored: exact, int8, int4 or fp8. It repeats as --pattern does.
+    #[arg(long, value_name = "[GLOB=]V")]
+    values: Vec<Rule<Precision>>,
+    /// Have each layer skip about this share of its inputs, the smallest, such as 0.25.
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    skip_inputs: Option<f64>,
     /// In place of a recipe: try a few, time each here, and save the fastest whose agreement is at least this,
     /// such as 0.9.
     #[arg(long, value_name = "SHARE", conflicts_with_all = ["patterns", "values", "skip_inputs"])]
@@ -31,10 +36,18 @@ pub struct Options {
     /// magnitude, wanda, sparsegpt or refit.
     #[arg(long, value_name = "M", default_value_t)]
     method: Method,
+    /// UTF-8 text like that which the model will see. Without it, a decoder writes its own. An encoder
+    /// takes one text a line.
+    #[arg(long, value_name = "FILE")]
+    calibration: Option<PathBuf>,
     #[command(flatten)]
-    calibration: calibration::Options,
-    #[command(flatten)]
-    filters: Filters,
+    windows: Windows,
+    /// Prune the layers whose names match, in place of all but the embeddings, heads and routers. Repeatable.
+    #[arg(long, value_name = "GLOB")]
+    include: Vec<String>,
+    /// Leave the layers whose names match. Repeatable.
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<String>,
     /// For the text that the model writes.
     #[arg(long, value_name = "S", default_value_t = 0)]
     seed: u64,
@@ -51,219 +64,136 @@ pub struct Options {
     device: DeviceOption,
 }
 
-struct Job<'a> {
-    options: &'a Options,
-    folder: PathBuf,
-    checkpoint: Checkpoint,
-    device: Device,
+/// As a pattern's share is written: 0.25, or 25%.
+fn share(text: &str) -> Result<f64> {
+    match text.parse::<Pattern>().map(|pattern| pattern.sparsity()) {
+        Ok(share) if share < 1.0 && !text.contains(':') => Ok(share),
+        _ => bail!("expected a share from 0 and below 1, such as 0.25 or 25%"),
+    }
 }
 
 pub fn run(options: &Options) -> Result<Report> {
-    let least = options.min_agreement;
-    ensure!(
-        least.is_none_or(|least| (0.0..=1.0).contains(&least)),
-        "--min-agreement {}: expected a share from 0 to 1",
-        least.unwrap_or(0.0)
-    );
-    let (device, folder) = (options.device.open()?, source::locate(&options.model)?);
-    let job = Job { options, checkpoint: Checkpoint::open(&folder)?, folder, device };
+    let (device, model, output) =
+        (options.device.open()?, folder(&options.model)?, &options.output);
+    let generation = Generation::default().with_seed(options.seed);
     if let Some(prompt) = &options.prompt {
-        Decoder::open(&job.folder)?.prompt(prompt)?;
+        Generator::open(&model, &device)?.continuation(prompt, &generation)?;
     }
-    if options.time {
-        Config::from_checkpoint(&job.checkpoint)
-            .context("--time needs a model that this command can run")?;
-    }
-    let mut report = least.map_or_else(|| job.as_told(), |least| job.fastest_that_holds(least))?;
+    let recipe = options.patterns.iter().cloned().fold(Recipe::default(), Recipe::with_pattern);
+    let recipe = options.values.iter().cloned().fold(recipe, Recipe::with_values);
+    let result = Compression::new(recipe.with_skip_inputs(options.skip_inputs))
+        .with_min_agreement(options.min_agreement)
+        .with_method(options.method)
+        .with_calibration(options.calibration.clone())
+        .with_windows(options.windows.windows.map(usize::from))
+        .with_window(options.windows.window.map(usize::from))
+        .with_include(options.include.clone())
+        .with_exclude(options.exclude.clone())
+        .with_seed(options.seed)
+        .with_force(options.force)
+        .with_time(options.time)
+        .run(&model, output, &device, listener())?;
+    let mut report =
+        report(&result, options, Task::of(&model).is_ok_and(|task| task == Task::Generate));
     if let Some(prompt) = &options.prompt {
-        let sample = generate::sample(&options.output, prompt, options.seed, &job.device)?;
+        let sample = Generator::load(output, &device)?.generate(prompt, &generation, |_| {})?;
         report.text += &format!("\n\n{}", printable(&format!("{prompt}{sample}")));
         report.json["text"] = sample.into();
     }
     Ok(report)
 }
 
-impl Job<'_> {
-    fn samples(&self, recipes: &[Recipes]) -> Result<Samples> {
-        let need = Need {
-            seed: self.options.seed,
-            is_fitted: self.options.method != Method::Magnitude
-                || recipes.iter().any(|own| own.skipped() > 0.0),
-            removes_weights: recipes.iter().any(Recipes::removes_weights),
+fn report(result: &Compressed, options: &Options, generates: bool) -> Report {
+    let (layers, left_out, tried) = (result.layers(), result.left_out(), result.tried());
+    let (unit, key) =
+        if generates { ("tokens/s", "tokens_per_second") } else { ("texts/s", "texts_per_second") };
+    let change = |from, to| {
+        format!("{} -> {} ({})", bytes(from), bytes(to), percent(to as f64 / from as f64))
+    };
+    let mut json = json!(result.recipe());
+    (json["method"], json["layers"]) = (options.method.to_string().into(), json!(layers));
+    (json["bytes_before"], json["bytes_after"]) =
+        (result.bytes_before().into(), result.bytes_after().into());
+    json["left_out"] =
+        left_out.iter().map(|(name, reason)| json!({"name": name, "reason": reason})).collect();
+    json["agreement"] = result.agreement().map(|own| own.share()).into();
+    let mut text = format!(
+        "{}{}\npruned layers: {}\nwhole model: {}, in {:?}",
+        kinds_of(&layers),
+        left_out_lines(&left_out),
+        change(
+            layers.iter().map(|own| own.bytes_before()).sum(),
+            layers.iter().map(|own| own.bytes_after()).sum()
+        ),
+        change(result.bytes_before(), result.bytes_after()),
+        options.output
+    );
+    if !tried.is_empty() {
+        let row = |own: &Trial| {
+            [
+                own.recipe().to_string(),
+                bytes(own.bytes()),
+                format!("{:.1}", own.speed()),
+                format!("{:.3}", own.agreement()),
+            ]
         };
-        calibration::samples(
-            &self.options.calibration,
-            need,
-            &self.checkpoint,
-            &self.folder,
-            &self.device,
-        )
-    }
-
-    fn pruner(&self, recipes: &Recipes) -> Result<Pruner> {
-        recipes.pruner(&self.checkpoint, self.options.method, &self.options.filters)
-    }
-
-    fn as_told(&self) -> Result<Report> {
-        let Options { recipes, output, force, .. } = self.options;
-        let (pruner, writer) =
-            (self.pruner(recipes)?, CheckpointWriter::new(&self.checkpoint, output, *force)?);
-        let mut samples = self.samples(std::slice::from_ref(recipes))?;
-        let mut report = self.write(&pruner, recipes, &samples, writer)?;
-        let checked = Reference::new(&self.folder, &mut samples, &self.device)
-            .and_then(|reference| Ok((reference.agreement(output, &self.device)?, reference)));
-        report.json["agreement"] = checked.as_ref().ok().map(|checked| checked.0).into();
-        report.text += &match &checked {
-            Ok((agreement, reference)) => format!("\n{}", reference.verdict(*agreement)),
-            Err(cause) => {
-                eprintln!("warning: {}", check::unchecked(cause));
-                "\nnothing was checked: for a model that this command cannot run, see `candle_sparse::tracked`".into()
-            }
+        let rows = table(["recipe", "bytes", unit, "agreement"], tried.iter().map(row));
+        text += &format!("\n\n{rows}\nsaved the fastest that holds: {}", result.recipe());
+        let object = |own: &Trial| {
+            let mut json = json!(own.recipe());
+            (json["bytes"], json[key], json["agreement"]) =
+                (own.bytes().into(), own.speed().into(), own.agreement().into());
+            json
         };
-        Ok(if let Ok((_, reference)) = checked {
-            self.with_speeds(report, &reference)
-        } else {
-            report
-        })
+        json["tried"] = tried.iter().map(object).collect();
     }
-
-    /// The model is saved by now, so one that does not fit in memory is no failure.
-    fn with_speeds(&self, mut report: Report, reference: &Reference) -> Report {
-        let models = [self.folder.as_path(), &self.options.output];
-        match self.options.time.then(|| ladder::timed(models, reference, &self.device)) {
-            Some(Ok((line, json))) => {
-                (report.text, report.json["speed"]) = (format!("{}\n{line}", report.text), json)
-            }
-            Some(Err(cause)) => {
-                eprintln!("warning: nothing was timed: {}", printable(&format!("{cause:#}")))
-            }
-            None => {}
-        }
-        report
-    }
-
-    fn fastest_that_holds(&self, least: f64) -> Result<Report> {
-        let Options { output, force, method, .. } = self.options;
-        let cannot_check = "--min-agreement needs a model that this command can run. For others, see `candle_sparse::tracked`";
-        let is_decoder =
-            Config::from_checkpoint(&self.checkpoint).context(cannot_check)?.is_decoder();
-        let mut all = ladder::recipes(is_decoder, &self.device)?;
-        // A threshold needs calibration, which magnitude goes without.
-        all.retain(|recipes| *method != Method::Magnitude || recipes.skip_inputs.is_none());
-        let pruners = all.iter().map(|recipes| self.pruner(recipes)).collect::<Result<Vec<_>>>()?;
-        drop(CheckpointWriter::new(&self.checkpoint, output, *force)?);
-        let (trials, mut samples) = (check::trials_beside(output)?, self.samples(&all)?);
-        let reference =
-            Reference::new(&self.folder, &mut samples, &self.device).context(cannot_check)?;
-        let (mut rungs, mut best) = (Vec::<Rung>::new(), None);
-        for (recipes, pruner) in all.into_iter().zip(pruners) {
-            let trial = trials.folder()?;
-            let folder = trial.path().join("model");
-            let report = self.write(
-                &pruner,
-                &recipes,
-                &samples,
-                CheckpointWriter::new(&self.checkpoint, &folder, false)?,
-            )?;
-            let rung = Rung::measure(recipes, &folder, &reference, &self.device)?;
-            eprintln!("{}: agreement {:.3}", rung.flags(), rung.agreement);
-            if rung.agreement >= least
-                && rungs.iter().all(|other| other.agreement < least || other.speed < rung.speed)
-            {
-                best = Some((rungs.len(), report, folder, trial));
-            }
-            rungs.push(rung);
-        }
-        let (table, tried) = ladder::listed(&rungs, is_decoder);
-        let Some((index, mut report, folder, _trial)) = best else {
-            bail!(
-                "no recipe keeps an agreement of {least}, so nothing was written\n{}",
-                table.trim_end()
-            )
-        };
-        CheckpointWriter::new(&Checkpoint::open(folder)?, output, *force)?.finish()?;
-        let rung = &rungs[index];
-        report.text += &format!(
-            "\n\n{table}\nsaved the fastest that holds: {}\n{}",
-            rung.flags(),
-            reference.verdict(rung.agreement)
-        );
-        (report.json["agreement"], report.json["tried"]) = (rung.agreement.into(), tried);
-        Ok(self.with_speeds(report, &reference))
-    }
-
-    fn write(
-        &self,
-        pruner: &Pruner,
-        recipes: &Recipes,
-        samples: &Samples,
-        mut writer: CheckpointWriter,
-    ) -> Result<Report> {
-        let (Self { options, checkpoint, device, .. }, skipped, [pattern, values]) =
-            (self, recipes.skipped(), recipes.texts());
-        let (mut progress, mut layers, mut rows) =
-            (Progress::new("pruning layers", pruner.chosen().len()), Vec::new(), Vec::new());
-        let (stored, mut before, mut after) = (checkpoint.layers()?, 0, 0);
-        let each = |name: &str, weight: SparseMatrix, error: f64, threshold: f32| {
-            let was = stored
-                .iter()
-                .find(|layer| layer.name() == name)
-                .map_or(0, |layer| layer.size_in_bytes());
-            let (is, share) =
-                (writer.put(name, &weight, &pruner.pattern_of(name))?, sparsity(&weight));
-            if threshold > 0.0 {
-                writer.put_input_threshold(name, threshold, skipped)?;
-            }
-            (before, after) = (before + was, after + is);
-            layers.push(json!({
-            "name": name, "shape": weight.dims(), "pattern": pruner.pattern_of(name).to_string(),
-            "values": weight.precision().to_string(), "sparsity": share, "error": error, "bytes_before": was, "bytes_after": is,
-        }));
-            rows.push([
-                name.into(),
-                shape(weight.dims()),
-                percent(share),
-                format!("{error:.3}"),
-                bytes(was),
-                bytes(is),
-            ]);
-            progress.advance(1);
-            Ok(())
-        };
-        pruner.run_on_texts(&samples.fitted, skipped, device, each)?;
-        drop(progress);
-        let (model_before, model_after) = (checkpoint.size_in_bytes(), writer.finish()?);
-        let change = |from, to| {
-            format!("{} -> {} ({})", bytes(from), bytes(to), percent(to as f64 / from as f64))
-        };
-        let mut text = table(["layer", "shape", "sparsity", "error", "before", "after"], rows);
-        let left_out = pruner.left_out()?;
-        text += &left_out_lines(&left_out);
+    text += &match result.agreement() {
+        Some(agreement) => format!("\nagreement {agreement}"),
+        None => "\nnothing was checked: for a model that this command cannot run, see `candle_sparse::tracked`".into(),
+    };
+    if let Some([before, after]) = result.speeds() {
         text += &format!(
-            "\npruned layers: {}\nwhole model: {}, in {:?}",
-            change(before, after),
-            change(model_before, model_after),
-            options.output
+            "\nspeed here: {before:.1} -> {after:.1} {unit} ({:.1} times the source in this program)",
+            after / before
         );
-        let json = json!({
-            "pattern": pattern, "values": values, "skip_inputs": skipped, "method": options.method.to_string(), "layers": layers,
-            "bytes_before": model_before, "bytes_after": model_after,
-            "left_out": Vec::from_iter(left_out.iter().map(|(name, reason)| json!({"name": name, "reason": reason}))),
-        });
-        Ok(Report { text, json })
+        json["speed"] = json!({ key: {"before": before, "after": after} });
     }
+    Report { text, json }
 }
 
-/// A line for each reason, in which names that differ only by their numbers stand once.
+/// A layer's name, with `*` for each number.
+fn kind(name: &str) -> String {
+    Vec::from_iter(name.split('.').map(|part| if part.parse::<u64>().is_ok() { "*" } else { part }))
+        .join(".")
+}
+
+/// A row for the layers whose names differ only by their numbers.
+fn kinds_of(layers: &[CompressedLayer]) -> String {
+    let mut kinds = BTreeMap::<_, Vec<_>>::new();
+    layers.iter().for_each(|layer| {
+        kinds.entry((kind(&layer.name()), layer.shape())).or_default().push(layer)
+    });
+    let row = |((name, dims), all): ((String, _), Vec<&CompressedLayer>)| {
+        [
+            name,
+            all.len().to_string(),
+            shape(dims),
+            percent(all.iter().map(|own| own.sparsity()).sum::<f64>() / all.len() as f64),
+            format!("{:.3}", all.iter().map(|own| own.error()).fold(0.0, f64::max)),
+            bytes(all.iter().map(|own| own.bytes_before()).sum()),
+            bytes(all.iter().map(|own| own.bytes_after()).sum()),
+        ]
+    };
+    table(
+        ["layers", "count", "shape", "sparsity", "worst error", "before", "after"],
+        kinds.into_iter().map(row),
+    )
+}
+
 fn left_out_lines(left_out: &[(String, &str)]) -> String {
     let mut reasons = BTreeMap::<_, BTreeSet<_>>::new();
     for (name, reason) in left_out {
-        let parts =
-            name.split('.').map(|part| if part.parse::<u64>().is_ok() { "*" } else { part });
-        reasons
-            .entry(reason)
-            .or_default()
-            .insert(parts.collect::<Vec<_>>().join(".").escape_debug().to_string());
+        reasons.entry(reason).or_default().insert(kind(name).escape_debug().to_string());
     }
     let line = |(reason, names): (_, BTreeSet<_>)| {
         format!("\nleft dense, as {reason}: {}", Vec::from_iter(names).join(", "))

@@ -99,7 +99,8 @@ impl Narrow {
                 for at in 0..INPUTS {
                     let column = inputs[at.min(inputs.len() - 1)] as usize;
                     rows[at] = self.levels.address(column * stride);
-                    values[at] = if at < inputs.len() { x[column] } else { 0.0 };
+                    let scale = self.scales.inputs.as_ref().map_or(1.0, |scales| scales[column]);
+                    values[at] = if at < inputs.len() { x[column] * scale } else { 0.0 };
                     peak = values[at].abs().to_bits().max(peak);
                 }
                 let scale = f32::from_bits(peak) / highest + f32::MIN_POSITIVE;

@@ -71,7 +71,13 @@ pub struct Inputs {
 impl Inputs {
     /// Cuts the tokens into panels of the widest of the rising `widths`, and the rest into the narrowest
     /// that holds it. Padding tokens hold stale bytes, and their sums are not stored.
-    pub fn new(args: &GemmArgs, widths: &[usize], chunk: usize, bits: Bits) -> Self {
+    pub fn new(
+        args: &GemmArgs,
+        widths: &[usize],
+        chunk: usize,
+        bits: Bits,
+        scales: Option<&[f32]>,
+    ) -> Self {
         let (widest, chunks) = (widths[widths.len() - 1], args.cols.div_ceil(chunk));
         let token_bytes = chunks * (chunk + size_of::<Grid>());
         let mut memory =
@@ -89,7 +95,7 @@ impl Inputs {
         threads::run(panels.len().div_ceil(group), |task| {
             for panel in panels.iter().skip(task * group).take(group) {
                 // SAFETY: the memory has room for the panel, which no other task has.
-                on_bytes!(args.set, B => unsafe { fill::<B>(args, panel, chunk, bits) });
+                on_bytes!(args.set, B => unsafe { fill::<B>(args, panel, chunk, bits, scales) });
             }
         });
         Self { panels, _memory: memory }
@@ -97,11 +103,20 @@ impl Inputs {
 }
 
 #[inline(always)]
-unsafe fn fill<B: Bytes>(args: &GemmArgs, panel: &Panel, chunk: usize, bits: Bits) {
+unsafe fn fill<B: Bytes>(
+    args: &GemmArgs,
+    panel: &Panel,
+    chunk: usize,
+    bits: Bits,
+    scales: Option<&[f32]>,
+) {
     let mut padded = [0.0; LONGEST_CHUNK];
     for (index, first) in (0..args.cols).step_by(chunk).enumerate() {
         let count = chunk.min(args.cols - first);
-        let values = |token: usize| &args.x[token * args.cols + first..][..count];
+        let (values, scales) = (
+            |token: usize| &args.x[token * args.cols + first..][..count],
+            scales.map(|scales| &scales[first..]),
+        );
         // SAFETY: the caller's.
         unsafe {
             // All grids come first, so that their long chains of latency overlap.
@@ -109,11 +124,13 @@ unsafe fn fill<B: Bytes>(args: &GemmArgs, panel: &Panel, chunk: usize, bits: Bit
                 std::slice::from_raw_parts_mut(panel.grids.at(index * panel.width), panel.width);
             grids.fill(Grid::default());
             for (grid, token) in grids.iter_mut().zip(panel.tokens.clone()) {
-                *grid = Grid::around::<B>(in_blocks(values(token), &mut padded), bits);
+                *grid = Grid::around::<B>(in_blocks(values(token), scales, &mut padded), bits);
             }
             for (place, (&grid, token)) in grids.iter().zip(panel.tokens.clone()).enumerate() {
                 let (inverse, to, width) = (1.0 / grid.scale, panel.levels, panel.width);
-                for (at, values) in (first / LANES..).zip(in_blocks(values(token), &mut padded)) {
+                for (at, values) in
+                    (first / LANES..).zip(in_blocks(values(token), scales, &mut padded))
+                {
                     *to.at((at * width + place) * LANES).cast() = grid.round(inverse, values);
                 }
             }
@@ -121,12 +138,23 @@ unsafe fn fill<B: Bytes>(args: &GemmArgs, panel: &Panel, chunk: usize, bits: Bit
     }
 }
 
-/// Values in whole blocks: where they are, or else in `padded`, whose rest is zero.
+/// Values times their scales, in whole blocks: where they are, or else in `padded`, whose rest is zero.
 #[inline(always)]
-fn in_blocks<'a>(values: &'a [f32], padded: &'a mut [f32]) -> &'a [[f32; LANES]] {
-    if values.len().is_multiple_of(BLOCK) {
-        return values.as_chunks().0;
+fn in_blocks<'a>(
+    values: &'a [f32],
+    scales: Option<&[f32]>,
+    padded: &'a mut [f32],
+) -> &'a [[f32; LANES]] {
+    match scales {
+        None if values.len().is_multiple_of(BLOCK) => return values.as_chunks().0,
+        None => padded[..values.len()].copy_from_slice(values),
+        Some(scales) => {
+            for ((to, value), scale) in padded.iter_mut().zip(values).zip(scales) {
+                *to = value * scale;
+            }
+        }
     }
-    padded[..values.len()].copy_from_slice(values);
-    padded[..values.len().next_multiple_of(BLOCK)].as_chunks().0
+    let end = values.len().next_multiple_of(BLOCK);
+    padded[values.len()..end].fill(0.0);
+    padded[..end].as_chunks().0
 }

@@ -81,7 +81,10 @@ impl Narrow {
                 }));
             }
         }
-        Some(rows)
+        Some(match &self.scales.inputs {
+            Some(scales) => crate::cpu::scaled_columns(&rows, scales),
+            None => rows,
+        })
     }
 
     pub fn size_in_bytes(&self) -> usize {

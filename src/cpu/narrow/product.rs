@@ -113,7 +113,8 @@ impl Narrow {
             None => &[1, 4],
         };
         let (chunk, slabs) = (self.chunk(saturates), args.rows.div_ceil(LANES));
-        let inputs = Inputs::new(args, widths, chunk, self.levels.bits);
+        let inputs =
+            Inputs::new(args, widths, chunk, self.levels.bits, self.scales.inputs.as_deref());
         let pass = Pass { args, scales: &self.scales, chunk_blocks: chunk / BLOCK };
         let together = match self.structure {
             Structure::ByInput(_) => 4 * 8 / self.levels.bits.count(),

@@ -10,7 +10,7 @@ use crate::cpu::panels::Line;
 use crate::cpu::simd::bytes::{Bytes, VECTOR};
 use crate::cpu::simd::{LANES, Lanes};
 use crate::element::{Element, Float, with_element};
-use crate::format::{Rounded, Scales};
+use crate::format::{InputScales, Rounded, Scales};
 use crate::precision::Bits;
 use rayon::prelude::*;
 
@@ -80,6 +80,7 @@ pub unsafe fn nibbles<B: Bytes>(line: B, half: usize) -> B {
 pub struct SlabScales {
     pub group: usize,
     pub groups: usize,
+    pub inputs: Option<InputScales>,
     /// How many vectors lie between slabs, and between groups.
     strides: (usize, usize),
     float: Float,
@@ -100,6 +101,7 @@ impl SlabScales {
         Self {
             group,
             groups,
+            inputs: matrix.scales().inputs.clone(),
             strides,
             float,
             words: bytemuck::pod_collect_to_vec(&float.to_bytes(&values)),
@@ -134,10 +136,10 @@ impl SlabScales {
     pub fn unpacked(&self, rows: usize) -> Scales {
         let values =
             (0..rows * self.groups).map(|at| self.at(at / self.groups, at % self.groups)).collect();
-        Scales { group: self.group, values }
+        Scales { group: self.group, values, inputs: self.inputs.clone() }
     }
 
     pub fn size_in_bytes(&self) -> usize {
-        size_of_val(&self.words[..])
+        size_of_val(&self.words[..]) + self.inputs.as_deref().map_or(0, size_of_val)
     }
 }

@@ -4,6 +4,7 @@
 use super::raw::{Raw, Tensors};
 use crate::Pattern;
 use crate::error::{Result, at, ensure, fail, reserved};
+use crate::format::text::{Settings, read_text};
 use crate::lock::locked;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
@@ -29,7 +30,7 @@ pub const VERSION_KEY: &str = "candle_sparse.version";
 pub const PATTERN_KEY: &str = "candle_sparse.pattern.";
 /// The other files that were written beside the tensors, each with its checksum.
 pub const FILES_KEY: &str = "candle_sparse.files";
-const NEWEST_VERSION: u32 = 2;
+const NEWEST_VERSION: u32 = 3;
 /// As in the safetensors crate.
 const LONGEST_HEADER: u64 = 100_000_000;
 
@@ -59,11 +60,7 @@ pub struct TensorFiles {
     files: Vec<(PathBuf, Mutex<File>)>,
     entries: BTreeMap<String, (usize, Entry)>,
     notes: BTreeMap<String, String>,
-}
-
-fn read_json(path: &Path) -> Result<Value> {
-    let text = std::fs::read_to_string(path).map_err(at(path))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(at(path))
+    scale_blocks: Vec<[usize; 2]>,
 }
 
 fn inside_folder(name: &str) -> Result<String> {
@@ -74,7 +71,7 @@ fn inside_folder(name: &str) -> Result<String> {
 
 /// The files that an index names.
 pub fn shards_in(index: &Path) -> Result<BTreeSet<String>> {
-    let json = read_json(index)?;
+    let json = Settings::parse(&read_text(index)?, format!("{index:?}"))?;
     let names = json["weight_map"]
         .as_object()
         .and_then(|map| map.values().map(Value::as_str).collect::<Option<Vec<_>>>());
@@ -84,15 +81,12 @@ pub fn shards_in(index: &Path) -> Result<BTreeSet<String>> {
     names.into_iter().map(inside_folder).collect::<Result<_>>().map_err(at(index))
 }
 
-fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let config = folder.join(CONFIG_FILE);
-    // A config that is damaged gets its error from whoever needs the rest of it.
-    let named =
-        read_json(&config).ok().and_then(|json| json[WEIGHTS_KEY].as_str().map(String::from));
+fn weight_files(folder: &Path, config: &Settings) -> Result<Vec<PathBuf>> {
+    let named = config[WEIGHTS_KEY].as_str();
     let name = match named
         .filter(|name| name.ends_with(".safetensors") || name.ends_with(".index.json"))
     {
-        Some(name) => inside_folder(&name).map_err(at(&config))?,
+        Some(name) => inside_folder(name).map_err(|error| config.error(error))?,
         None => WEIGHT_FILES
             .into_iter()
             .find(|name| folder.join(name).exists())
@@ -160,12 +154,17 @@ fn list(file: &File, path: &Path, pickles: Option<PickleIndex>) -> Result<Listin
 impl TensorFiles {
     /// Opens a model's folder, or one file of tensors.
     pub fn open(path: &Path, pickles: Option<PickleIndex>) -> Result<Self> {
-        let paths = if path.is_dir() { weight_files(path)? } else { vec![path.to_path_buf()] };
+        // A config that is damaged gets its error from whoever needs the rest of it.
+        let folder = if path.is_dir() { path } else { path.parent().unwrap_or(path) };
+        let config = Settings::read(&folder.join(CONFIG_FILE)).unwrap_or_default();
+        let paths =
+            if path.is_dir() { weight_files(path, &config)? } else { vec![path.to_path_buf()] };
         let mut all = Self {
             path: path.into(),
             files: Vec::new(),
             entries: BTreeMap::new(),
             notes: BTreeMap::new(),
+            scale_blocks: super::scaled::blocks_in(&config),
         };
         for (index, own) in paths.into_iter().enumerate() {
             let file = File::open(&own).map_err(at(&own))?;
@@ -201,6 +200,11 @@ impl TensorFiles {
         self.entries.keys().map(String::as_str)
     }
 
+    /// The layers that the files' metadata names as compressed.
+    pub fn noted_layers(&self) -> impl Iterator<Item = &str> {
+        self.notes.keys().filter_map(|key| key.strip_prefix(PATTERN_KEY))
+    }
+
     /// From the files' metadata.
     pub fn note(&self, key: &str) -> Option<&str> {
         self.notes.get(key).map(String::as_str)
@@ -224,6 +228,10 @@ impl TensorFiles {
 impl Tensors for TensorFiles {
     fn has(&self, name: &str) -> bool {
         self.entries.contains_key(name)
+    }
+
+    fn scale_blocks(&self) -> &[[usize; 2]] {
+        &self.scale_blocks
     }
 
     fn header(&self, name: &str) -> Result<(Dtype, Vec<usize>)> {

@@ -6,7 +6,7 @@
 //! | the same without offsets, with zeros among the values | its `sparse-24-bitmask` |
 //! | `fc.weight.shape` and so on, for any tensor | compressed-tensors up to 0.8 |
 //! | `fc.weight_orig`, `fc.weight_mask` | `torch.nn.utils.prune` |
-//! | `fc.rounding`, `fc.levels`, `fc.level_scales`, `fc.places` | us, in version 2 |
+//! | `fc.rounding`, `fc.levels`, `fc.level_scales`, `fc.places` | us, from version 2 |
 //! | `fc.weight_scale`, beside the weight, a bitmask, or `fc.weight_packed` | compressed-tensors |
 
 use super::files::{VERSION_KEY, check_version};
@@ -22,6 +22,9 @@ use safetensors::Dtype;
 use std::collections::{BTreeMap, BTreeSet};
 
 const BITMASK_PARTS: [&str; 4] = ["shape", "compressed", "bitmask", "row_offsets"];
+/// Parts that no model has as tensors of its own, so that one of them alone shows a damaged layer.
+const TELLING_PARTS: [&str; 4] = ["compressed", "row_offsets", "level_scales", levels::THRESHOLD];
+const TELLING_ENDINGS: [&str; 4] = ["orig", "mask", "scale", "shape"];
 const SCALE_PARTS: [&str; 3] = ["scale", "zero_point", "g_idx"];
 /// Stands between the parts and the name of a tensor that is called neither `weight` nor `bias`.
 pub const STACK: &str = "stack";
@@ -91,7 +94,16 @@ impl Form {
         } else if layer.is_some() && source.has(&format!("{name}_packed")) {
             Storage::Packed
         } else {
-            return Ok(None);
+            let own = starts().flat_map(|start| TELLING_PARTS.map(|part| format!("{start}{part}")));
+            let beside =
+                layer.iter().flat_map(|_| TELLING_ENDINGS.map(|ending| format!("{name}_{ending}")));
+            // PyTorch's spectral norm has a `weight_orig` too.
+            let left = own
+                .chain(beside)
+                .find(|part| source.has(part) && !source.has(&format!("{name}_u")));
+            return left.map_or(Ok(None), |part| {
+                fail!("the tensor {part:?} is a part of {name:?}, whose other parts are missing")
+            });
         };
         let is_scaled = matches!(storage, Storage::Packed)
             || layer.is_some() && Self::of(source, &format!("{name}_scale"))?.is_some();
@@ -266,7 +278,7 @@ impl Form {
             zero_point: optional("zero_point", Dtype::I64)?,
             g_idx: optional("g_idx", Dtype::I64)?,
         };
-        scaling.apply(unscaled?)
+        scaling.apply(unscaled?, source.scale_blocks())
     }
 
     /// A part of a matrix.
@@ -358,12 +370,22 @@ pub fn logical_tensors<'a>(
     stored: impl Iterator<Item = &'a str> + Clone,
 ) -> Result<BTreeMap<String, Form>> {
     let name_of = |stored: &str| match stored.rsplit_once('.') {
-        Some((start, "bitmask" | "rounding")) => match start.rsplit_once('.') {
-            Some((name, STACK)) => name.into(),
-            Some((_, "weight" | "bias" | "weight_scale")) => start.into(),
-            _ => format!("{start}.weight"),
-        },
-        Some((start, part)) if part == "weight_packed" || UNKNOWN_PARTS.contains(&part) => {
+        Some((start, part))
+            if ["bitmask", "rounding"].contains(&part) || TELLING_PARTS.contains(&part) =>
+        {
+            match start.rsplit_once('.') {
+                Some((name, STACK)) => name.into(),
+                Some((_, "weight" | "bias" | "weight_scale")) => start.into(),
+                _ => format!("{start}.weight"),
+            }
+        }
+        Some((start, part))
+            if part == "weight_packed"
+                || UNKNOWN_PARTS.contains(&part)
+                || part
+                    .strip_prefix("weight_")
+                    .is_some_and(|end| TELLING_ENDINGS.contains(&end)) =>
+        {
             format!("{start}.weight")
         }
         _ => stored.strip_suffix("_orig").unwrap_or(stored).to_string(),

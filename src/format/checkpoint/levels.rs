@@ -1,4 +1,4 @@
-//! The tensors of format version 2: our own rounded layers, and layers that skip inputs.
+//! The tensors of format versions 2 and 3: our own rounded layers, and layers that skip inputs.
 
 use super::raw::{Raw, Tensors};
 use super::window::Window;
@@ -9,7 +9,9 @@ use crate::precision::Bits;
 use safetensors::Dtype;
 
 /// What follows a layer's name and a dot. A layer with no weight removed has no `places`.
-pub const PARTS: [&str; 4] = ["rounding", "levels", "level_scales", "places"];
+pub const PARTS: [&str; 5] = ["rounding", "levels", "level_scales", "places", INPUT_SCALES];
+/// From version 3.
+pub const INPUT_SCALES: &str = "input_scales";
 pub const THRESHOLD: &str = "input_threshold";
 const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::BF16];
 
@@ -19,13 +21,15 @@ pub struct Header {
     pub bits: Bits,
     pub float: Float,
     group: usize,
+    has_input_scales: bool,
 }
 
 impl Header {
     pub fn read(source: &dyn Tensors, start: &str) -> Result<Self> {
         let numbers = source.integers(&format!("{start}rounding"))?;
-        let kind = numbers.first().copied().and_then(Bits::of_tag);
-        let (Some(bits), &[_, group @ (1..), float @ 0..3, ref sizes @ ..]) = (kind, &numbers[..])
+        let kind = numbers.first().copied().and_then(Rounded::kind_of_tag);
+        let (Some((bits, has_input_scales)), &[_, group @ (1..), float @ 0..3, ref sizes @ ..]) =
+            (kind, &numbers[..])
         else {
             fail!(
                 "a rounding of {:?}: expected 4 or 8 bits or 43 for FP8, a group, and a type below 3",
@@ -39,7 +43,27 @@ impl Header {
         );
         let shape: Vec<_> = sizes.iter().map(|&size| size as usize).collect();
         crate::format::check_dense_dims(super::raw::as_matrix(&shape))?;
-        Ok(Self { shape, bits, float: FLOATS[float as usize], group: group as usize })
+        Ok(Self {
+            shape,
+            bits,
+            float: FLOATS[float as usize],
+            group: group as usize,
+            has_input_scales,
+        })
+    }
+
+    /// With the input scales of all the matrix's columns.
+    fn scales(&self, source: &dyn Tensors, start: &str, values: Vec<f32>) -> Result<Scales> {
+        let (name, cols) = (format!("{start}{INPUT_SCALES}"), self.shape[self.shape.len() - 1]);
+        ensure!(
+            self.has_input_scales || !source.has(&name),
+            "{name:?} beside a rounding that has no input scales"
+        );
+        let inputs =
+            self.has_input_scales.then(|| source.read(&name, Dtype::F32)?.floats()).transpose()?;
+        let count = inputs.as_ref().map_or(cols, Vec::len);
+        ensure!(count == cols, "{count} input scales: expected {cols}");
+        Ok(Scales { group: self.group, values, inputs: inputs.map(Into::into) })
     }
 }
 
@@ -53,7 +77,7 @@ pub fn read(source: &dyn Tensors, start: &str, header: &Header) -> Result<Rounde
     let mask = mask.map_or_else(|| Mask::full(dims), Ok)?;
     let values = source.read(&part("level_scales"), Dtype::F32)?.floats()?;
     let matrix =
-        Rounded::from_packed(header.bits, mask, bytes, Scales { group: header.group, values })?;
+        Rounded::from_packed(header.bits, mask, bytes, header.scales(source, start, values)?)?;
     matrix.check_range(header.float).map(|()| matrix)
 }
 
@@ -88,7 +112,9 @@ pub fn read_window(
     }
     let values = window.in_groups(group).read(source, &part("level_scales"))?.floats()?;
     let levels = mask.scatter(&levels)?;
-    let matrix = Rounded::new(bits, mask.into(), levels, Scales { group, values })?;
+    let scales = header.scales(source, start, values)?;
+    let scales = Scales { inputs: scales.inputs_in(window.cols.clone()), ..scales };
+    let matrix = Rounded::new(bits, mask.into(), levels, scales)?;
     matrix.check_range(float).map(|()| matrix)
 }
 
@@ -105,16 +131,15 @@ pub fn parts_of(matrix: &Rounded, float: Float, shape: &[usize]) -> Vec<(&'stati
     let code = FLOATS.iter().position(|&other| other == float).unwrap_or(0);
     let bytes = |shape, bytes| Raw { dtype: Dtype::U8, shape, bytes };
     let places = || bytes(vec![rows, mask.bytes().len() / rows], mask.bytes().to_vec());
+    let floats = |values: &[f32], shape| Raw::of_floats(values, Float::narrowest(values), shape);
     let parts = [
-        Raw::of_sizes([&[matrix.bits().tag(), scales.group, code], shape].concat()),
-        bytes(vec![levels.len()], levels),
-        Raw::of_floats(
-            &scales.values,
-            Float::narrowest(&scales.values),
-            vec![rows, matrix.groups()],
-        ),
+        Some(Raw::of_sizes([&[matrix.tag(), scales.group, code], shape].concat())),
+        Some(bytes(vec![levels.len()], levels)),
+        Some(floats(&scales.values, vec![rows, matrix.groups()])),
+        (!mask.is_full()).then(places),
+        scales.inputs.as_ref().map(|inputs| floats(inputs, vec![inputs.len()])),
     ];
-    PARTS.into_iter().zip(parts.into_iter().chain((!mask.is_full()).then(places))).collect()
+    PARTS.into_iter().zip(parts).filter_map(|(name, part)| Some((name, part?))).collect()
 }
 
 /// Inputs of no more than a magnitude are skipped.

@@ -96,6 +96,11 @@ pub trait Tensors {
         false
     }
 
+    /// The sizes of the blocks of weights that share a scale, which only a model's config states.
+    fn scale_blocks(&self) -> &[[usize; 2]] {
+        &[]
+    }
+
     /// The type and the shape, which a file knows without reading the tensor.
     fn header(&self, name: &str) -> Result<(Dtype, Vec<usize>)> {
         self.read(name, Dtype::F32).map(|raw| (raw.dtype, raw.shape))

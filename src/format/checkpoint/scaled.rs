@@ -5,6 +5,7 @@ use super::weight::{Values, Weight};
 use super::window::Window;
 use crate::element::Float;
 use crate::error::{Result, ensure, fail};
+use crate::format::text::Settings;
 use crate::format::{Bitmask, GROUP_UNIT, Host, Mask, Rounded, Scales, padded_to};
 use crate::precision::Bits;
 use rayon::prelude::*;
@@ -35,7 +36,7 @@ fn fp8_codes(values: &[f32]) -> Option<Vec<i8>> {
 }
 
 /// Refuses a config whose tensors or settings would give another model than the one that we build.
-pub fn check_quantization_config(config: &Value) -> Result<()> {
+pub fn check_quantization_config(config: &Settings) -> Result<()> {
     const FORMATS: [&str; 8] = [
         "dense",
         "sparse-bitmask",
@@ -58,7 +59,7 @@ pub fn check_quantization_config(config: &Value) -> Result<()> {
             !is_set(entry) || is_known,
             "{key} names the method {method}: expected f32, f16 or bf16 weights, or compressed-tensors"
         );
-        for setting in ["kv_cache_scheme", "transform_config"] {
+        for setting in ["kv_cache_scheme", "transform_config", "moe_sparsity_config"] {
             ensure!(!is_set(&entry[setting]), "{key} has a {setting}: expected none");
         }
         let groups: Vec<_> =
@@ -79,6 +80,10 @@ pub fn check_quantization_config(config: &Value) -> Result<()> {
             let (bits, inputs) = (&group["weights"]["num_bits"], &group["input_activations"]);
             ensure!(*bits == 4 || *bits == 8, "{key} has weights of {bits} bits: expected 4 or 8");
             ensure!(
+                group["weights"]["dynamic"] != true && group["weights"]["type"] != "codebook",
+                "{key} has weights that are dynamic or a codebook: expected stored scales"
+            );
+            ensure!(
                 !is_set(inputs) || inputs["dynamic"] == true && inputs["num_bits"] == 8,
                 "{key} has input_activations that are not dynamic 8-bit ones: expected those, or none"
             );
@@ -89,6 +94,51 @@ pub fn check_quantization_config(config: &Value) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Each `block_structure` of a config: as a list, or as text like `128x128`.
+pub fn blocks_in(config: &Settings) -> Vec<[usize; 2]> {
+    let groups = ["quantization_config", "compression_config"]
+        .map(|key| config[key]["config_groups"].as_object());
+    let block = |group: &Value| match &group["weights"]["block_structure"] {
+        Value::String(text) => text
+            .split_once('x')
+            .and_then(|(down, across)| Some([down.parse().ok()?, across.parse().ok()?])),
+        sizes => serde::Deserialize::deserialize(sizes).ok(),
+    };
+    let all = groups.into_iter().flatten().flat_map(|groups| groups.values()).filter_map(block);
+    Vec::from_iter(
+        all.filter(|block| !block.contains(&0)).collect::<std::collections::BTreeSet<_>>(),
+    )
+}
+
+/// The rows and the columns that share each of so many scales. The last blocks may be short, so their size follows
+/// from the shapes only where those leave no doubt.
+fn block_of(
+    [rows, cols]: [usize; 2],
+    [down, across]: [usize; 2],
+    stated: &[[usize; 2]],
+) -> Result<[usize; 2]> {
+    let fitting = stated
+        .iter()
+        .filter(|block| [rows.div_ceil(block[0]), cols.div_ceil(block[1])] == [down, across]);
+    let mut fitting = Vec::from_iter(fitting.map(|block| [block[0].min(rows), block[1].min(cols)]));
+    fitting.dedup();
+    let is_plain = |size: usize, count: usize| {
+        count == 1 || size.is_multiple_of(count) && (size / count).is_power_of_two()
+    };
+    match fitting[..] {
+        [block] => Ok(block),
+        [] if down == rows && cols.is_multiple_of(across)
+            || is_plain(rows, down) && is_plain(cols, across) =>
+        {
+            Ok([rows / down, cols / across])
+        }
+        _ => fail!(
+            "a weight_scale of shape [{down}, {across}]: expected one that divides [{rows}, {cols}] into rows or \
+             groups, or fits one block_structure of config.json, which `io::Checkpoint` reads"
+        ),
+    }
 }
 
 /// Number `index` of the packed `words`, in which the lowest level is stored as zero.
@@ -139,7 +189,7 @@ pub struct Scaling {
 impl Scaling {
     /// The kernels take levels without zero points, in groups of their own kinds. Any other
     /// weight widens to the type of its scales.
-    pub fn apply(self, unscaled: Unscaled) -> Result<Weight> {
+    pub fn apply(self, unscaled: Unscaled, blocks: &[[usize; 2]]) -> Result<Weight> {
         let Unscaled { window, numbers, mask, packed_bits } = unscaled;
         let ((rows, cols), dims) = (window.whole, window.dims());
         let Some(float) = float_of(self.scale.dtype) else {
@@ -147,18 +197,17 @@ impl Scaling {
         };
         let (down, across) = match self.scale.shape[..] {
             [] | [1] => (1, 1),
-            [down @ (1..), across @ (1..)] if rows % down == 0 && cols % across == 0 => {
-                (down, across)
-            }
+            [down @ (1..), across @ (1..)] => (down, across),
             _ => fail!(
                 "a weight_scale of shape {:?}: expected one that divides [{rows}, {cols}]",
                 self.scale.shape
             ),
         };
-        let (scales, group) = (self.scale.floats()?, cols / across);
+        let (scales, [height, group]) =
+            (self.scale.floats()?, block_of([rows, cols], [down, across], blocks)?);
         let zeros = self.zero_points((down, across), packed_bits)?;
-        let groups = self.groups(cols, across)?;
-        let first_of = |row: usize| row / (rows / down) * across;
+        let groups = self.groups(cols, across, group)?;
+        let first_of = |row: usize| row / height * across;
         let is_in_order = (0..cols).all(|at| groups[at] == at / group);
         if is_in_order {
             window.check_groups(group, "scale's group")?;
@@ -174,7 +223,7 @@ impl Scaling {
                 .flat_map(|row| &scales[first_of(row)..][own.clone()])
                 .copied()
                 .collect();
-            let matrix = Rounded::new(bits, mask, levels, Scales { group, values })?;
+            let matrix = Rounded::new(bits, mask, levels, Scales { group, values, inputs: None })?;
             matrix.check_range(float)?;
             Ok(Weight { shape: vec![dims.0, dims.1], values: Values::Rounded(matrix, float) })
         };
@@ -226,7 +275,7 @@ impl Scaling {
     }
 
     /// Each column's group.
-    fn groups(&self, cols: usize, across: usize) -> Result<Vec<usize>> {
+    fn groups(&self, cols: usize, across: usize, width: usize) -> Result<Vec<usize>> {
         match self.g_idx.as_ref().map(Raw::integers).transpose()? {
             // -1 stands for a model whose columns were never reordered.
             Some(groups) if !groups.contains(&-1) => {
@@ -235,7 +284,7 @@ impl Scaling {
                 ensure!(is_valid, "a weight_g_idx: expected {cols} groups below {across}");
                 Ok(groups.into_iter().map(|group| group as usize).collect())
             }
-            _ => Ok((0..cols).map(|column| column / (cols / across)).collect()),
+            _ => Ok((0..cols).map(|column| column / width).collect()),
         }
     }
 }

@@ -32,22 +32,29 @@ impl Embedder {
     /// If it holds no encoder of [`Bert`](crate::models::Bert)'s kinds with a tokenizer, or has other modules.
     pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<Self> {
         let reader = Reader::open(folder.as_ref())?;
-        let task =
-            reader.folder.settings["transformer_task"].as_str().unwrap_or("feature-extraction");
-        ensure!(task == "feature-extraction", "a model for {task}: expected one that embeds");
+        let class = reader.folder.class();
+        ensure!(
+            class == "SentenceTransformer",
+            "a {class} model: expected a SentenceTransformer, which embeds"
+        );
+        reader.folder.check_output([
+            "feature-extraction",
+            "last_hidden_state",
+            "token_embeddings",
+        ])?;
         let mut modules = reader.folder.modules.iter().filter(|module| module.0 != "Dropout");
         let first = modules.next();
-        if let Some((class, _)) = first {
-            ensure!(class == "Pooling", "the module {class} after the encoder: expected Pooling");
-        }
+        let class = first.map_or("no module", |module| &module.0);
+        ensure!(
+            class == "Pooling" || !reader.folder.is_described,
+            "{class} after the transformer: expected Pooling"
+        );
         let pooling = Pooling::load(first.map(|module| &*module.1), reader.config.0.hidden_size)?;
         let mut width = pooling.outputs();
         let stages = modules
             .map(|(class, folder)| Stage::load(class, folder, &mut width))
             .collect::<Result<_>>()?;
-        let width = reader.folder.general["truncate_dim"]
-            .as_u64()
-            .map_or(width, |most| width.min(most as usize));
+        let width = width.min(reader.folder.general.get_or("truncate_dim", width)?);
         Ok(Self { encoder: Encoder::load(reader, device)?, pooling, stages, width })
     }
 
@@ -71,7 +78,7 @@ impl Embedder {
 
     /// The most tokens of a text that count.
     pub fn max_tokens(&self) -> usize {
-        self.encoder.reader.max_tokens()
+        self.encoder.reader.max_tokens
     }
 
     /// The numbers in a vector.
@@ -99,10 +106,6 @@ impl Embedder {
             |text| reader.read(text, None),
             |states, vectors| self.pooling.pool(states, skipped, vectors),
         )?;
-        ensure!(
-            crate::format::first_non_finite(&pooled).is_none(),
-            "the model's states are not finite: check its weights, or on a GPU, where it runs in f16, try the CPU"
-        );
         let pooled = Tensor::from_vec(pooled, (texts.len(), self.pooling.outputs()), &Device::Cpu)?;
         let vectors = self.stages.iter().try_fold(pooled, |x, stage| stage.forward(&x))?;
         Ok((vectors.narrow(1, 0, self.width)?.contiguous()?.to_device(device)?, cut))
@@ -111,6 +114,6 @@ impl Embedder {
 
 impl std::fmt::Debug for Embedder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Embedder({:?}, {} wide)", self.encoder.reader.folder.encoder, self.width)
+        write!(f, "Embedder({:?}, {} wide)", self.encoder.reader.folder.transformer, self.width)
     }
 }

@@ -2,6 +2,7 @@
 
 use super::reader::Reader;
 use crate::cpu::{InstructionSet, alone};
+use crate::error::ensure;
 use crate::models::Bert;
 use crate::models::bert::{Text, in_batches};
 use crate::ops::storage::with_floats;
@@ -78,6 +79,10 @@ impl Encoder {
             all.extend(numbers?.into_iter().flatten());
             cut += cuts.into_iter().filter(|&is_cut| is_cut).count();
         }
+        ensure!(
+            crate::format::first_non_finite(&all).is_none(),
+            "the model's states are not finite: check its weights, or on a GPU, where it runs in f16, try the CPU"
+        );
         Ok((all, cut))
     }
 }

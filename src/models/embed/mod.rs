@@ -2,11 +2,14 @@
 
 mod embedder;
 mod encoder;
-mod folder;
+pub(crate) mod folder;
 mod modules;
 mod ranker;
 mod reader;
+#[cfg(feature = "pipeline")]
+pub(crate) mod tagger;
 
 pub use embedder::Embedder;
 pub use ranker::Ranker;
-pub use reader::Reader;
+#[cfg(feature = "pipeline")]
+pub(crate) use {encoder::Encoder, reader::Reader};

@@ -1,13 +1,13 @@
 //! The modules that follow an encoder: its pooling, and then dense layers and normalisation.
 
-use super::folder::json;
 use crate::error::{ensure, fail};
+use crate::format::text::Settings;
 use crate::io::Checkpoint;
-use crate::io::files::at;
+
 use crate::nn::{Linear, linear_b, linear_no_bias};
 use candle_core::{DType, Device, Module, Result, Tensor};
 use serde::Deserialize;
-use serde_json::Value;
+
 use std::path::Path;
 
 #[derive(Debug, Clone, Copy, Deserialize)]
@@ -40,16 +40,16 @@ pub struct Pooling {
 impl Pooling {
     /// Without a folder, the mean.
     pub fn load(folder: Option<&Path>, width: usize) -> Result<Self> {
-        let path = folder.unwrap_or(Path::new("")).join("config.json");
-        let config: Value =
-            if folder.is_some() { crate::io::files::read_json(&path)? } else { Value::Null };
+        let path = folder.map(|folder| folder.join("config.json"));
+        ensure!(
+            path.as_ref().is_none_or(|path| path.exists()),
+            "{path:?} is missing: expected the config of the Pooling module"
+        );
+        let config = path.map(|path| Settings::read(&path)).transpose()?.unwrap_or_default();
         let flagged =
-            FLAGS.into_iter().filter(|(flag, _)| config[format!("pooling_mode_{flag}")] == true);
-        let modes: Vec<_> = match &config["pooling_mode"] {
-            Value::Null => flagged.map(|flag| flag.1).collect(),
-            listed @ Value::Array(_) => Vec::deserialize(listed).map_err(at(&path))?,
-            one => vec![Mode::deserialize(one).map_err(at(&path))?],
-        };
+            FLAGS.into_iter().filter(|(flag, _)| config.is_set(&format!("pooling_mode_{flag}")));
+        let modes =
+            config.list("pooling_mode")?.unwrap_or_else(|| flagged.map(|flag| flag.1).collect());
         Ok(Self {
             modes: if modes.is_empty() { vec![Mode::Mean] } else { modes },
             width,
@@ -119,7 +119,7 @@ impl Stage {
     /// `width` becomes that of its result.
     pub fn load(class: &str, folder: &Path, width: &mut usize) -> Result<Self> {
         let path = folder.join("config.json");
-        let config = json(&path)?;
+        let config = Settings::read(&path)?;
         for key in ["module_input_name", "module_output_name"] {
             ensure!(
                 config[key].is_null() || config[key] == "sentence_embedding",

@@ -1,7 +1,7 @@
 //! From pairs of texts to scores.
 
 use super::encoder::Encoder;
-use super::folder::json;
+use super::folder::Folder;
 use super::modules::{Activation, activation};
 use super::reader::Reader;
 use crate::error::ensure;
@@ -25,12 +25,19 @@ impl Ranker {
     /// # Errors
     /// If it holds no encoder of [`Bert`](crate::models::Bert)'s kinds with a tokenizer and such a head.
     pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<Self> {
-        let reader = Reader::open(folder.as_ref())?;
-        if let Some((class, _)) = reader.folder.modules.first() {
+        let own = Folder::open(folder.as_ref())?;
+        if let Some((class, _)) = own.modules.first() {
             crate::error::fail!(
                 "the module {class} after the encoder: expected a cross-encoder, which has none"
             );
         }
+        own.check_output(["sequence-classification", "logits", "scores"])?;
+        // `CrossEncoder` passes over the settings that another class saved.
+        let reader = Reader::of(if own.class() == "CrossEncoder" {
+            own
+        } else {
+            Folder::plain(&own.transformer)
+        })?;
         let (vb, config) =
             (reader.checkpoint.var_builder(DType::F32, &Device::Cpu), &reader.config.0);
         let (first, between, last): (_, Activation, _) = match config.family {
@@ -44,7 +51,7 @@ impl Ranker {
             vb.pp(last).contains_tensor("bias"),
             "a model without the layer {last:?}: expected a cross-encoder, with its classification head"
         );
-        let (hidden, own) = (config.hidden_size, json(&reader.folder.encoder.join("config.json"))?);
+        let (hidden, own) = (config.hidden_size, reader.checkpoint.settings("config.json")?);
         let head =
             (linear(hidden, hidden, first)?, between, linear(hidden, config.labels, vb.pp(last))?);
         let named = [
@@ -71,7 +78,16 @@ impl Ranker {
     ///
     /// # Shapes
     /// `[texts, labels]` in f32, on the CPU. A reranker has one label.
+    ///
+    /// # Errors
+    /// If a score is not finite.
     pub fn score(&self, query: &str, texts: &[&str]) -> Result<(Tensor, usize)> {
+        let (logits, cut) = self.logits(Some(query), texts)?;
+        Ok(((self.squash)(&logits)?, cut))
+    }
+
+    /// Without a query, each text is read alone.
+    pub(crate) fn logits(&self, query: Option<&str>, texts: &[&str]) -> Result<(Tensor, usize)> {
         let (reader, (first, between, last)) = (&self.encoder.reader, &self.head);
         let hidden = reader.config.0.hidden_size;
         if texts.is_empty() {
@@ -80,15 +96,24 @@ impl Ranker {
         let first_state = |states: &[f32], all: &mut Vec<f32>| {
             all.extend((0..hidden).map(|at| states.get(at).unwrap_or(&0.0)))
         };
-        let (states, cut) =
-            self.encoder.run(texts, |text| reader.read(query, Some(text)), first_state)?;
+        let (states, cut) = self.encoder.run(
+            texts,
+            |text| reader.read(query.unwrap_or(text), query.and(Some(text))),
+            first_state,
+        )?;
         let states = Tensor::from_vec(states, (texts.len(), hidden), &Device::Cpu)?;
-        Ok(((self.squash)(&last.forward(&between(&first.forward(&states)?)?)?)?, cut))
+        let logits = last.forward(&between(&first.forward(&states)?)?)?;
+        let fault = crate::format::first_non_finite(&logits.flatten_all()?.to_vec1::<f32>()?);
+        ensure!(
+            fault.is_none(),
+            "the model's scores are not finite: check the weights of its head"
+        );
+        Ok((logits, cut))
     }
 }
 
 impl std::fmt::Debug for Ranker {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Ranker({:?})", self.encoder.reader.folder.encoder)
+        write!(f, "Ranker({:?})", self.encoder.reader.folder.transformer)
     }
 }

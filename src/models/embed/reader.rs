@@ -1,52 +1,57 @@
-//! From a text to the tokens that an encoder gets.
+//! From a text to the tokens that sentence-transformers gives a model.
 
-use super::folder::{Folder, json};
+use super::folder::Folder;
 use crate::error::ensure;
-use crate::io::files::at;
-use crate::io::{Checkpoint, tokenizer::tokenizer_json};
-use crate::models::Config;
+use crate::io::Checkpoint;
 use crate::models::bert::Text;
+use crate::models::tokenizer::Template;
+use crate::models::{Config, Tokenizer};
 use candle_core::{Error, Result};
 use std::path::Path;
-use tokenizers::{Encoding, PostProcessor, Tokenizer, TruncationDirection, TruncationParams};
+use tokenizers::{Encoding, PostProcessor, Token, TruncationDirection, TruncationParams};
 
 /// A model's tokenizer, with its prompt and its limit.
 pub struct Reader {
-    pub(super) folder: Folder,
-    pub(super) checkpoint: Checkpoint,
-    pub(super) config: Config,
+    pub(crate) folder: Folder,
+    pub(crate) checkpoint: Checkpoint,
+    pub(crate) config: Config,
     tokenizer: Tokenizer,
+    /// The chat template that each text goes into, with the prompt as the system's message.
+    template: Option<Template>,
     prompt: String,
-    limit: TruncationParams,
+    pub(super) max_tokens: usize,
 }
 
 impl Reader {
     /// It reads no weights.
     pub fn open(root: &Path) -> Result<Self> {
-        let folder = Folder::open(root)?;
-        let checkpoint = Checkpoint::open(&folder.encoder)?;
+        Self::of(Folder::open(root)?)
+    }
+
+    pub(crate) fn of(folder: Folder) -> Result<Self> {
+        let checkpoint = Checkpoint::open(&folder.transformer)?;
         let config = Config::from_checkpoint(&checkpoint)?;
         ensure!(
             !config.is_decoder(),
             "a decoder: expected an encoder (bert, roberta, xlm-roberta, distilbert or mpnet)"
         );
-        let ((text, path), own) = (
-            tokenizer_json(&folder.encoder)?,
-            json(&folder.encoder.join("tokenizer_config.json"))?,
+        let mut tokenizer = Tokenizer::open(&folder.transformer)?;
+        if folder.settings.get_or("do_lower_case", false)? {
+            tokenizer.lower_case()?;
+        }
+        let limits = [
+            &folder.settings["max_seq_length"],
+            &tokenizer.settings["model_max_length"],
+            &tokenizer.settings["max_len"],
+        ];
+        let stated = limits.into_iter().find_map(|limit| limit.as_f64());
+        let max_tokens = stated.map_or(usize::MAX, |stated| stated as usize).min(config.context());
+        let (prompt, template) = (
+            folder.prompt(None)?,
+            if folder.takes_messages() { tokenizer.template()? } else { None },
         );
-        let mut tokenizer: Tokenizer = text.parse().map_err(at(&path))?;
-        tokenizer.with_padding(None).with_truncation(None).map_err(at(&path))?;
-        let stated =
-            folder.settings["max_seq_length"].as_f64().or(own["model_max_length"].as_f64());
-        let direction = if own["truncation_side"] == "left" {
-            TruncationDirection::Left
-        } else {
-            TruncationDirection::Right
-        };
-        let max_length = stated.map_or(usize::MAX, |stated| stated as usize).min(config.context());
-        let (prompt, limit) =
-            (folder.prompt(None)?, TruncationParams { direction, ..Default::default() });
-        Self { folder, checkpoint, config, tokenizer, prompt, limit }.with_max_tokens(max_length)
+        Self { folder, checkpoint, config, tokenizer, template, prompt, max_tokens }
+            .with_max_tokens(max_tokens)
     }
 
     /// Puts one of the model's prompts before each text.
@@ -54,71 +59,101 @@ impl Reader {
         Ok(Self { prompt: self.folder.prompt(Some(name))?, ..self })
     }
 
-    /// Cuts each text to so many tokens, with its marks.
-    pub fn with_max_tokens(self, max_length: usize) -> Result<Self> {
-        let (least, most) = (self.marks(true) + 1, self.config.context());
+    /// Cuts each text to so many tokens, the special ones included.
+    pub fn with_max_tokens(self, max_tokens: usize) -> Result<Self> {
+        let (least, most) = (self.special_tokens(true) + 1, self.config.context());
         ensure!(
-            (least..=most).contains(&max_length),
-            "a limit of {max_length} tokens: expected {least} to {most}, the model's context"
+            (least..=most).contains(&max_tokens),
+            "a limit of {max_tokens} tokens: expected {least} to {most}, the model's context"
         );
-        Ok(Self { limit: TruncationParams { max_length, ..self.limit }, ..self })
+        Ok(Self { max_tokens, ..self })
     }
 
-    pub(super) fn max_tokens(&self) -> usize {
-        self.limit.max_length
+    fn special_tokens(&self, is_pair: bool) -> usize {
+        self.tokenizer
+            .inner
+            .get_post_processor()
+            .map_or(0, |processor| processor.added_tokens(is_pair))
     }
 
-    fn marks(&self, is_pair: bool) -> usize {
-        self.tokenizer.get_post_processor().map_or(0, |processor| processor.added_tokens(is_pair))
-    }
-
-    /// Without marks. Of a huge text, little more is tokenised than the limit keeps.
-    fn encode(&self, text: &str) -> Result<Encoding> {
-        /// The tokens at the edge of a part may differ from those of the whole text.
-        const MARGIN: usize = 128;
-        let mut bytes = 16 * (self.limit.max_length + MARGIN);
-        loop {
-            let part = match self.limit.direction {
-                TruncationDirection::Right => &text[..text.floor_char_boundary(bytes)],
-                TruncationDirection::Left => {
-                    &text[text.ceil_char_boundary(text.len().saturating_sub(bytes))..]
-                }
-            };
-            let encoding = match self.folder.settings["do_lower_case"] == true {
-                true => self.tokenizer.encode_fast(part.to_lowercase(), false),
-                false => self.tokenizer.encode_fast(part, false),
-            };
-            let encoding = encoding.map_err(Error::msg)?;
-            if part.len() == text.len() || encoding.len() > self.limit.max_length + MARGIN {
-                return Ok(encoding);
+    /// The tokens of a text after a prefix, up to one more than the limit.
+    fn encode(&self, prefix: &str, text: &str) -> Result<Vec<u32>> {
+        match self.tokenizer.truncation {
+            TruncationDirection::Right => {
+                self.tokenizer.first_tokens(prefix.chars().chain(text.chars()), self.max_tokens + 1)
             }
-            bytes *= 2;
+            TruncationDirection::Left => {
+                self.tokenizer.last_tokens(prefix, text, self.max_tokens + 1)
+            }
         }
     }
 
     /// A text after the prompt, or a pair of them, and whether it was cut.
-    pub(super) fn read(&self, first: &str, second: Option<&str>) -> Result<(Text, bool)> {
-        let first = if self.prompt.is_empty() {
-            self.encode(first)
-        } else {
-            self.encode(&format!("{}{first}", self.prompt))
-        }?;
-        let second = second.map(|text| self.encode(text)).transpose()?;
-        let room = TruncationParams {
-            max_length: self.limit.max_length - self.marks(second.is_some()),
-            ..self.limit
+    pub(crate) fn read(&self, first: &str, second: Option<&str>) -> Result<(Text, bool)> {
+        if let Some(template) = &self.template {
+            ensure!(
+                second.is_none(),
+                "a pair of texts for a chat template: expected a cross-encoder without one"
+            );
+            return self.read_message(template, first);
+        }
+        let encoding = |ids: Vec<u32>| {
+            Encoding::from_tokens(
+                ids.into_iter().map(|id| Token::new(id, String::new(), (0, 0))).collect(),
+                0,
+            )
         };
-        let is_cut = first.len() + second.as_ref().map_or(0, Encoding::len) > room.max_length;
+        let (first, second) = (
+            self.encode(&self.prompt, first)?,
+            second.map(|text| self.encode("", text)).transpose()?,
+        );
+        let max_length = self.max_tokens - self.special_tokens(second.is_some());
+        let is_cut = first.len() + second.as_ref().map_or(0, Vec::len) > max_length;
+        let room = TruncationParams {
+            max_length,
+            direction: self.tokenizer.truncation,
+            ..Default::default()
+        };
         let (mut first, mut second) =
-            tokenizers::truncate_encodings(first, second, &room).map_err(Error::msg)?;
+            tokenizers::truncate_encodings(encoding(first), second.map(encoding), &room)
+                .map_err(Error::msg)?;
         [&mut first]
             .into_iter()
             .chain(&mut second)
             .for_each(|encoding| drop(encoding.take_overflowing()));
-        let whole = self.tokenizer.post_process(first, second, true).map_err(Error::msg)?;
-        // RoBERTa's tokenizers may mark a second text, though the model has one type.
-        let types = if self.config.0.type_vocab_size > 1 { whole.get_type_ids() } else { &[] };
+        let whole = self.tokenizer.inner.post_process(first, second, true).map_err(Error::msg)?;
+        // A tokenizer may mark a second text, though the model has one type.
+        let types = if self.tokenizer.has_types && self.config.0.type_vocab_size > 1 {
+            whole.get_type_ids()
+        } else {
+            &[]
+        };
         Ok((Text { tokens: whole.get_ids().into(), types: types.into() }, is_cut))
+    }
+
+    /// A text that is cut still ends as the template does.
+    fn read_message(&self, template: &Template, text: &str) -> Result<(Text, bool)> {
+        let system = Some(&*self.prompt).filter(|prompt| !prompt.is_empty());
+        let mut tokens = self.encode("", &template.render(system, text, false)?)?;
+        let is_cut = tokens.len() > self.max_tokens;
+        if is_cut && self.tokenizer.truncation == TruncationDirection::Left {
+            tokens.remove(0);
+        } else if is_cut {
+            let of = |text| {
+                self.tokenizer
+                    .first_tokens(template.render(system, text, false)?.chars(), usize::MAX)
+            };
+            let (one, other) = (of("a")?, of("b c")?);
+            let ending = one
+                .iter()
+                .rev()
+                .zip(other.iter().rev())
+                .take_while(|(a, b)| a == b)
+                .take(self.max_tokens)
+                .count();
+            tokens.splice(self.max_tokens - ending.., one[one.len() - ending..].iter().copied());
+        }
+        Ok((Text { tokens, types: Vec::new() }, is_cut))
     }
 
     /// The tokens of a text, as `Embedder` makes them.
@@ -126,12 +161,20 @@ impl Reader {
         Ok(self.read(text, None)?.0.tokens)
     }
 
-    /// How many tokens of each text are its first mark and its prompt.
+    /// How many tokens of each text are its first special token and its prompt.
     pub(super) fn prompt_tokens(&self) -> Result<usize> {
-        let tokens = if self.prompt.is_empty() { Vec::new() } else { self.tokens("")? };
-        let is_mark = |id: &u32| {
-            self.tokenizer.get_added_tokens_decoder().get(id).is_some_and(|token| token.special)
+        let tokens = if self.prompt.is_empty() || self.template.is_some() {
+            Vec::new()
+        } else {
+            self.tokens("")?
         };
-        Ok(tokens.len() - usize::from(tokens.last().is_some_and(is_mark)))
+        let is_special = |id: &u32| {
+            self.tokenizer
+                .inner
+                .get_added_tokens_decoder()
+                .get(id)
+                .is_some_and(|token| token.special)
+        };
+        Ok(tokens.len() - usize::from(tokens.last().is_some_and(is_special)))
     }
 }

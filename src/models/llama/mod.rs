@@ -95,13 +95,14 @@ impl Llama {
     /// each kernel. That takes f16 or bf16, and heads that [`flash_attn`](crate::nn::flash_attn) has a kernel
     /// for. Other models and devices run as before.
     ///
-    /// While a step is recorded, CUDA forbids every thread to wait for the whole GPU, and its driver
-    /// may crash if one does. Creating or dropping a CUDA `Device` waits so: do neither on another
-    /// thread while this model decodes.
+    /// It takes effect only in a program that has called [`allow_cuda_graphs`](super::allow_cuda_graphs).
     pub fn with_cuda_graphs(self) -> Self {
         // A recording would go on naming the memory of a tracked layer that has been replaced.
-        let is_tracked =
-            self.sublayers.iter().flat_map(Sublayer::layers).any(|layer| layer.linear.is_tracked());
+        let is_tracked = self
+            .sublayers
+            .iter()
+            .flat_map(Sublayer::layers)
+            .any(|layer| layer.linear.fixed().is_none());
         Self { uses_graphs: self.device.is_cuda() && !is_tracked && self.share.is_none(), ..self }
     }
 
@@ -313,24 +314,22 @@ impl Llama {
         );
         let mut texts = Vec::new();
         for first in (0..count).step_by(TOGETHER) {
-            let (mut cache, mut steps) = (Cache::default(), Vec::new());
-            let mut last = Tensor::new(
-                vec![self.config.first_token(); TOGETHER.min(count - first)],
-                &self.device,
-            )?
-            .unsqueeze(1)?;
+            let (mut cache, mut own) =
+                (Cache::default(), vec![Vec::new(); TOGETHER.min(count - first)]);
+            let mut last = vec![self.config.first_token(); own.len()];
             for _ in 0..length {
-                let logits = self.next_logits(&last, &mut cache)?;
-                let next = (0..logits.dim(0)?)
-                    .map(|text| sampler.sample(&logits.get(text)?))
-                    .collect::<Result<Vec<_>>>()?;
-                progress(next.len());
-                last = Tensor::new(next, &self.device)?.unsqueeze(1)?;
-                steps.push(last.clone());
+                let logits =
+                    self.next_logits(&Tensor::new(last, &self.device)?.unsqueeze(1)?, &mut cache)?;
+                let next = own
+                    .iter_mut()
+                    .enumerate()
+                    .map(|(at, text)| sampler.sample_after(text, &logits.get(at)?));
+                last = next.collect::<Result<_>>()?;
+                progress(own.len());
             }
-            texts.push(Tensor::cat(&steps, 1)?);
+            texts.extend(own);
         }
-        Tensor::cat(&texts, 0)
+        Tensor::new(texts, &self.device)
     }
 
     /// As [`hidden`](Self::hidden), with no cache and in one piece, for training.

@@ -1,9 +1,9 @@
 //! Tensor parallelism: each rank holds some of a decoder's heads, of its MLP's width and of its vocabulary.
 
+#[cfg(any(test, feature = "nccl"))]
+mod heartbeat;
 #[cfg(feature = "nccl")]
 mod nccl;
-#[cfg(any(test, feature = "nccl"))]
-mod roll;
 
 use super::config::Fields;
 use crate::error::ensure;
@@ -72,7 +72,7 @@ impl Share {
             count <= vocabulary,
             "{count} ranks: expected no more than the model's {vocabulary} tokens"
         );
-        let request = Request::of(vb);
+        let request = Request::about(vb);
         ensure!(
             request.origin.is_some() && request.tracker.is_none(),
             "a builder that cannot read parts of a layer: expected one from `Checkpoint::var_builder`, which is not tracked"

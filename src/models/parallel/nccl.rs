@@ -1,14 +1,13 @@
 //! Ranks that are processes with a GPU each.
 
 use super::Ranks;
-use super::roll::Roll;
+use super::heartbeat::Heartbeat;
 use crate::cuda::nccl::{Communicator, new_id};
 use crate::error::{ensure, fail};
 use crate::ops::storage::{tensor_of, with_input};
 use candle_core::{Device, Result, Storage, Tensor};
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -28,14 +27,17 @@ pub struct NcclRanks {
 
 struct State {
     communicator: Communicator,
-    roll: Arc<Roll>,
+    heartbeat: Arc<Heartbeat>,
     /// How many this rank has started.
     sums: AtomicU64,
+    /// Until NCCL has connected, every rank is needed.
+    is_ready: AtomicBool,
 }
 
 impl NcclRanks {
     /// Waits up to two minutes for all ranks. Rank 0 listens at `address`, and the others connect to it.
-    /// Neither that nor NCCL asks who is calling, so use an address that only the ranks can reach.
+    /// Unless that is a loopback address, they prove to each other that they have the same `CANDLE_SPARSE_SECRET` in
+    /// their environments. Their traffic is not encrypted.
     ///
     /// # Errors
     /// If a rank does not come or dies, two have one number or one GPU, or the device is no GPU.
@@ -50,24 +52,25 @@ impl NcclRanks {
         };
         ensure!(i32::try_from(world_size).is_ok(), "{world_size} ranks: expected fewer");
         let mut id = if rank == 0 { new_id()? } else { [0; _] };
-        let roll = Roll::meet(address, [rank as u64, world_size as u64], &mut id, MEETING_TIME)?;
-        // Nothing can interrupt NCCL's start, so its thread is left behind if a rank dies meanwhile.
-        let (sender, receiver) = mpsc::channel();
-        std::thread::spawn(move || {
-            drop(sender.send(Communicator::new(gpu, id, rank as i32, world_size as i32)))
-        });
-        let started = loop {
-            match (receiver.recv_timeout(WATCH_INTERVAL), roll.check(1)) {
-                (Ok(started), _) => break started,
-                (Err(RecvTimeoutError::Timeout), Ok(())) => {}
-                (Err(_), Err(error)) => break Err(error.into()),
-                (Err(error), _) => break Err(candle_core::Error::wrap(error)),
-            }
-        };
-        let communicator = started.inspect_err(|_| roll.leave(0))?;
-        let state = Arc::new(State { communicator, roll, sums: 0.into() });
+        let secret = std::env::var_os("CANDLE_SPARSE_SECRET").unwrap_or_default();
+        let heartbeat = Heartbeat::meet(
+            (address, secret.as_encoded_bytes()),
+            [rank as u64, world_size as u64],
+            &mut id,
+            MEETING_TIME,
+        )?;
+        let started = Communicator::new(gpu, id, rank as i32, world_size as i32);
+        let communicator = started.inspect_err(|_| heartbeat.leave(0))?;
+        let state =
+            Arc::new(State { communicator, heartbeat, sums: 0.into(), is_ready: false.into() });
         let watched = Arc::downgrade(&state);
         std::thread::spawn(move || watch(&watched));
+        if let Err(error) = state.communicator.wait() {
+            let cause = state.heartbeat.check(1).map_or_else(Into::into, |()| error);
+            state.heartbeat.leave(0);
+            return Err(cause);
+        }
+        state.is_ready.store(true, SeqCst);
         Ok(Self { rank, world_size, device: device.clone(), state })
     }
 }
@@ -75,7 +78,11 @@ impl NcclRanks {
 /// A kernel that waits for a missing part ends only when its communicator is aborted.
 fn watch(state: &Weak<State>) {
     while let Some(state) = state.upgrade() {
-        if state.roll.check(state.sums.load(SeqCst)).is_err() {
+        if state
+            .heartbeat
+            .check(state.sums.load(SeqCst).max(u64::from(!state.is_ready.load(SeqCst))))
+            .is_err()
+        {
             return state.communicator.abort();
         }
         drop(state);
@@ -93,7 +100,7 @@ impl Ranks for NcclRanks {
     }
 
     fn all_reduce(&self, part: &Tensor) -> Result<Tensor> {
-        let State { communicator, roll, sums } = &*self.state;
+        let State { communicator, heartbeat, sums, .. } = &*self.state;
         ensure!(
             !part.track_op(),
             "gradients do not pass between ranks: expected a constant tensor"
@@ -101,29 +108,29 @@ impl Ranks for NcclRanks {
         let number = sums.fetch_add(1, SeqCst) + 1;
         let sum = with_input(part, |part| communicator.all_reduce(part));
         // The others would wait for a part that never comes.
-        let sum = roll
+        let sum = heartbeat
             .check(number)
             .map_err(Into::into)
             .and(sum)
-            .inspect_err(|_| roll.leave(number - 1))?;
+            .inspect_err(|_| heartbeat.leave(number - 1))?;
         Ok(tensor_of(Storage::Cuda(sum), part.shape()))
     }
 
     fn confirm(&self) -> Result<()> {
         let waited = self.device.synchronize();
-        self.state.roll.check(self.state.sums.load(SeqCst))?;
+        self.state.heartbeat.check(self.state.sums.load(SeqCst))?;
         waited
     }
 
     fn abandon(&self) {
-        self.state.roll.leave(0)
+        self.state.heartbeat.leave(0)
     }
 }
 
 impl Drop for NcclRanks {
     fn drop(&mut self) {
         let finished = if self.confirm().is_ok() { self.state.sums.load(SeqCst) } else { 0 };
-        self.state.roll.leave(finished);
+        self.state.heartbeat.leave(finished);
         self.state.communicator.abort();
     }
 }

@@ -5,6 +5,8 @@
 
 use crate::error::{Error, Result, ensure, fail};
 use crate::lock::locked;
+use hmac::{Hmac, Mac};
+use sha2::Sha256;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
@@ -26,7 +28,7 @@ struct Departure {
     sums: Option<u64>,
 }
 
-pub struct Roll {
+pub struct Heartbeat {
     rank: u64,
     peers: Vec<(u64, TcpStream)>,
     /// The one after the fewest sums.
@@ -43,16 +45,54 @@ fn receive(mut stream: &TcpStream) -> io::Result<[u64; 2]> {
     Ok(bytes.map(u64::from_le_bytes))
 }
 
-fn greeting_of(mut stream: &TcpStream) -> io::Result<Option<[u64; 2]>> {
+/// Proves that one side knows the secret, for one greeting and the random challenges of both sides.
+fn proof(secret: &[u8], side: u8, numbers: [[u64; 2]; 3]) -> Hmac<Sha256> {
+    let code = Hmac::<Sha256>::new_from_slice(secret).expect("a key may have any length");
+    numbers
+        .as_flattened()
+        .iter()
+        .fold(code.chain_update([side]), |code, number| code.chain_update(number.to_le_bytes()))
+}
+
+/// Both sides prove the secret, the caller first. `side` is 0 for rank 0.
+fn authenticate(
+    mut stream: &TcpStream,
+    secret: &[u8],
+    side: u8,
+    greeting: [u64; 2],
+) -> io::Result<()> {
+    let own = rand::random();
+    let other = send(stream, own).and_then(|()| receive(stream))?;
+    let numbers = if side == 0 { [greeting, own, other] } else { [greeting, other, own] };
+    for prover in [1, 0] {
+        let (code, mut theirs) = (proof(secret, prover, numbers), [0; 32]);
+        if prover == side {
+            stream.write_all(&code.finalize().into_bytes())?;
+        } else if stream.read_exact(&mut theirs).is_err() || code.verify_slice(&theirs).is_err() {
+            return Err(io::Error::other("expected the same CANDLE_SPARSE_SECRET in all ranks"));
+        }
+    }
+    Ok(())
+}
+
+fn greeting_of(mut stream: &TcpStream, secret: &[u8]) -> io::Result<Option<[u64; 2]>> {
     let mut start = [0; GREETING.len()];
     stream.set_nonblocking(false)?;
     stream.set_read_timeout(Some(GREETING_TIME))?;
     stream.read_exact(&mut start)?;
-    (start == *GREETING).then(|| receive(stream)).transpose()
+    let greeting = (start == *GREETING).then(|| receive(stream)).transpose()?;
+    greeting
+        .map(|greeting| authenticate(stream, secret, 0, greeting).map(|()| greeting))
+        .transpose()
 }
 
 /// Rank 0's side.
-fn gather(address: SocketAddr, count: u64, deadline: Instant) -> Result<Vec<(u64, TcpStream)>> {
+fn gather(
+    address: SocketAddr,
+    secret: &[u8],
+    count: u64,
+    deadline: Instant,
+) -> Result<Vec<(u64, TcpStream)>> {
     let failure = |error| Error::new(format!("rank 0 cannot listen at {address}: {error}"));
     let (listener, mut peers) =
         (TcpListener::bind(address).map_err(failure)?, Vec::<(u64, TcpStream)>::new());
@@ -64,7 +104,7 @@ fn gather(address: SocketAddr, count: u64, deadline: Instant) -> Result<Vec<(u64
             continue;
         };
         // Whatever else connects is no rank.
-        let Ok(Some([rank, theirs])) = greeting_of(&stream) else { continue };
+        let Ok(Some([rank, theirs])) = greeting_of(&stream, secret) else { continue };
         ensure!(
             theirs == count,
             "rank {rank} has a world size of {theirs}: expected {count}, as rank 0"
@@ -75,12 +115,19 @@ fn gather(address: SocketAddr, count: u64, deadline: Instant) -> Result<Vec<(u64
     Ok(peers)
 }
 
-fn call(address: SocketAddr, greeting: [u64; 2], deadline: Instant) -> io::Result<TcpStream> {
+fn call(
+    address: SocketAddr,
+    secret: &[u8],
+    greeting: [u64; 2],
+    deadline: Instant,
+) -> io::Result<TcpStream> {
     loop {
         match TcpStream::connect_timeout(&address, GREETING_TIME) {
             Ok(mut stream) => {
                 stream.write_all(GREETING)?;
-                return send(&stream, greeting).map(|()| stream);
+                stream.set_read_timeout(Some(LONGEST_SILENCE))?;
+                send(&stream, greeting)?;
+                return authenticate(&stream, secret, 1, greeting).map(|()| stream);
             }
             Err(error) if Instant::now() >= deadline => return Err(error),
             Err(_) => std::thread::sleep(PAUSE),
@@ -88,21 +135,25 @@ fn call(address: SocketAddr, greeting: [u64; 2], deadline: Instant) -> io::Resul
     }
 }
 
-impl Roll {
+impl Heartbeat {
     /// Waits until all have come. Each leaves with rank 0's `ticket`.
     pub fn meet(
-        address: SocketAddr,
+        (address, secret): (SocketAddr, &[u8]),
         [rank, count]: [u64; 2],
         ticket: &mut [u8],
         patience: Duration,
     ) -> Result<Arc<Self>> {
         ensure!(rank < count, "rank {rank}: expected one below the world size of {count}");
+        ensure!(
+            address.ip().is_loopback() || secret.len() >= 16,
+            "ranks at {address}, which other machines may reach: expected the same CANDLE_SPARSE_SECRET of 16 bytes or more in each"
+        );
         let deadline = Instant::now() + patience;
         let peers = match rank {
-            0 => gather(address, count, deadline)?,
+            0 => gather(address, secret, count, deadline)?,
             _ => {
                 let failure = |error| Error::new(format!("rank 0 is not at {address}: {error}"));
-                vec![(0, call(address, [rank, count], deadline).map_err(failure)?)]
+                vec![(0, call(address, secret, [rank, count], deadline).map_err(failure)?)]
             }
         };
         for (other, stream) in &peers {
@@ -119,18 +170,18 @@ impl Roll {
                 Error::new(format!("rank {other} left the meeting at {address}: {error}"))
             })?;
         }
-        let roll = Arc::new(Self { rank, peers, departure: Mutex::default() });
-        for index in 0..roll.peers.len() {
-            let roll = roll.clone();
-            std::thread::spawn(move || roll.listen(index));
+        let heartbeat = Arc::new(Self { rank, peers, departure: Mutex::default() });
+        for index in 0..heartbeat.peers.len() {
+            let heartbeat = heartbeat.clone();
+            std::thread::spawn(move || heartbeat.listen(index));
         }
-        let beating = roll.clone();
+        let beating = heartbeat.clone();
         std::thread::spawn(move || {
             while beating.tell(HEARTBEAT) > 0 {
                 std::thread::sleep(HEARTBEAT_INTERVAL);
             }
         });
-        Ok(roll)
+        Ok(heartbeat)
     }
 
     /// Returns how many peers it reached. One that cannot be told has gone itself.
@@ -190,12 +241,12 @@ mod tests {
         TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
     }
 
-    fn meeting(greetings: &[[u64; 2]]) -> Vec<Result<Arc<Roll>>> {
+    fn meeting(greetings: &[[u64; 2]]) -> Vec<Result<Arc<Heartbeat>>> {
         let address = free_address();
         let attend = |&greeting: &[u64; 2]| {
             std::thread::spawn(move || {
                 let mut ticket = [7 + greeting[0] as u8; 128];
-                Roll::meet(address, greeting, &mut ticket, PATIENCE)
+                Heartbeat::meet((address, b"shared"), greeting, &mut ticket, PATIENCE)
                     .inspect(|_| assert_eq!(ticket, [7; 128]))
             })
         };
@@ -203,14 +254,14 @@ mod tests {
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     }
 
-    fn three() -> Vec<Arc<Roll>> {
+    fn three() -> Vec<Arc<Heartbeat>> {
         meeting(&[[0, 3], [1, 3], [2, 3]]).into_iter().map(Result::unwrap).collect()
     }
 
-    fn failure(roll: &Roll, sums: u64) -> String {
+    fn failure(heartbeat: &Heartbeat, sums: u64) -> String {
         let attempt = |_| {
             std::thread::sleep(PAUSE);
-            roll.check(sums).err()
+            heartbeat.check(sums).err()
         };
         (0..3000).find_map(attempt).expect("no rank was missed").to_string()
     }
@@ -218,13 +269,13 @@ mod tests {
     #[test]
     fn a_rank_that_dies_fails_all_others() {
         for dying in 0..3 {
-            let rolls = three();
-            assert!(rolls.iter().all(|roll| roll.check(9).is_ok()));
+            let ranks = three();
+            assert!(ranks.iter().all(|heartbeat| heartbeat.check(9).is_ok()));
             // Its own threads would otherwise live to tell of what they see.
-            let _stopped = locked(&rolls[dying].departure);
-            rolls[dying].peers.iter().for_each(|peer| peer.1.shutdown(Shutdown::Both).unwrap());
+            let _stopped = locked(&ranks[dying].departure);
+            ranks[dying].peers.iter().for_each(|peer| peer.1.shutdown(Shutdown::Both).unwrap());
             for other in (0..3).filter(|&other| other != dying) {
-                assert_eq!(failure(&rolls[other], 0), format!("rank {dying} has died"));
+                assert_eq!(failure(&ranks[other], 0), format!("rank {dying} has died"));
             }
         }
     }
@@ -232,13 +283,27 @@ mod tests {
     #[test]
     fn a_rank_that_leaves_fails_only_later_sums() {
         for leaving in 0..3 {
-            let rolls = three();
-            rolls[leaving].leave(5);
+            let ranks = three();
+            ranks[leaving].leave(5);
             for other in (0..3).filter(|&other| other != leaving) {
-                assert!(failure(&rolls[other], 6).starts_with(&format!("rank {leaving} has left")));
-                assert!(rolls[other].check(5).is_ok());
+                assert!(failure(&ranks[other], 6).starts_with(&format!("rank {leaving} has left")));
+                assert!(ranks[other].check(5).is_ok());
             }
         }
+    }
+
+    #[test]
+    fn only_ranks_with_the_secret_get_the_ticket() {
+        let address = free_address();
+        let attend = move |secret: &[u8], rank, mut ticket: [u8; 1]| {
+            Heartbeat::meet((address, secret), [rank, 2], &mut ticket, PATIENCE).map(|_| ticket)
+        };
+        let first = std::thread::spawn(move || attend(b"right", 0, [7]));
+        assert!(attend(b"wrong", 1, [0]).unwrap_err().to_string().contains("CANDLE_SPARSE_SECRET"));
+        assert_eq!(attend(b"right", 1, [0]).unwrap(), [7]);
+        first.join().unwrap().unwrap();
+        let open = Heartbeat::meet((([0, 0, 0, 0], 0).into(), b""), [0, 1], &mut [], PAUSE);
+        assert!(open.err().unwrap().to_string().contains("CANDLE_SPARSE_SECRET"));
     }
 
     #[test]
@@ -249,14 +314,15 @@ mod tests {
         ] {
             let errors: Vec<_> = meeting(greetings)
                 .into_iter()
-                .map(|roll| roll.err().unwrap().to_string())
+                .map(|heartbeat| heartbeat.err().unwrap().to_string())
                 .collect();
             assert!(errors[0].contains(words), "{errors:?}");
         }
         for (rank, words) in
             [(0, "rank 1 did not come"), (1, "rank 0 is not at"), (2, "below the world size")]
         {
-            let error = Roll::meet(free_address(), [rank, 2], &mut [], PAUSE).err().unwrap();
+            let error =
+                Heartbeat::meet((free_address(), b""), [rank, 2], &mut [], PAUSE).err().unwrap();
             assert!(error.to_string().contains(words), "{error}");
         }
     }

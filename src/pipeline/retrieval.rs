@@ -1,32 +1,52 @@
-//! How well an encoder retrieves, by labels or beside another model. Texts are compared by their cosine.
+//! How well an embedder finds the relevant documents. Texts are compared by their cosine.
 
-use crate::lines::Lines;
-use crate::output::Report;
-use anyhow::{Result, bail, ensure};
-use candle_core::{Device, Tensor};
-use candle_sparse::models::Embedder;
-use serde_json::json;
+use super::event::{Listener, task};
+use super::lines::Lines;
+use super::macros::results;
+use crate::error::{ensure, fail};
+use crate::models::Embedder;
+use candle_core::{Device, Result, Tensor};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-const DEPTH: usize = 10;
+pub(super) const DEPTH: usize = 10;
 /// How many similarities exist at once.
 const MOST_PAIRS: usize = 1 << 24;
 
+results! {
+    /// How well the ten nearest documents answer each query.
+    pub struct Retrieval {
+        /// The normalised discounted cumulative gain, from 0 to 100.
+        ndcg: f64,
+        /// The percentage of the relevant documents that were found.
+        recall: f64,
+        /// The queries that have a relevant document.
+        queries: usize,
+        /// All documents.
+        documents: usize,
+        /// The texts that were longer than the model's limit.
+        cut: usize,
+    }
+}
+
 /// Vectors of length one, and how many texts were cut.
-fn directions(embedder: &Embedder, texts: &[String]) -> Result<(Tensor, usize)> {
-    let (mut progress, mut parts, mut cut) =
-        (crate::output::Progress::new("embedding texts", texts.len()), Vec::new(), 0);
+fn directions(
+    embedder: &Embedder,
+    texts: &[impl AsRef<str>],
+    listener: Listener,
+) -> Result<(Tensor, usize)> {
+    let (mut advance, mut parts, mut cut) =
+        (task(listener, "embedding texts", texts.len()), Vec::new(), 0);
     for block in texts.chunks(512) {
         let (vectors, more) =
-            embedder.embed_and_count_cuts(&Vec::from_iter(block.iter().map(String::as_str)))?;
+            embedder.embed_and_count_cuts(&Vec::from_iter(block.iter().map(AsRef::as_ref)))?;
         parts.push(
             vectors
                 .broadcast_div(&vectors.sqr()?.sum_keepdim(1)?.sqrt()?.maximum(1e-12)?)?
                 .to_device(&Device::Cpu)?,
         );
         cut += more;
-        progress.advance(block.len());
+        advance(block.len());
     }
     Ok((Tensor::cat(&parts, 0)?, cut))
 }
@@ -65,7 +85,8 @@ fn judgements(
     documents: usize,
 ) -> Result<BTreeMap<usize, BTreeSet<usize>>> {
     let mut relevant = BTreeMap::<_, BTreeSet<_>>::new();
-    for (line, number) in Lines::all(path)?.iter().zip(1..) {
+    for (line, number) in Lines::open(path)?.zip(1..) {
+        let line = line?;
         let fields = line
             .split(|letter: char| letter.is_whitespace() || ",;".contains(letter))
             .filter(|field| !field.is_empty());
@@ -81,7 +102,7 @@ fn judgements(
             {
                 relevant.entry(query - 1).or_default().insert(document - 1);
             }
-            _ => bail!(
+            _ => fail!(
                 "{path:?}, line {number}: expected a query's line from 1 to {queries}, and a document's from 1 to {documents}"
             ),
         }
@@ -93,15 +114,19 @@ fn judgements(
     Ok(relevant)
 }
 
-pub fn by_labels(
-    load: impl FnOnce() -> Result<Embedder>,
+pub(super) fn score(
+    embedder: Embedder,
     [documents, queries, relevant]: [&Path; 3],
-) -> Result<Report> {
-    let (documents, queries) = (Lines::all(documents)?, Lines::all(queries)?);
-    let (relevant, embedder) = (judgements(relevant, queries.len(), documents.len())?, load()?);
-    let embedder = embedder.with_prompt_name("document")?;
-    let (documents, cut) = directions(&embedder, &documents)?;
-    let (queries, more) = directions(&embedder.with_prompt_name("query")?, &queries)?;
+    listener: Listener,
+) -> Result<Retrieval> {
+    let all = |path| Lines::open(path)?.collect::<Result<Vec<_>>>();
+    let (documents, queries) = (all(documents)?, all(queries)?);
+    let (relevant, embedder) = (
+        judgements(relevant, queries.len(), documents.len())?,
+        embedder.with_prompt_name("document")?,
+    );
+    let (documents, cut) = directions(&embedder, &documents, listener)?;
+    let (queries, more) = directions(&embedder.with_prompt_name("query")?, &queries, listener)?;
     let (found, gain) =
         (nearest(&queries, &documents, false)?, |rank: usize| 1.0 / (rank as f64 + 2.0).log2());
     let (mut ndcg, mut recall, count) = (0.0, 0.0, relevant.len());
@@ -112,47 +137,18 @@ pub fn by_labels(
         ndcg += 100.0 * hits().map(|(rank, _)| gain(rank)).sum::<f64>() / ideal / count as f64;
         recall += 100.0 * hits().count() as f64 / wanted.len() as f64 / count as f64;
     }
-    Ok(Report {
-        text: format!(
-            "ndcg {ndcg:.2} and recall {recall:.2}, at {DEPTH}, over {count} queries. {} texts were cut",
-            cut + more
-        ),
-        json: json!({"ndcg": ndcg, "recall": recall, "queries": count, "documents": documents.dim(0)?, "cut": cut + more}),
-    })
+    Ok(Retrieval { ndcg, recall, queries: count, documents: documents.dim(0)?, cut: cut + more })
 }
 
-pub fn neighbours(embedder: &Embedder, texts: &[String]) -> Result<Vec<Vec<usize>>> {
-    directions(embedder, texts).and_then(|(vectors, _)| nearest(&vectors, &vectors, true))
-}
-
-/// The share of each list's items that the other list in its place has too.
-pub fn share_staying(own: &[Vec<usize>], other: &[Vec<usize>]) -> f64 {
-    let staying = own
-        .iter()
-        .zip(other)
-        .map(|(own, other)| own.iter().filter(|item| other.contains(item)).count());
-    staying.sum::<usize>() as f64 / own.iter().map(Vec::len).sum::<usize>().max(1) as f64
-}
-
-/// The share of each text's nearest neighbours under one model that are among those under the other.
-pub fn agreement(models: [Embedder; 2], path: &Path) -> Result<Report> {
-    let mut texts = Lines::all(path)?;
-    texts.retain(|text| !text.trim().is_empty());
-    // With fewer, every text is every other's neighbour.
-    ensure!(
-        texts.len() > DEPTH + 1,
-        "{path:?} has {} texts: expected at least {}, one a line",
-        texts.len(),
-        DEPTH + 2
-    );
-    let (agreement, count) = (
-        share_staying(&neighbours(&models[0], &texts)?, &neighbours(&models[1], &texts)?),
-        texts.len(),
-    );
-    Ok(Report {
-        text: format!(
-            "agreement {agreement:.3} on the {DEPTH} nearest neighbours of {count} texts"
-        ),
-        json: json!({"agreement": agreement, "texts": count}),
-    })
+/// Each text's nearest neighbours among the others.
+pub(super) fn neighbours(
+    embedder: &Embedder,
+    texts: &[&str],
+    listener: Listener,
+) -> Result<Vec<Vec<u32>>> {
+    let vectors = directions(embedder, texts, listener)?.0;
+    Ok(nearest(&vectors, &vectors, true)?
+        .into_iter()
+        .map(|own| own.into_iter().map(|at| at as u32).collect())
+        .collect())
 }

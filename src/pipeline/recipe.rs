@@ -1,0 +1,218 @@
+//! Which layers a compression changes, and to what.
+
+use crate::calibrate::Method;
+use crate::error::{Error, ensure, fail};
+use crate::io::Checkpoint;
+use crate::models::Pruner;
+use crate::{Pattern, Precision};
+use candle_core::Result;
+use globset::{Glob, GlobMatcher};
+use std::{fmt, str::FromStr};
+
+/// A value for every layer or, parsed from `GLOB=VALUE`, for those whose names match.
+#[derive(Debug, Clone)]
+pub struct Rule<T> {
+    glob: Option<GlobMatcher>,
+    value: T,
+}
+
+impl<T> From<T> for Rule<T> {
+    fn from(value: T) -> Self {
+        Self { glob: None, value }
+    }
+}
+
+fn matcher(glob: &str) -> crate::error::Result<GlobMatcher> {
+    Ok(Glob::new(glob.trim()).map_err(|error| Error::new(error.to_string()))?.compile_matcher())
+}
+
+impl<T: FromStr<Err = Error>> FromStr for Rule<T> {
+    type Err = Error;
+
+    fn from_str(text: &str) -> crate::error::Result<Self> {
+        Ok(match text.rsplit_once('=') {
+            Some((glob, value)) => Self { glob: Some(matcher(glob)?), value: value.parse()? },
+            None => text.parse::<T>()?.into(),
+        })
+    }
+}
+
+impl<T: fmt::Display> fmt::Display for Rule<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.glob.iter().try_for_each(|glob| write!(f, "{}=", glob.glob()))?;
+        self.value.fmt(f)
+    }
+}
+
+fn matches(glob: &GlobMatcher, name: &str) -> bool {
+    glob.is_match(name) || glob.is_match(format!("{name}.weight"))
+}
+
+fn first_match<T: Copy>(rules: &[Rule<T>], name: &str) -> Option<T> {
+    let rule = rules.iter().find(|rule| rule.glob.as_ref().is_none_or(|glob| matches(glob, name)));
+    rule.map(|rule| rule.value)
+}
+
+fn listed(rules: &[impl ToString], usual: &str) -> String {
+    if rules.is_empty() {
+        usual.into()
+    } else {
+        Vec::from_iter(rules.iter().map(ToString::to_string)).join(" ")
+    }
+}
+
+/// What becomes of a model's layers. Of several rules, a layer takes the first that matches. It prints as the
+/// command's flags.
+#[derive(Debug, Clone, Default)]
+pub struct Recipe {
+    patterns: Vec<Rule<Pattern>>,
+    values: Vec<Rule<Precision>>,
+    pub(super) skip_inputs: Option<f64>,
+}
+
+impl Recipe {
+    /// Adds a rule for the weights that go.
+    pub fn with_pattern(mut self, rule: impl Into<Rule<Pattern>>) -> Self {
+        self.patterns.push(rule.into());
+        self
+    }
+
+    /// Adds a rule for how the kept weights are stored.
+    pub fn with_values(mut self, rule: impl Into<Rule<Precision>>) -> Self {
+        self.values.push(rule.into());
+        self
+    }
+
+    /// Has each layer skip about this share of its inputs, the smallest.
+    pub fn with_skip_inputs(self, share: impl Into<Option<f64>>) -> Self {
+        Self { skip_inputs: share.into(), ..self }
+    }
+
+    pub(super) fn skipped(&self) -> f64 {
+        self.skip_inputs.unwrap_or(0.0)
+    }
+
+    pub(super) fn removes_weights(&self) -> bool {
+        self.patterns.iter().any(|rule| rule.value.sparsity() > 0.0)
+    }
+
+    /// The recipes that pay for a kind of model on a device, the mildest first.
+    pub(super) fn candidates(generates: bool, is_cpu: bool) -> Result<Vec<Self>> {
+        let rows: &[_] = match (generates, is_cpu) {
+            (true, true) => &[
+                ("0", "int8", None),
+                ("0", "int4", None),
+                ("0", "int4", Some(0.25)),
+                ("2:4", "int4", None),
+            ],
+            (false, true) => &[("0", "int8", None), ("8:16", "int8", None), ("4:16", "int8", None)],
+            (true, false) => &[
+                ("0", "int8", None),
+                ("0", "int4", None),
+                ("2:4", "int8", None),
+                ("2:4", "int4", None),
+            ],
+            (false, false) => &[("0", "int8", None), ("2:4", "exact", None), ("2:4", "int8", None)],
+        };
+        let parsed = |&(pattern, values, skip_inputs): &(&str, &str, _)| {
+            Ok(Self {
+                patterns: vec![pattern.parse()?],
+                values: vec![values.parse()?],
+                skip_inputs,
+            })
+        };
+        rows.iter().map(parsed).collect()
+    }
+
+    /// `filters` are the globs of the layers to include, and of those to exclude.
+    pub(super) fn pruner(
+        &self,
+        checkpoint: &Checkpoint,
+        method: Method,
+        filters: [&[String]; 2],
+    ) -> Result<Pruner> {
+        ensure!(
+            self.skipped() == 0.0 || !self.removes_weights(),
+            "--skip-inputs with the pattern {}: expected --pattern 0, since a layer that skips inputs is dense",
+            listed(&self.patterns, "0")
+        );
+        ensure!(
+            self.skipped() == 0.0 || self.values.iter().all(|rule| rule.value != Precision::Fp8),
+            "--skip-inputs with --values fp8: expected exact, int8 or int4"
+        );
+        let of_head = first_match(&self.values, "lm_head");
+        let pruner = Pruner::new(checkpoint, &Pattern::DENSE, method)?
+            .with_precision(of_head.unwrap_or_default());
+        let pruner = filtered(pruner, filters)?;
+        let (names, globs) = (pruner.chosen(), self.patterns.iter().map(|rule| &rule.glob));
+        for glob in globs.chain(self.values.iter().map(|rule| &rule.glob)).flatten() {
+            ensure!(
+                names
+                    .iter()
+                    .copied()
+                    .chain(of_head.map(|_| "lm_head"))
+                    .any(|name| matches(glob, name)),
+                "{:?} matches no layer that is to be pruned: expected a glob for whole names like {:?}, or an --include",
+                glob.glob().glob(),
+                names.first().unwrap_or(&"")
+            );
+        }
+        Ok(pruner.with_recipes(|name| {
+            match (first_match(&self.patterns, name), first_match(&self.values, name)) {
+                (None, None) if self.skip_inputs.is_none() => None,
+                (pattern, values) => {
+                    Some((pattern.unwrap_or(Pattern::DENSE), values.unwrap_or_default()))
+                }
+            }
+        }))
+    }
+}
+
+fn filtered(pruner: Pruner, [include, exclude]: [&[String]; 2]) -> Result<Pruner> {
+    let globs = include
+        .iter()
+        .chain(exclude)
+        .map(|glob| matcher(glob))
+        .collect::<crate::error::Result<Vec<_>>>()?;
+    let (mut is_used, mut example) = (vec![false; globs.len()], String::new());
+    let pruner = pruner.choosing(|name, is_usual| {
+        let matches: Vec<_> = globs.iter().map(|glob| matches(glob, name)).collect();
+        is_used.iter_mut().zip(&matches).for_each(|(is_used, matches)| *is_used |= matches);
+        if is_usual {
+            example = name.into();
+        }
+        let (included, excluded) = matches.split_at(include.len());
+        (included.contains(&true) || included.is_empty() && is_usual) && !excluded.contains(&true)
+    });
+    if let Some(unused) = is_used.iter().position(|is_used| !is_used) {
+        fail!(
+            "the filter {:?} matches no layer: expected one for whole names like {example:?}",
+            globs[unused].glob().glob()
+        );
+    }
+    ensure!(globs.is_empty() || !pruner.chosen().is_empty(), "the filters leave no layer to prune");
+    Ok(pruner)
+}
+
+impl fmt::Display for Recipe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "--pattern {} --values {}",
+            listed(&self.patterns, "0"),
+            listed(&self.values, "exact")
+        )?;
+        self.skip_inputs.iter().try_for_each(|share| write!(f, " --skip-inputs {share}"))
+    }
+}
+
+impl serde::Serialize for Recipe {
+    fn serialize<S: serde::Serializer>(
+        &self,
+        serializer: S,
+    ) -> std::result::Result<S::Ok, S::Error> {
+        let (pattern, values) = (listed(&self.patterns, "0"), listed(&self.values, "exact"));
+        serde_json::json!({"pattern": pattern, "values": values, "skip_inputs": self.skipped()})
+            .serialize(serializer)
+    }
+}
