@@ -61,7 +61,7 @@ fn compare_decoders(model: &Source, builders: Builders, prompt: &str) -> Result<
             .generate(&tokens, Sampler::new(0.7, 0.1, 0)?)
             .take(40)
             .collect::<Result<_, _>>()?;
-        samples.push((name, model.tokenizer.decode(&sample, true).map_err(anyhow::Error::msg)?));
+        samples.push((name, model.tokenizer.decode(&sample)?));
     }
     for (name, sample) in samples {
         println!("\n{name}: {:?}", format!("{prompt}{sample}"));

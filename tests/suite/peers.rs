@@ -11,9 +11,6 @@ use serde_json::{Value, json};
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-#[path = "../../src/bin/candle-sparse/source/tokens.rs"]
-mod tokenizing;
-
 const CPU: &Device = &Device::Cpu;
 
 pub fn fixture(name: &str) -> PathBuf {
@@ -153,11 +150,8 @@ fn a_list_of_word_pieces_tokenises_as_in_transformers() -> anyhow::Result<()> {
             numbers::<String>(&case["words"]).join(line_end),
         )?;
         std::fs::write(folder.path().join("tokenizer_config.json"), case["settings"].to_string())?;
-        let ids = tokenizing::encode(
-            &tokenizing::tokenizer(folder.path())?,
-            case["text"].as_str().unwrap(),
-            true,
-        )?;
+        let ids = candle_sparse::models::Tokenizer::open(folder.path())?
+            .encode(case["text"].as_str().unwrap())?;
         assert_eq!(ids, numbers::<u32>(&case["ids"]), "{case}");
     }
     Ok(())
@@ -194,7 +188,7 @@ fn tensors_that_we_do_not_understand_are_refused_by_every_builder() -> Result<()
     for (name, tensor, words, is_seen_by_candles) in [
         ("fc.weight_scale_inv", weight.clone(), "weight_scale_inv", true),
         ("fc.input_scale", weight.clone(), "input_scale", true),
-        ("candle_sparse.version", Tensor::new(&[3i64], CPU)?, "Update", true),
+        ("candle_sparse.version", Tensor::new(&[4i64], CPU)?, "Update", true),
         ("fc.weight_scale", weight.clone(), "weight_scale", false),
         ("fc.weight", weight.to_dtype(DType::F8E4M3)?, "F8_E4M3", false),
         ("fc.weight", weight.to_dtype(DType::U8)?, "U8", false),

@@ -100,6 +100,7 @@ impl Form {
             // PyTorch's spectral norm has a `weight_orig` too.
             let left = own
                 .chain(beside)
+                .chain([format!("{name}_orig")])
                 .find(|part| source.has(part) && !source.has(&format!("{name}_u")));
             return left.map_or(Ok(None), |part| {
                 fail!("the tensor {part:?} is a part of {name:?}, whose other parts are missing")
