@@ -76,7 +76,8 @@ pub fn calibrate_module<M: Module, const D: usize>(
             Ok(Some(layer.clone().diverted(move |x| {
                 let is_sound = x.dims()[1] == chosen[index].dims.1 && locked(&fault).is_none();
                 let seen = watch.as_ref().filter(|_| is_sound);
-                if let Some(Err(error)) = seen.and_then(|watch| Some(watch(&tokens_of(x.clone())?)))
+                if let Some(Err(error)) =
+                    seen.and_then(|watch| Some(watch(&tokens_of(x.clone())?, None)))
                 {
                     *locked(&fault) = Some(error);
                 }
@@ -182,13 +183,6 @@ impl Chosen {
         let fitted = locked(&self.fitted).clone().filter(|_| version == Version::Latest);
         fitted.map_or_else(|| self.original.clone(), |fitted| fitted.0.into())
     }
-
-    fn by_magnitude(&self) -> Result<()> {
-        let Subject { weight, float, recipe, .. } = self.subject()?;
-        let matrix = super::host::by_magnitude(&weight.values(), self.dims, &recipe, float)?;
-        let error = output_error(&weight, &matrix, None)?;
-        self.settle(matrix, error)
-    }
 }
 
 impl Member<HostMatrix> for Chosen {
@@ -208,7 +202,7 @@ impl Member<HostMatrix> for Chosen {
         })
     }
 
-    fn settle(&self, matrix: Stored, error: f64) -> Result<()> {
+    fn settle(&self, matrix: Stored, error: f64, _: f32) -> Result<()> {
         let earlier = self.original.as_sparse().map_or(usize::MAX, |own| own.weight.capacity());
         let capacity = self.recipe.pattern.most_kept(self.dims).min(earlier);
         let layer = SparseLinear::in_place_of(&self.original.to_linear()?, matrix, capacity)?;

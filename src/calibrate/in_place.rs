@@ -74,7 +74,7 @@ impl TrackedLayers {
                     let (member, inputs) = (&members[index], members[index].entry.form.dims.1);
                     let has_tokens = x.elem_count() > 0 && x.dims().last() == Some(&inputs);
                     if let Some(watch) = watch.as_ref().filter(|_| has_tokens) {
-                        watch(&x.detach().reshape(((), inputs))?)?;
+                        watch(&x.detach().reshape(((), inputs))?, None)?;
                     }
                     Ok(member.layer(version).forward(x)?.detach())
                 })
@@ -156,7 +156,7 @@ impl Member<Tensor> for Chosen {
         Ok(Subject { name, weight: weight.to_dtype(DType::F32)?, float, recipe })
     }
 
-    fn settle(&self, weight: SparseMatrix, error: f64) -> Result<()> {
+    fn settle(&self, weight: SparseMatrix, error: f64, _: f32) -> Result<()> {
         let bias = self.original.bias().map(Tensor::detach);
         let layer = SparseLinear::new(weight.to_dtype(self.entry.form.dtype)?, bias)?;
         *locked(&self.fitted) = Some((Layer::Sparse(layer), error));

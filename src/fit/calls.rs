@@ -18,6 +18,18 @@ pub struct Group {
     pub calls: usize,
     /// Of all its inputs in one run.
     pub bytes: usize,
+    pub place: Place,
+}
+
+/// What is known of a group's place in its model.
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(not(feature = "candle"), allow(dead_code))]
+pub enum Place {
+    Unknown,
+    /// Its inputs come from a norm, and are those of the same tokens in every run.
+    AfterNorm,
+    /// Its one layer's output is added to a residual stream, and every run has the same tokens.
+    BeforeSum,
 }
 
 impl Group {
@@ -33,7 +45,12 @@ impl Group {
         for layer in order {
             let (ids, bytes) = &inputs[layer];
             let group = *by_inputs.entry(ids).or_insert_with(|| {
-                groups.push(Self { members: Vec::new(), calls: ids.len(), bytes: *bytes });
+                groups.push(Self {
+                    members: Vec::new(),
+                    calls: ids.len(),
+                    bytes: *bytes,
+                    place: Place::Unknown,
+                });
                 groups.len() - 1
             });
             groups[group].members.push(layer);

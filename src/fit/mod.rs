@@ -21,12 +21,12 @@ pub use method::Method;
 pub use report::Report;
 pub(crate) use {
     algebra::{multiplied, sums},
-    calls::{Call, Group},
+    calls::{Call, Group, Place},
     dense::{Dense, Operator, Unary},
     method::output_error,
     passes::{Member, Passes, Version, Watches},
     problem::Recipe,
     report::{Movement, Tally},
     samples::Samples,
-    statistics::{Statistics, Subject},
+    statistics::Subject,
 };

@@ -1,10 +1,11 @@
-//! Fits a model's layers one after another, by running its forward function again and again.
+//! The one engine that compresses: it fits layers one after another, by running a function of them again and again.
+//! That is a tracked model's forward function, or one sublayer of a checkpoint.
 //!
 //! The groups of layers go in rounds. For refit, a round opens with a run of the model as it was, which records
 //! their inputs. Runs of the model as pruned so far then gather statistics, each for the groups whose
 //! turn it is. A group that is called once is fitted on the spot, so the same run serves the next one too.
 
-use super::calls::Group;
+use super::calls::{Group, Place};
 use super::dense::{Dense, Fallible, Unary};
 use super::method::Method;
 use super::statistics::{Statistics, Subject};
@@ -24,8 +25,20 @@ const LEAST_CORRELATION: f32 = 0.4;
 /// One layer's part of the job.
 pub trait Member<M: Dense>: Send + Sync + 'static {
     fn subject(&self) -> Fallible<M, Subject<'_, M>>;
-    /// Takes its fitted weight, with that one's error.
-    fn settle(&self, weight: M::Packed, error: f64) -> Fallible<M, ()>;
+    /// Takes its fitted weight, that one's error, and the threshold of its inputs or 0.
+    fn settle(&self, weight: M::Packed, error: f64, threshold: f32) -> Fallible<M, ()>;
+    /// The share of its inputs that it is to skip.
+    fn skipped(&self) -> f64 {
+        0.0
+    }
+    /// What it sees of `x`, if it skips by this threshold.
+    fn kept(&self, x: M, _threshold: f32) -> Fallible<M> {
+        Ok(x)
+    }
+    /// `[1, outputs]`, which a layer [`Place::BeforeSum`] must give if it has one.
+    fn bias(&self) -> Option<M> {
+        None
+    }
 }
 
 /// Which of its layers a member is in a run.
@@ -36,25 +49,38 @@ pub enum Version {
     Latest,
 }
 
-/// Sees a layer's input before the layer does: `[tokens, inputs]`, with at least one token.
-pub type Watch<M> = Arc<dyn Fn(&M) -> Fallible<M, ()> + Send + Sync>;
+/// Sees a layer's input before the layer does: `[tokens, inputs]`, with at least one token. A layer
+/// [`Place::BeforeSum`] also shows its residual stream: in the original with its output added, and else without.
+pub type Watch<M> = Arc<dyn Fn(&M, Option<&M>) -> Fallible<M, ()> + Send + Sync>;
 /// From a member's index.
 pub type Watches<'a, M> = &'a dyn Fn(usize) -> Option<Watch<M>>;
 type Run<'a, M> = &'a mut dyn FnMut(Version, Watches<M>) -> Fallible<M, ()>;
 
 struct Progress<M> {
-    /// The dense model's input in each call, and their mean token.
+    /// The dense model's input in each call, or its residual stream, and their mean token.
     dense: Vec<M>,
     mean: Option<M>,
     calls: usize,
     is_open: bool,
     is_done: bool,
     statistics: Option<Statistics<M>>,
+    /// An even sample of its inputs, and then the magnitude up to which it skips them.
+    sample: Vec<f32>,
+    threshold: f32,
 }
 
 impl<M> Progress<M> {
     fn new(is_done: bool) -> Self {
-        Self { dense: Vec::new(), mean: None, calls: 0, is_open: false, is_done, statistics: None }
+        Self {
+            dense: Vec::new(),
+            mean: None,
+            calls: 0,
+            is_open: false,
+            is_done,
+            statistics: None,
+            sample: Vec::new(),
+            threshold: 0.0,
+        }
     }
 }
 
@@ -75,7 +101,7 @@ impl<M: Dense, T: Member<M>> Passes<M, T> {
         groups: Vec<Group>,
         run: Run<M>,
     ) -> Fallible<M, ()> {
-        if method == Method::Magnitude {
+        if method == Method::Magnitude && members.iter().all(|member| member.skipped() == 0.0) {
             return by_magnitude(&members, &groups);
         }
         ensure!(
@@ -93,13 +119,13 @@ impl<M: Dense, T: Member<M>> Passes<M, T> {
         let mut start = 0;
         while start < passes.groups.len() {
             let round = passes.round_from(start);
-            // Before the first fit, the two models are one.
-            let follows_dense = method == Method::Refit && round != (0..1);
-            if follows_dense {
+            // Before a whole model's first fit, its two versions are one.
+            let may_differ = round != (0..1) || passes.groups[0].place != Place::Unknown;
+            if method == Method::Refit && may_differ {
                 passes.record(round.clone(), run)?;
             }
             while let Some(first) = passes.first_pending(round.clone()) {
-                passes.gather(first..round.end, run)?;
+                passes.gather(passes.turn(first..round.end, run)?, run)?;
             }
             start = round.end;
         }
@@ -120,28 +146,58 @@ impl<M: Dense, T: Member<M>> Passes<M, T> {
         groups.find(|&group| !locked(&self.progress[group]).is_done)
     }
 
+    /// The first of some groups, and those after it that the same run can serve.
+    fn turn(self: &Arc<Self>, groups: Range<usize>, run: Run<M>) -> Fallible<M, Range<usize>> {
+        /// The most values that a threshold is judged by.
+        const SAMPLE: usize = 1 << 22;
+        let (first, share) = (groups.start, self.leader(groups.start).skipped());
+        if share == 0.0 {
+            let repeated = groups.clone().find(|&group| self.groups[group].calls > 1);
+            return Ok(first..repeated.map_or(groups.end, |own| groups.end.min(own + self.width)));
+        }
+        let take = |passes: &Self, group: usize, x: &M, _: Option<&M>| {
+            let values = x.widened()?.listed()?;
+            let stride = (values.len() * passes.groups[group].calls).div_ceil(SAMPLE);
+            let tokens = values.chunks(x.size().1).rev().step_by(stride);
+            locked(&passes.progress[group]).sample.extend(tokens.flatten());
+            Ok(())
+        };
+        self.watched(first..first + 1, Version::Latest, take, run)?;
+        let mut progress = locked(&self.progress[first]);
+        progress.threshold = crate::prune::threshold(std::mem::take(&mut progress.sample), share)?;
+        Ok(first..first + 1)
+    }
+
+    fn leader(&self, group: usize) -> &T {
+        &self.members[self.groups[group].members[0]]
+    }
+
     /// Runs the model, with `watch` on the inputs of some groups.
     fn watched(
         self: &Arc<Self>,
         groups: Range<usize>,
         version: Version,
-        watch: impl Fn(&Self, usize, &M) -> Fallible<M, ()> + Clone + Send + Sync + 'static,
+        watch: impl Fn(&Self, usize, &M, Option<&M>) -> Fallible<M, ()> + Clone + Send + Sync + 'static,
         run: Run<M>,
     ) -> Fallible<M, ()> {
         run(version, &|member| {
             let group = groups.clone().find(|&group| self.groups[group].members[0] == member)?;
             let (passes, watch) = (self.clone(), watch.clone());
-            Some(Arc::new(move |x| watch(&passes, group, x)))
+            Some(Arc::new(move |x, stream| watch(&passes, group, x, stream)))
         })
     }
 
     fn record(self: &Arc<Self>, round: Range<usize>, run: Run<M>) -> Fallible<M, ()> {
         // A copy, since the model may write to its tensor later, or it may be a small part of a large one.
-        let keep = |passes: &Self, group: usize, x: &M| {
-            x.copied().map(|x| locked(&passes.progress[group]).dense.push(x))
+        let keep = |passes: &Self, group: usize, x: &M, stream: Option<&M>| {
+            let is_foreign = passes.groups[group].place == Place::Unknown;
+            let kept = if is_foreign { x.copied()? } else { stream.unwrap_or(x).clone() };
+            locked(&passes.progress[group]).dense.push(kept);
+            Ok(())
         };
         self.watched(round.clone(), Version::Original, keep, run)?;
-        for progress in &self.progress[round] {
+        for group in round.filter(|&group| self.groups[group].place == Place::Unknown) {
+            let progress = &self.progress[group];
             let dense = locked(progress).dense.clone();
             let sums =
                 dense.iter().map(|x| x.widened()?.sums(0)).collect::<Fallible<M, Vec<_>>>()?;
@@ -160,7 +216,9 @@ impl<M: Dense, T: Member<M>> Passes<M, T> {
             locked(progress).calls = 0;
         }
         let own = groups.clone();
-        let see = move |passes: &Self, group: usize, x: &M| passes.see(own.clone(), group, x);
+        let see = move |passes: &Self, group: usize, x: &M, stream: Option<&M>| {
+            passes.see(own.clone(), group, x, stream)
+        };
         self.watched(groups.clone(), Version::Latest, see, run)?;
         for group in groups.clone() {
             // A group whose turn came, and which this run did not call, has no samples to wait for.
@@ -172,9 +230,15 @@ impl<M: Dense, T: Member<M>> Passes<M, T> {
     }
 
     /// No lock is held over a product, whose threads may run other parts of the model meanwhile.
-    fn see(&self, groups: Range<usize>, group: usize, x: &M) -> Fallible<M, ()> {
+    fn see(
+        &self,
+        groups: Range<usize>,
+        group: usize,
+        x: &M,
+        stream: Option<&M>,
+    ) -> Fallible<M, ()> {
         let first = self.first_pending(groups);
-        let (dense, mean) = {
+        let (dense, mean, threshold) = {
             let mut progress = locked(&self.progress[group]);
             let has_turn = first.is_some_and(|first| group < first + self.width);
             if progress.calls == 0 && has_turn && !progress.is_done {
@@ -189,23 +253,40 @@ impl<M: Dense, T: Member<M>> Passes<M, T> {
             if !progress.is_open {
                 return Ok(());
             }
-            (progress.dense.get(progress.calls - 1).cloned(), progress.mean.clone())
+            (
+                progress.dense.get(progress.calls - 1).cloned(),
+                progress.mean.clone(),
+                progress.threshold,
+            )
         };
-        let x = x.widened()?;
-        let dense = match (dense, mean) {
-            (Some(dense), Some(mean)) if dense.size() == x.size() => {
-                Some(paired(&x, &dense.widened()?, &mean)?)
-            }
-            (_, mean) => mean.map(|_| x.clone()),
-        };
-        let mut sum = Statistics::default();
-        if self.method == Method::Refit {
+        let (leader, mut sum) = (self.leader(group), Statistics::default());
+        let x = if threshold > 0.0 { leader.kept(x.widened()?, threshold)? } else { x.widened()? };
+        let mut tokens = x.size().0 as f64;
+        if let Some((dense, stream)) = dense.as_ref().zip(stream) {
+            // The layer aims at the dense model's stream, so that it also mends what earlier layers lost.
+            let wanted =
+                leader.bias().iter().try_fold(dense.minus(stream)?, |sum, bias| sum.minus(bias))?;
+            // The next norm divides an error by its token's size, and a few tokens are huge.
+            let share = (1.0 / dense.size().1 as f64) as f32;
+            let factor = |energy: f32| (energy * share + 1e-12).sqrt().recip();
+            let factors = Vec::from_iter(energies(dense)?.into_iter().map(factor));
+            tokens = factors.iter().map(|&factor| f64::from(factor * factor)).sum();
+            let factors = x.beside(factors, (x.size().0, 1))?;
+            sum.add_with_outputs(&x.times(&factors)?, &wanted.times(&factors)?)?;
+        } else if self.method == Method::Refit && self.groups[group].place == Place::Unknown {
+            let dense = match (dense, mean) {
+                (Some(dense), Some(mean)) if dense.size() == x.size() => {
+                    Some(paired(&x, &dense.widened()?, &mean)?)
+                }
+                (_, mean) => mean.map(|_| x.clone()),
+            };
             let importance = importance(&x)?;
             let dense = dense.map(|dense| dense.times(&importance)).transpose()?;
             sum.add(&x.times(&importance)?, dense.as_ref())?;
         } else {
-            sum.add(&x, None)?;
+            sum.add(&x, dense.as_ref())?;
         }
+        sum.hold_rare_inputs(threshold, tokens);
         while let Some(earlier) = self.deposit(group, &mut sum) {
             sum.merge(earlier)?;
         }
@@ -219,23 +300,23 @@ impl<M: Dense, T: Member<M>> Passes<M, T> {
     }
 
     fn finish(&self, group: usize) -> Fallible<M, ()> {
-        let done = Progress::new(true);
-        let statistics = std::mem::replace(&mut *locked(&self.progress[group]), done).statistics;
+        let Progress { statistics, threshold, .. } =
+            std::mem::replace(&mut *locked(&self.progress[group]), Progress::new(true));
         let Some(statistics) = statistics else { return Ok(()) };
-        fit_group(&self.members, &self.groups[group].members, &statistics, self.method)
+        fit_group(&self.members, &self.groups[group].members, (&statistics, threshold), self.method)
     }
 }
 
 fn fit_group<M: Dense, T: Member<M>>(
     all: &[T],
     group: &[usize],
-    statistics: &Statistics<M>,
+    (statistics, threshold): (&Statistics<M>, f32),
     method: Method,
 ) -> Fallible<M, ()> {
     let members = || group.iter().map(|&index| &all[index]);
     let subjects = members().map(T::subject).collect::<Fallible<M, Vec<_>>>()?;
-    let fitted = statistics.fit(method, &subjects)?;
-    members().zip(fitted).try_for_each(|(member, (weight, error))| member.settle(weight, error))
+    let mut fitted = members().zip(statistics.fit(method, &subjects)?);
+    fitted.try_for_each(|(member, (weight, error))| member.settle(weight, error, threshold))
 }
 
 /// Settles every member, with no samples. Those of a group are balanced together.
@@ -243,7 +324,9 @@ fn by_magnitude<M: Dense, T: Member<M>>(members: &[T], groups: &[Group]) -> Fall
     let is_alone = |index: &usize| groups.iter().all(|group| !group.members.contains(index));
     let alone = (0..members.len()).filter(is_alone).map(|index| vec![index]);
     let mut all = groups.iter().map(|group| group.members.clone()).chain(alone);
-    all.try_for_each(|group| fit_group(members, &group, &Statistics::default(), Method::Magnitude))
+    all.try_for_each(|group| {
+        fit_group(members, &group, (&Statistics::default(), 0.0), Method::Magnitude)
+    })
 }
 
 /// Each token's dense input, or its own where the two models have gone apart: a router chose other tokens, or a

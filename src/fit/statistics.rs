@@ -1,5 +1,4 @@
-//! What layers that share an input have seen of their samples, and their fit to that. Pruning a checkpoint and
-//! pruning a tracked model differ only in how they gather this.
+//! What layers that share an input have seen of their samples, and their fit to that.
 
 use super::algebra::{Sum, gram};
 use super::dense::{Dense, Fallible};

@@ -1,43 +1,28 @@
 //! Transformers that are built on the swap of [`nn`](crate::nn), so that any layer may be sparse.
 
-mod attention;
-mod bert;
-mod cache;
+mod arch;
 mod config;
-pub(crate) mod constraints;
+pub(crate) mod decoder;
 #[cfg(feature = "embed")]
 pub(crate) mod embed;
-mod job;
-#[cfg(feature = "embed")]
-pub(crate) mod lessons;
-pub(crate) mod llama;
+mod encoder;
 mod parallel;
-mod pruning;
-#[cfg(feature = "cuda")]
-mod replay;
-mod roles;
-mod rope;
-mod sampler;
-mod stacks;
-mod streams;
-mod sublayer;
+pub(crate) mod parts;
+mod pruner;
 #[cfg(feature = "embed")]
 pub(crate) mod tokenizer;
-#[cfg(feature = "embed")]
-pub(crate) mod tuition;
-mod vocabulary;
+pub(crate) mod transformer;
 
-pub use bert::Bert;
-pub use cache::Cache;
 pub use config::Config;
+pub use decoder::{Llama, Sampler};
 #[cfg(feature = "embed")]
 pub use embed::{Embedder, Ranker};
-pub use llama::Llama;
+pub use encoder::Bert;
 #[cfg(feature = "nccl")]
 pub use parallel::NcclRanks;
 pub use parallel::Ranks;
-pub use pruning::Pruner;
-pub use sampler::Sampler;
+pub use parts::cache::Cache;
+pub use pruner::Pruner;
 #[cfg(feature = "embed")]
 pub use tokenizer::Tokenizer;
 

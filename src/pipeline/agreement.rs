@@ -6,8 +6,8 @@ use super::windows::marked;
 use super::{devices::activation_dtype, retrieval, task::Task};
 use crate::io::Checkpoint;
 use crate::models::embed::{Reader, tagger::Tagger};
-use crate::models::llama::top_tokens_in_turns;
 use crate::models::{Config, Embedder, Ranker, Tokenizer};
+use crate::models::{decoder::scoring::top_tokens_in_turns, parts::classifier::Scored};
 use candle_core::{Device, Result, Tensor};
 use std::path::Path;
 
@@ -160,30 +160,31 @@ impl Reference {
             return retrieval::neighbours(&embedder, &lines, listener);
         }
         let best = |logits: Tensor, axis: usize| logits.argmax(axis)?.to_vec1::<u32>();
-        let of_group: Box<dyn Fn(&[&str]) -> Result<Vec<u32>>> =
-            if let Task::Tag | Task::Extract = self.task {
-                let (reader, tags) = (
-                    { limit }.try_fold(Reader::open(folder)?, Reader::with_max_tokens)?,
-                    self.task == Task::Tag,
-                );
-                let tagger =
-                    Tagger::load(reader, if tags { "classifier" } else { "qa_outputs" }, device)?;
-                let of_text = move |text: &&str| match tags {
-                    true => best(tagger.logits(text, None)?, 1),
-                    false => best(tagger.logits(&query_of(text), Some(text))?, 0),
-                };
-                Box::new(move |group| {
-                    Ok(group.iter().map(&of_text).collect::<Result<Vec<_>>>()?.concat())
-                })
-            } else {
-                let ranker =
-                    { limit }.try_fold(Ranker::load(folder, device)?, Ranker::with_max_tokens)?;
-                Box::new(move |group| {
-                    let query = (self.task != Task::Classify).then(|| query_of(group[0]));
-                    let logits = ranker.logits(query.as_deref(), group)?.0;
-                    if self.task == Task::Rank { orders(&logits) } else { best(logits, 1) }
-                })
+        let of_group: Box<dyn Fn(&[&str]) -> Result<Vec<u32>>> = if let Task::Tag | Task::Extract =
+            self.task
+        {
+            let (reader, tags) = (
+                { limit }.try_fold(Reader::open(folder)?, Reader::with_max_tokens)?,
+                self.task == Task::Tag,
+            );
+            let tagger =
+                Tagger::load(reader, if tags { Scored::Tokens } else { Scored::Spans }, device)?;
+            let of_text = move |text: &&str| match tags {
+                true => best(tagger.logits(text, None)?, 1),
+                false => best(tagger.logits(&query_of(text), Some(text))?, 0),
             };
+            Box::new(move |group| {
+                Ok(group.iter().map(&of_text).collect::<Result<Vec<_>>>()?.concat())
+            })
+        } else {
+            let ranker =
+                { limit }.try_fold(Ranker::load(folder, device)?, Ranker::with_max_tokens)?;
+            Box::new(move |group| {
+                let query = (self.task != Task::Classify).then(|| query_of(group[0]));
+                let logits = ranker.logits(query.as_deref(), group)?.0;
+                if self.task == Task::Rank { orders(&logits) } else { best(logits, 1) }
+            })
+        };
         let (mut advance, mut answers) =
             (task(listener, "checking texts", lines.len()), Vec::new());
         for group in lines.chunks(CANDIDATES) {

@@ -5,7 +5,7 @@ use crate::error::{ensure, fail};
 use crate::format::checkpoint::CONFIG_FILE;
 use crate::format::text::Settings;
 use crate::io::Checkpoint;
-use crate::models::constraints::Constraints;
+use crate::models::decoder::constraints::Constraints;
 use crate::models::tokenizer::TextStream;
 use crate::models::{Config, Llama, Tokenizer};
 use candle_core::{Device, Error, Result};
@@ -49,10 +49,7 @@ impl Generator {
         const FILE: &str = "generation_config.json";
         let checkpoint = Checkpoint::open(&folder)?;
         let config = Config::from_checkpoint(&checkpoint)?;
-        ensure!(
-            config.is_decoder(),
-            "an encoder, such as BERT, predicts no next token: expected a decoder, such as Llama"
-        );
+        config.ties_head()?;
         let settings = checkpoint.settings(if checkpoint.folder().join(FILE).exists() {
             FILE
         } else {
@@ -177,7 +174,7 @@ impl Generator {
         ensure!(count <= context, "a prompt of {count} tokens or more: expected 1 to {context}");
         let (mut sampler, most) = settings.sampler(own, count)?;
         sampler.constraints =
-            Constraints::read(&self.settings, self.config.end_tokens(), count, most)?;
+            Constraints::read(&self.settings, &self.config.end_tokens, count, most)?;
         let (stops, before) = (
             self.settings.list("stop_strings")?.unwrap_or_default(),
             self.tokenizer.decode(&prompt)?,

@@ -18,7 +18,6 @@ mod bench;
 mod calibration;
 mod compression;
 mod convert;
-mod dataset;
 mod devices;
 mod distillation;
 mod embedding;

@@ -5,7 +5,7 @@ use super::devices::activation_dtype;
 use super::macros::results;
 use crate::io::Checkpoint;
 use crate::models::embed::{Encoder, Reader};
-use crate::models::{Bert, Cache, Config, Llama};
+use crate::models::{Cache, Config, Llama, parts::sublayer::Sublayer, transformer::Transformer};
 use crate::timer::Timer;
 use candle_core::{Device, Result, Tensor};
 use candle_nn::VarBuilder;
@@ -85,16 +85,11 @@ pub fn measure(
         decode_tokens_per_second,
     };
     if !config.is_decoder() {
-        let model = Bert::load(vb, config)?;
+        let model = Transformer::load(&vb, config, Sublayer::with_joined_projections)?;
         let loaded = (model.size_in_bytes(), start.elapsed().as_secs_f64());
         let of_prompt = |&(prompt, _): &(usize, usize)| {
-            let (tokens, types) = (text(prompt)?, text(prompt)?.zeros_like()?);
-            Ok(times(
-                loaded,
-                prompt,
-                timer(device).eager(|_| model.forward(&tokens, &types, None))?,
-                None,
-            ))
+            let texts = [(&text(prompt)?.get(0)?.to_vec1()?).into()];
+            Ok(times(loaded, prompt, timer(device).eager(|_| model.states(&texts))?, None))
         };
         return prompts.iter().map(of_prompt).collect();
     }

@@ -49,7 +49,7 @@ impl Task {
             class if class.ends_with("ForQuestionAnswering") => Self::Extract,
             _ if !has_classifier => Self::Embed,
             class if class.ends_with("ForTokenClassification") => Self::Tag,
-            _ if config.labels() == 1 => Self::Rank,
+            _ if config.sizes.labels == 1 => Self::Rank,
             _ if takes_pairs => Self::ClassifyPairs,
             _ => Self::Classify,
         })

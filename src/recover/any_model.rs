@@ -2,7 +2,7 @@
 
 use super::loss::{distance, divergence};
 use super::settings::Recovery;
-use super::trainer::{Lesson, Trained};
+use super::trainer::{Objective, Trained};
 use crate::TrackedLayers;
 
 use crate::error::fail;
@@ -90,7 +90,7 @@ impl Outputs<'_> {
     }
 }
 
-impl Lesson for Outputs<'_> {
+impl Objective for Outputs<'_> {
     fn loss(&mut self, step: usize) -> Result<Tensor> {
         self.compared(Batch::Training(step))
     }
@@ -120,16 +120,16 @@ impl TrackedLayers {
         recovery: &Recovery,
         mut outputs: impl FnMut(Batch) -> Result<(Tensor, Tensor)>,
     ) -> Result<Outcome> {
-        let mut lesson = Outputs { of: &mut outputs, are_logits: recovery.on_logits };
-        let before = lesson.movement()?;
+        let mut objective = Outputs { of: &mut outputs, are_logits: recovery.on_logits };
+        let before = objective.movement()?;
         let Trained { history, layers } =
-            recovery.distil(self, |_| true, (&mut lesson, Duration::ZERO), &mut |_| {})?;
+            recovery.distil(self, |_| true, (&mut objective, Duration::ZERO), &mut |_| {})?;
         let (entries, layers): (Vec<_>, Vec<_>) = layers.into_iter().unzip();
         let hooks = Hooks::new(&entries, |index| {
             let layer = layers[index].clone();
             Arc::new(move |x| layer.forward(x))
         });
-        let after = Some(lesson.movement()?).filter(|after| after.agreement >= before.agreement);
+        let after = Some(objective.movement()?).filter(|after| after.agreement >= before.agreement);
         drop(hooks);
         recovery.state_file.as_deref().map_or(Ok(()), super::state::remove)?;
         if after.is_some() {

@@ -25,11 +25,11 @@ const JUDGEMENTS: f64 = 10.0;
 const SAVING_RATIO: u32 = 40;
 
 /// What a student is to learn.
-pub trait Lesson {
+pub trait Objective {
     /// On the batch of a step, which is the same whenever it is asked for.
     fn loss(&mut self, step: usize) -> Result<Tensor>;
     fn held_out_loss(&mut self) -> Result<Tensor>;
-    /// Tells this lesson from others, for a saved state.
+    /// Tells this objective from others, for a saved state.
     fn fingerprint(&self) -> u64;
 }
 
@@ -89,14 +89,14 @@ impl Recovery {
         }
     }
 
-    fn job(&self, student: &Student, lesson: &dyn Lesson) -> Result<u64> {
+    fn job(&self, student: &Student, objective: &dyn Objective) -> Result<u64> {
         let mut hasher = DefaultHasher::new();
         (
             env!("CARGO_PKG_VERSION"),
             self.budget,
             self.moves_mask,
             self.on_logits,
-            lesson.fingerprint(),
+            objective.fingerprint(),
         )
             .hash(&mut hasher);
         for stack in &student.stacks {
@@ -114,7 +114,7 @@ impl Recovery {
         &self,
         layers: &TrackedLayers,
         trains: impl Fn(&str) -> bool,
-        (lesson, spent): (&mut dyn Lesson, Duration),
+        (objective, spent): (&mut dyn Objective, Duration),
         show: &mut dyn FnMut(Status),
     ) -> Result<Trained> {
         let (started, mut chosen) = (Instant::now(), Vec::new());
@@ -135,7 +135,7 @@ impl Recovery {
         );
         memory::check(memory::BYTES_A_WEIGHT * weights.sum::<usize>(), &device)?;
         let (_retention, mut student) = (memory::retained(&device)?, Student::new(chosen)?);
-        let job = self.job(&student, lesson)?;
+        let job = self.job(&student, objective)?;
         let resumed = self
             .state_file
             .as_ref()
@@ -148,14 +148,14 @@ impl Recovery {
         );
         let (earlier, mut next_saving) = (history.seconds, Instant::now() + Duration::from_secs(1));
         if history.judgements.is_empty() {
-            expected = student.measure(|| lesson.loss(0))?;
-            judge(&mut student, lesson, &mut history)?;
+            expected = student.measure(|| objective.loss(0))?;
+            judge(&mut student, objective, &mut history)?;
         }
         let mut done = self.done(&history, spent.as_secs_f64());
         while done < 1.0 {
             let step = history.losses.len();
             let loss = student.step(
-                || lesson.loss(step),
+                || objective.loss(step),
                 self.pace(step, done),
                 &std::mem::take(&mut expected),
             )?;
@@ -168,7 +168,7 @@ impl Recovery {
             history.seconds = earlier + started.elapsed().as_secs_f64();
             let before = std::mem::replace(&mut done, self.done(&history, spent.as_secs_f64()));
             if (done * JUDGEMENTS).floor() > (before * JUDGEMENTS).floor() {
-                judge(&mut student, lesson, &mut history)?;
+                judge(&mut student, objective, &mut history)?;
             }
             show(Status { history: &history, done });
             if let Some(path) =
@@ -187,8 +187,12 @@ impl Recovery {
 }
 
 /// Keeps the present state as the best if its held-out loss is.
-fn judge(student: &mut Student, lesson: &mut dyn Lesson, history: &mut History) -> Result<()> {
-    let (loss, step) = (student.judge(|| lesson.held_out_loss())?, history.losses.len());
+fn judge(
+    student: &mut Student,
+    objective: &mut dyn Objective,
+    history: &mut History,
+) -> Result<()> {
+    let (loss, step) = (student.judge(|| objective.held_out_loss())?, history.losses.len());
     ensure!(
         loss.is_finite(),
         "the held-out loss is {loss} after {step} steps: expected models whose outputs are finite"

@@ -49,7 +49,7 @@ impl Embedder {
             class == "Pooling" || !reader.folder.is_described,
             "{class} after the transformer: expected Pooling"
         );
-        let pooling = Pooling::load(first.map(|module| &*module.1), reader.config.0.hidden_size)?;
+        let pooling = Pooling::load(first.map(|module| &*module.1), reader.config.sizes.hidden)?;
         let mut width = pooling.outputs();
         let stages = modules
             .map(|(class, folder)| Stage::load(class, folder, &mut width))

@@ -3,8 +3,9 @@
 use super::reader::Reader;
 use crate::cpu::{InstructionSet, alone};
 use crate::error::ensure;
-use crate::models::Bert;
-use crate::models::bert::{Text, in_batches};
+use crate::models::parts::classifier::{Classifier, Scored};
+use crate::models::parts::embeddings::{Text, in_batches};
+use crate::models::transformer::Transformer;
 use crate::ops::storage::with_floats;
 use candle_core::{DType, Device, Result};
 use rayon::prelude::*;
@@ -18,16 +19,26 @@ const GPU_TOKENS: usize = 16 << 10;
 pub struct Encoder {
     pub reader: Reader,
     pub device: Device,
-    model: Bert,
+    model: Transformer,
 }
 
 impl Encoder {
     pub fn load(reader: Reader, device: &Device) -> Result<Self> {
         // bf16 would cost the embeddings their fourth digit.
         let dtype = if device.is_cpu() { DType::F32 } else { DType::F16 };
+        let vb = reader.checkpoint.var_builder(dtype, device);
         let model =
-            Bert::load(reader.checkpoint.var_builder(dtype, device), &reader.config)?.packed()?;
+            Transformer::load(&vb, &reader.config, |own| own.with_joined_projections()?.packed())?;
         Ok(Self { reader, device: device.clone(), model })
+    }
+
+    /// The head that scores texts or tokens, on the CPU.
+    pub fn classifier(
+        Reader { checkpoint, config, .. }: &Reader,
+        scored: Scored,
+    ) -> Result<Classifier> {
+        let vb = checkpoint.var_builder(DType::F32, &Device::Cpu);
+        config.architecture.classifier(&vb, &config.sizes, scored)
     }
 
     /// Reads each item, and has `reduce` append its numbers for the item's states, `[tokens][hidden]`.
@@ -44,7 +55,7 @@ impl Encoder {
             let mut each = |mut states: &[f32]| {
                 for text in batch {
                     let (own, rest) =
-                        states.split_at(text.tokens.len() * self.reader.config.0.hidden_size);
+                        states.split_at(text.tokens.len() * self.reader.config.sizes.hidden);
                     reduce(own, &mut numbers);
                     states = rest;
                 }

@@ -12,7 +12,7 @@ use std::path::Path;
 
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Mode {
+pub enum Mode {
     Cls,
     Max,
     Mean,
@@ -38,6 +38,10 @@ pub struct Pooling {
 }
 
 impl Pooling {
+    pub fn of(mode: Mode, width: usize) -> Self {
+        Self { modes: vec![mode], width, includes_prompt: true }
+    }
+
     /// Without a folder, the mean.
     pub fn load(folder: Option<&Path>, width: usize) -> Result<Self> {
         let path = folder.map(|folder| folder.join("config.json"));

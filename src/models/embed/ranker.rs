@@ -2,20 +2,18 @@
 
 use super::encoder::Encoder;
 use super::folder::Folder;
-use super::modules::{Activation, activation};
+use super::modules::{Activation, Mode, Pooling, activation};
 use super::reader::Reader;
 use crate::error::ensure;
-use crate::models::bert::encoder_root;
-use crate::models::config::Family;
-use crate::nn::{Linear, linear};
-use candle_core::{DType, Device, Module, Result, Tensor};
+use crate::models::parts::classifier::{Classifier, Scored};
+use candle_core::{DType, Device, Result, Tensor};
 use std::path::Path;
 
 /// A cross-encoder: an encoder with a classification head, which reads a query and a text together.
 /// It needs the feature `embed`.
 pub struct Ranker {
     encoder: Encoder,
-    head: (Linear, Activation, Linear),
+    head: Classifier,
     squash: Activation,
 }
 
@@ -38,28 +36,15 @@ impl Ranker {
         } else {
             Folder::plain(&own.transformer)
         })?;
-        let (vb, config) =
-            (reader.checkpoint.var_builder(DType::F32, &Device::Cpu), &reader.config.0);
-        let (first, between, last): (_, Activation, _) = match config.family {
-            Family::Bert => {
-                (encoder_root(&vb, config).pp("pooler.dense"), Tensor::tanh, "classifier")
-            }
-            Family::DistilBert => (vb.pp("pre_classifier"), Tensor::relu, "classifier"),
-            _ => (vb.pp("classifier.dense"), Tensor::tanh, "classifier.out_proj"),
-        };
-        ensure!(
-            vb.pp(last).contains_tensor("bias"),
-            "a model without the layer {last:?}: expected a cross-encoder, with its classification head"
-        );
-        let (hidden, own) = (config.hidden_size, reader.checkpoint.settings("config.json")?);
-        let head =
-            (linear(hidden, hidden, first)?, between, linear(hidden, config.labels, vb.pp(last))?);
+        let head = Encoder::classifier(&reader, Scored::Texts)?;
+        let own = reader.checkpoint.settings("config.json")?;
         let named = [
             &reader.folder.general["activation_fn"],
             &own["sentence_transformers"]["activation_fn"],
             &own["sbert_ce_default_activation_function"],
         ];
-        let usual = if config.labels == 1 { "torch.nn.Sigmoid" } else { "torch.nn.Identity" };
+        let usual =
+            if reader.config.sizes.labels == 1 { "torch.nn.Sigmoid" } else { "torch.nn.Identity" };
         let squash = activation(named.into_iter().find_map(|name| name.as_str()).unwrap_or(usual))?;
         Ok(Self { encoder: Encoder::load(reader, device)?, head, squash })
     }
@@ -88,21 +73,22 @@ impl Ranker {
 
     /// Without a query, each text is read alone.
     pub(crate) fn logits(&self, query: Option<&str>, texts: &[&str]) -> Result<(Tensor, usize)> {
-        let (reader, (first, between, last)) = (&self.encoder.reader, &self.head);
-        let hidden = reader.config.0.hidden_size;
+        let (reader, hidden) = (&self.encoder.reader, self.encoder.reader.config.sizes.hidden);
         if texts.is_empty() {
-            return Ok((Tensor::zeros((0, reader.config.0.labels), DType::F32, &Device::Cpu)?, 0));
+            return Ok((
+                Tensor::zeros((0, reader.config.sizes.labels), DType::F32, &Device::Cpu)?,
+                0,
+            ));
         }
-        let first_state = |states: &[f32], all: &mut Vec<f32>| {
-            all.extend((0..hidden).map(|at| states.get(at).unwrap_or(&0.0)))
-        };
+        let pooling =
+            Pooling::of(if self.head.takes_mean { Mode::Mean } else { Mode::Cls }, hidden);
         let (states, cut) = self.encoder.run(
             texts,
             |text| reader.read(query.unwrap_or(text), query.and(Some(text))),
-            first_state,
+            |states, all| pooling.pool(states, 0, all),
         )?;
         let states = Tensor::from_vec(states, (texts.len(), hidden), &Device::Cpu)?;
-        let logits = last.forward(&between(&first.forward(&states)?)?)?;
+        let logits = self.head.logits(&states)?;
         let fault = crate::format::first_non_finite(&logits.flatten_all()?.to_vec1::<f32>()?);
         ensure!(
             fault.is_none(),

@@ -3,7 +3,7 @@
 use super::folder::Folder;
 use crate::error::ensure;
 use crate::io::Checkpoint;
-use crate::models::bert::Text;
+use crate::models::parts::embeddings::Text;
 use crate::models::tokenizer::Template;
 use crate::models::{Config, Tokenizer};
 use candle_core::{Error, Result};
@@ -19,6 +19,7 @@ pub struct Reader {
     /// The chat template that each text goes into, with the prompt as the system's message.
     template: Option<Template>,
     prompt: String,
+    has_several_types: bool,
     pub(super) max_tokens: usize,
 }
 
@@ -31,10 +32,7 @@ impl Reader {
     pub(crate) fn of(folder: Folder) -> Result<Self> {
         let checkpoint = Checkpoint::open(&folder.transformer)?;
         let config = Config::from_checkpoint(&checkpoint)?;
-        ensure!(
-            !config.is_decoder(),
-            "a decoder: expected an encoder (bert, roberta, xlm-roberta, distilbert or mpnet)"
-        );
+        ensure!(!config.is_decoder(), "a decoder: expected an encoder, such as BERT");
         let mut tokenizer = Tokenizer::open(&folder.transformer)?;
         if folder.settings.get_or("do_lower_case", false)? {
             tokenizer.lower_case()?;
@@ -50,8 +48,19 @@ impl Reader {
             folder.prompt(None)?,
             if folder.takes_messages() { tokenizer.template()? } else { None },
         );
-        Self { folder, checkpoint, config, tokenizer, template, prompt, max_tokens }
-            .with_max_tokens(max_tokens)
+        let has_several_types =
+            checkpoint.settings("config.json")?.get_or("type_vocab_size", 2)? > 1;
+        Self {
+            folder,
+            checkpoint,
+            config,
+            tokenizer,
+            template,
+            prompt,
+            has_several_types,
+            max_tokens,
+        }
+        .with_max_tokens(max_tokens)
     }
 
     /// Puts one of the model's prompts before each text.
@@ -123,7 +132,7 @@ impl Reader {
             .for_each(|encoding| drop(encoding.take_overflowing()));
         let whole = self.tokenizer.inner.post_process(first, second, true).map_err(Error::msg)?;
         // A tokenizer may mark a second text, though the model has one type.
-        let types = if self.tokenizer.has_types && self.config.0.type_vocab_size > 1 {
+        let types = if self.tokenizer.has_types && self.has_several_types {
             whole.get_type_ids()
         } else {
             &[]

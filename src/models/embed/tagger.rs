@@ -2,31 +2,25 @@
 
 use super::encoder::Encoder;
 use super::reader::Reader;
-use candle_core::{DType, Device, Module, Result, Tensor};
-use candle_nn::Linear;
+use crate::models::parts::classifier::{Classifier, Scored};
+use candle_core::{Device, Result, Tensor};
 
 pub struct Tagger {
     encoder: Encoder,
-    head: Linear,
+    head: Classifier,
 }
 
 impl Tagger {
-    pub fn load(reader: Reader, head: &str, device: &Device) -> Result<Self> {
-        let part =
-            |name| reader.checkpoint.tensor(&format!("{head}.{name}"), DType::F32, &Device::Cpu);
-        Ok(Self {
-            head: Linear::new(part("weight")?, Some(part("bias")?)),
-            encoder: Encoder::load(reader, device)?,
-        })
+    pub fn load(reader: Reader, scored: Scored, device: &Device) -> Result<Self> {
+        let head = Encoder::classifier(&reader, scored)?;
+        Ok(Self { head, encoder: Encoder::load(reader, device)? })
     }
 
     /// `[tokens, labels]` for a text, or for a pair.
     pub fn logits(&self, first: &str, second: Option<&str>) -> Result<Tensor> {
-        let read = |_: &()| self.encoder.reader.read(first, second);
-        let (states, width) = (
-            self.encoder.run(&[()], read, |states, all| all.extend(states))?.0,
-            self.head.weight().dim(1)?,
-        );
-        self.head.forward(&Tensor::from_vec(states, ((), width), &Device::Cpu)?)
+        let reader = &self.encoder.reader;
+        let read = |_: &()| reader.read(first, second);
+        let states = self.encoder.run(&[()], read, |states, all| all.extend(states))?.0;
+        self.head.logits(&Tensor::from_vec(states, ((), reader.config.sizes.hidden), &Device::Cpu)?)
     }
 }

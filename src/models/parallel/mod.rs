@@ -5,7 +5,7 @@ mod heartbeat;
 #[cfg(feature = "nccl")]
 mod nccl;
 
-use super::config::Fields;
+use super::parts::{sizes::Sizes, vocabulary::checked_ids};
 use crate::error::ensure;
 use crate::nn::request::{Request, requesting};
 use crate::nn::shard::range_of;
@@ -54,13 +54,13 @@ pub(super) struct Share {
 }
 
 impl Share {
-    pub fn new(ranks: Arc<dyn Ranks>, vb: &VarBuilder, config: &Fields) -> Result<Self> {
-        let (rank, count, vocabulary) = (ranks.rank(), ranks.world_size(), config.vocab_size);
+    pub fn new(ranks: Arc<dyn Ranks>, vb: &VarBuilder, whole: &Sizes) -> Result<Self> {
+        let (rank, count, vocabulary) = (ranks.rank(), ranks.world_size(), whole.vocabulary);
         ensure!(rank < count, "rank {rank}: expected one below the world size of {count}");
         let sizes = [
-            (config.heads, "attention heads"),
-            (config.key_heads, "key and value heads"),
-            (config.intermediate_size, "features of its MLP"),
+            (whole.heads, "attention heads"),
+            (whole.key_heads, "key and value heads"),
+            (whole.intermediate, "features of its MLP"),
         ];
         for (size, kind) in sizes {
             ensure!(
@@ -80,14 +80,11 @@ impl Share {
         Ok(Self { ranks, vocabulary, tokens: range_of(vocabulary, rank, count) })
     }
 
-    /// The config of a model that is as wide as this rank's part.
-    pub fn narrowed(&self, config: &Fields) -> Fields {
-        let (mut own, count) = (config.clone(), self.ranks.world_size());
-        for size in [&mut own.heads, &mut own.key_heads, &mut own.intermediate_size] {
-            *size /= count;
-        }
-        own.vocab_size = self.tokens.len();
-        own
+    /// The sizes of a model that is as wide as this rank's part.
+    pub fn part_of(&self, whole: Sizes) -> Sizes {
+        let [heads, key_heads, intermediate] = [whole.heads, whole.key_heads, whole.intermediate]
+            .map(|size| size / self.ranks.world_size());
+        Sizes { heads, key_heads, intermediate, vocabulary: self.tokens.len(), ..whole }
     }
 
     /// A builder whose layers are this rank's parts. Those that write the stream are cut along their inputs.
@@ -120,7 +117,7 @@ impl Share {
         tokens: &Tensor,
         look_up: impl Fn(&Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let ids = super::vocabulary::checked_ids(tokens, self.vocabulary)?;
+        let ids = checked_ids(tokens, self.vocabulary)?;
         let own =
             |&id: &u32| self.tokens.contains(&(id as usize)).then(|| id - self.tokens.start as u32);
         let table = |cell: &dyn Fn(Option<u32>) -> u32| {

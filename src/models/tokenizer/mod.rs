@@ -7,6 +7,10 @@ mod stream;
 mod template;
 mod windows;
 
+use super::arch::{
+    TokenizerClass::{Always, Usual},
+    row_of,
+};
 use crate::error::{ensure, fail};
 use crate::format::checkpoint::CONFIG_FILE;
 use crate::format::text::{Settings, read_text};
@@ -38,17 +42,9 @@ pub struct Tokenizer {
 
 fn class_of(settings: &Settings, config: &Settings) -> Result<Class> {
     let stated = settings.get::<String>("tokenizer_class")?.or(config.get("tokenizer_class")?);
-    let name = match (config["model_type"].as_str().unwrap_or(""), stated.as_deref()) {
-        ("mistral", _) => "TokenizersBackend",
-        ("qwen2", _) | ("qwen3", None) => "Qwen2Tokenizer",
-        (_, Some(stated)) => stated,
-        ("bert", _) => "BertTokenizer",
-        ("distilbert", _) => "DistilBertTokenizer",
-        ("mpnet", _) => "MPNetTokenizer",
-        ("roberta", _) => "RobertaTokenizer",
-        ("xlm-roberta", _) => "XLMRobertaTokenizer",
-        ("camembert", _) => "CamembertTokenizer",
-        _ => "TokenizersBackend",
+    let name = match (row_of(config).map(|row| row.tokenizer), stated.as_deref()) {
+        (Some(Always(name)), _) | (_, Some(name)) | (Some(Usual(name)), _) => name,
+        (None, None) => "TokenizersBackend",
     };
     let unknown = || {
         settings

@@ -41,7 +41,12 @@ impl Rotary {
     }
 
     pub fn at(&self, positions: Range<usize>) -> Rotation {
-        Rotation { rotary: self.clone(), positions, waves: OnceLock::new() }
+        Rotation { rotary: self.clone(), positions, lengths: None, waves: OnceLock::new() }
+    }
+
+    /// For texts that lie one after another, and each start at 0.
+    pub fn in_texts(&self, lengths: &[usize]) -> Rotation {
+        Rotation { lengths: Some(lengths.into()), ..self.at(0..lengths.iter().sum()) }
     }
 }
 
@@ -50,6 +55,8 @@ impl Rotary {
 pub struct Rotation {
     rotary: Rotary,
     pub positions: Range<usize>,
+    /// Of the texts that share the positions out among them.
+    lengths: Option<Vec<usize>>,
     /// Cosines and sines, `[tokens, size / 2]`, once a layer has needed them.
     waves: OnceLock<[Tensor; 2]>,
 }
@@ -67,7 +74,10 @@ impl Rotation {
     fn waves(&self, device: &Device) -> Result<&[Tensor; 2]> {
         if self.waves.get().is_none() {
             let Rotary { frequencies, gain, .. } = &self.rotary;
-            let angles = self.positions.clone().flat_map(|position| {
+            let ranges = self.lengths.as_ref().map_or(vec![self.positions.clone()], |all| {
+                all.iter().map(|&length| 0..length).collect()
+            });
+            let angles = ranges.into_iter().flatten().flat_map(|position| {
                 frequencies.iter().map(move |frequency| position as f64 * frequency)
             });
             let (sines, cosines) = angles

@@ -5,11 +5,11 @@ use super::attention::LayerCache;
 /// The keys and values of the tokens that a decoder has seen. A new one is empty.
 #[derive(Debug, Default)]
 pub struct Cache {
-    pub(super) positions: usize,
-    pub(super) layers: Vec<LayerCache>,
-    /// It holds on to the layers whose memory the recording names.
+    pub(crate) positions: usize,
+    pub(crate) layers: Vec<LayerCache>,
+    /// A recorded step, with the layers whose memory it names.
     #[cfg(feature = "cuda")]
-    pub(super) recorded:
+    pub(crate) recorded:
         Option<(super::replay::Replay, std::sync::Arc<[super::sublayer::Sublayer]>)>,
 }
 

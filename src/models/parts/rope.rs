@@ -1,13 +1,14 @@
 //! The frequencies of rotary positions, under each kind of scaling, as transformers computes them.
 
 use crate::error::{ensure, fail};
-use candle_core::Result;
+use crate::ops::fused::Rotary;
+use candle_core::{Device, Result};
 use serde::Deserialize;
 use serde_json::Value;
 use std::f64::consts::TAU;
 
 #[derive(Debug, Clone)]
-pub(super) struct Rope {
+pub struct Rope {
     /// Radians a position, for each pair of a head's values.
     pub frequencies: Vec<f64>,
     /// Multiplies the cosines and the sines.
@@ -35,8 +36,13 @@ struct Parameters {
 }
 
 impl Rope {
+    pub fn on(&self, device: &Device) -> Result<Rotary> {
+        Rotary::new(&self.frequencies, self.gain, device)
+    }
+
     /// For heads of `size` values, in a model of `context` positions.
     pub fn from_config(config: &Value, size: usize, context: usize) -> Result<Self> {
+        ensure!(size.is_multiple_of(2), "heads of size {size}: expected an even one to rotate");
         let own = Parameters::of(config)?;
         let theta = own.rope_theta.or(config["rope_theta"].as_f64()).unwrap_or(10_000.0);
         ensure!(theta > 0.0, "expected a rope_theta above 0");

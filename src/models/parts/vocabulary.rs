@@ -17,7 +17,7 @@ use candle_nn::VarBuilder;
 
 /// A `[vocabulary, hidden]` matrix, which in a small model is a large part of what each decode step reads.
 #[derive(Debug, Clone)]
-pub(super) struct Table {
+pub struct Table {
     values: Values,
     dims: (usize, usize),
     dtype: DType,
@@ -48,7 +48,7 @@ fn is_packed(form: Option<&Form>, request: &Request) -> bool {
 }
 
 /// The ids of `[batch, tokens]`. On CUDA an index out of range would end the context, and not give an error.
-pub(super) fn checked_ids(tokens: &Tensor, vocabulary: usize) -> Result<Vec<u32>> {
+pub fn checked_ids(tokens: &Tensor, vocabulary: usize) -> Result<Vec<u32>> {
     let (batch, count) = tokens.dims2()?;
     ensure!(batch * count > 0, "tokens of shape {:?}: expected at least one", tokens.dims());
     let ids = tokens.flatten_all()?.to_dtype(DType::U32)?.to_vec1::<u32>()?;
@@ -157,7 +157,7 @@ impl Table {
 }
 
 #[derive(Debug, Clone)]
-pub(super) enum Head {
+pub enum Head {
     Tied(Table),
     Own(Table),
     Layer(Linear),
@@ -198,7 +198,7 @@ impl Head {
         })
     }
 
-    #[cfg(feature = "embed")]
+    #[cfg(feature = "pipeline")]
     pub fn to_dense(&self) -> Result<Tensor> {
         match self {
             Self::Layer(layer) => layer.try_weight(),

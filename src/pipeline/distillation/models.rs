@@ -1,10 +1,10 @@
 //! A compressed checkpoint and its dense teacher, loaded for a recovery.
 
-use super::config::{Config, Fields};
-use super::lessons::{Course, Models};
-use super::{Bert, Cache, Llama};
+use super::batches::{Batches, Pair, Split};
 use crate::error::ensure;
 use crate::io::Checkpoint;
+use crate::models::parts::{sizes::Sizes, sublayer::Sublayer};
+use crate::models::{Cache, Config, Llama, transformer::Transformer};
 use crate::ops::fused::logits::draw;
 use crate::recover::trainer::{Status, Trained};
 use crate::recover::{Recovery, memory};
@@ -20,20 +20,11 @@ const MOST_BATCH_TOKENS: usize = 16 << 10;
 /// Twice the usual rate, at which a decoder does worse.
 const ENCODER_RATE: f64 = 0.006;
 
-/// Texts with their marks. A decoder's are all equally long. Neither list is empty, nor is any text.
-#[derive(Hash)]
-pub struct Corpus {
-    /// What the steps take.
-    pub training: Vec<Vec<u32>>,
-    /// What the best state is chosen by.
-    pub held_out: Vec<Vec<u32>>,
-}
-
 /// Both models, on one device.
-pub struct Tuition {
-    models: Models,
+pub struct Models {
+    pair: Pair,
     layers: TrackedLayers,
-    config: Fields,
+    config: Config,
     device: Device,
     /// About how many tokens a step takes.
     pub batch_tokens: usize,
@@ -41,26 +32,31 @@ pub struct Tuition {
     pub fingerprint: u64,
 }
 
-fn sizes(config: &Fields) -> [(&'static str, usize); 7] {
+fn named(sizes: &Sizes) -> [(&'static str, usize); 7] {
     [
-        ("blocks", config.blocks),
-        ("hidden_size", config.hidden_size),
-        ("intermediate_size", config.intermediate_size),
-        ("attention heads", config.heads),
-        ("key heads", config.key_heads),
-        ("head size", config.head_size),
-        ("vocab_size", config.vocab_size),
+        ("blocks", sizes.blocks),
+        ("hidden_size", sizes.hidden),
+        ("intermediate_size", sizes.intermediate),
+        ("attention heads", sizes.heads),
+        ("key heads", sizes.key_heads),
+        ("head size", sizes.head_size),
+        ("vocab_size", sizes.vocabulary),
     ]
 }
 
 /// The most tokens that a step can take, by an estimate of the memory of both models and of the activations.
-fn batch_tokens(config: &Fields, is_decoder: bool, dtype: DType, device: &Device) -> Result<usize> {
-    let attention = (2 * config.heads + 2 * config.key_heads) * config.head_size;
-    let widths =
-        config.blocks * (attention + (2 + usize::from(is_decoder)) * config.intermediate_size);
-    let (weights, table) = (widths * config.hidden_size, config.vocab_size * config.hidden_size);
+fn batch_tokens(
+    student: &Checkpoint,
+    sizes: &Sizes,
+    generates: bool,
+    dtype: DType,
+    device: &Device,
+) -> Result<usize> {
+    let in_blocks = student.layers()?.into_iter().filter(|layer| layer.name().contains("layer"));
+    let weights: usize = in_blocks.map(|layer| layer.dims().0 * layer.dims().1).sum();
+    let (widths, table) = (weights / sizes.hidden, sizes.vocabulary * sizes.hidden);
     let fixed = weights * (memory::BYTES_A_WEIGHT + 6) + 4 * table * dtype.size_in_bytes();
-    let of_token = 2 * (widths + 8 * config.blocks * config.hidden_size) * dtype.size_in_bytes();
+    let of_token = 2 * (widths + 8 * sizes.blocks * sizes.hidden) * dtype.size_in_bytes();
     memory::check(fixed + LEAST_BATCH_TOKENS * of_token, device)?;
     let fitting = (memory::free_bytes(device)?.unwrap_or(usize::MAX).saturating_sub(fixed)
         / of_token)
@@ -70,22 +66,26 @@ fn batch_tokens(config: &Fields, is_decoder: bool, dtype: DType, device: &Device
         return memory::check(fixed + CPU_BATCH_TOKENS * of_token, device)
             .map(|()| CPU_BATCH_TOKENS);
     }
-    Ok(if is_decoder { MOST_BATCH_TOKENS } else { MOST_BATCH_TOKENS / 2 }.min(1 << fitting.ilog2()))
+    Ok(if generates { MOST_BATCH_TOKENS } else { MOST_BATCH_TOKENS / 2 }.min(1 << fitting.ilog2()))
 }
 
-impl Tuition {
+impl Models {
     /// Refuses a teacher of another shape, and a job that cannot fit in memory, before it reads any weight.
-    pub fn load(student: &Checkpoint, teacher: &Checkpoint, device: &Device) -> Result<Self> {
+    pub fn load(
+        student: &Checkpoint,
+        teacher: &Checkpoint,
+        generates: bool,
+        device: &Device,
+    ) -> Result<Self> {
         let (config, other) =
             (Config::from_checkpoint(student)?, Config::from_checkpoint(teacher)?);
-        let [own, theirs] = [&config.0, &other.0];
+        let [own, theirs] = [&config, &other].map(|config| config.model_type);
         ensure!(
-            own.family == theirs.family,
-            "a teacher of another shape: it is a {:?} model, and the student a {:?}",
-            theirs.family,
-            own.family
+            own == theirs,
+            "a teacher of another shape: it is a {theirs} model, and the student a {own}"
         );
-        for ((what, own), (_, theirs)) in sizes(own).into_iter().zip(sizes(theirs)) {
+        for ((what, own), (_, theirs)) in named(&config.sizes).into_iter().zip(named(&other.sizes))
+        {
             ensure!(
                 own == theirs,
                 "a teacher of another shape: it has {theirs} for its {what}, and the student {own}"
@@ -93,20 +93,23 @@ impl Tuition {
         }
         // Gradients would underflow in f16.
         let dtype = if device.is_cpu() { DType::F32 } else { DType::BF16 };
-        let batch_tokens = batch_tokens(own, config.is_decoder(), dtype, device)?;
+        let batch_tokens = batch_tokens(student, &config.sizes, generates, dtype, device)?;
         let ((vb, layers), whole) =
             (crate::tracked(student.var_builder(dtype, device)), Pattern::DENSE);
         // Our CPU kernels are faster than Candle's, and keep a file's 16 bits.
         let of_teacher = crate::pruned(teacher.dense_var_builder(dtype, device), |name| {
             (device.is_cpu() && name.contains("layer")).then_some(whole)
         });
-        let models = if config.is_decoder() {
+        let pair = if generates {
             let models =
                 [Llama::load(vb, &config)?, Llama::load(of_teacher, &other)?.with_cuda_graphs()];
-            let heads = [models[0].head_weight()?, models[1].head_weight()?];
-            Models::Decoders(models.into(), heads)
+            let [own, theirs] =
+                models.each_ref().map(|model| model.head.to_dense()?.to_dtype(dtype));
+            Pair::Generating(models.into(), [own?, theirs?])
         } else {
-            Models::Encoders([Bert::load(vb, &config)?, Bert::load(of_teacher, &other)?].into())
+            let load =
+                |vb, config| Transformer::load(&vb, config, Sublayer::with_joined_projections);
+            Pair::Reading([load(vb, &config)?, load(of_teacher, &other)?].into())
         };
         let mut hasher = DefaultHasher::new();
         let last = teacher
@@ -116,9 +119,9 @@ impl Tuition {
             .transpose()?;
         last.map(|weight| crate::ops::storage::bytes_in(&weight)).transpose()?.hash(&mut hasher);
         Ok(Self {
-            models,
+            pair,
             layers,
-            config: config.0,
+            config,
             device: device.clone(),
             batch_tokens,
             fingerprint: hasher.finish(),
@@ -126,7 +129,7 @@ impl Tuition {
     }
 
     pub fn context(&self) -> usize {
-        self.config.context
+        self.config.context()
     }
 
     /// The most tokens of a decoder's text to hold out. Unlike a batch, it does not follow the free memory, since a
@@ -143,11 +146,11 @@ impl Tuition {
         seed: u64,
         mut wanted: impl FnMut(usize) -> usize,
     ) -> Result<Vec<Vec<u32>>> {
-        let Models::Decoders(models, _) = &self.models else {
+        let Pair::Generating(models, _) = &self.pair else {
             crate::error::fail!("an encoder cannot write its own text")
         };
-        let Fields { blocks, key_heads, head_size, vocab_size, .. } = self.config;
-        let of_text = 4 * (2 * blocks * key_heads * head_size * length.max(512) + 2 * vocab_size);
+        let Sizes { blocks, key_heads, head_size, vocabulary, .. } = self.config.sizes;
+        let of_text = 4 * (2 * blocks * key_heads * head_size * length.max(512) + 2 * vocabulary);
         let together = match self.device.is_cpu() {
             true => ((1 << 30) / of_text).clamp(1, 64),
             false => (memory::free_bytes(&self.device)?.unwrap_or(0) / of_text).clamp(1, 2048),
@@ -161,7 +164,7 @@ impl Tuition {
                 return Ok(texts);
             }
             let mut steps = vec![
-                Tensor::new(vec![self.config.first_token(); count], &self.device)?.unsqueeze(1)?,
+                Tensor::new(vec![self.config.first_token; count], &self.device)?.unsqueeze(1)?,
             ];
             for step in 0..length {
                 steps.push(draw(
@@ -178,32 +181,31 @@ impl Tuition {
     pub fn train(
         &self,
         recovery: &Recovery,
-        corpus: &Corpus,
+        split: &Split,
         (seed, spent): (u64, Duration),
         show: &mut dyn FnMut(Status),
     ) -> Result<Trained> {
         let (count, tokens) =
-            (corpus.training.len(), corpus.training.iter().map(Vec::len).sum::<usize>());
+            (split.training.len(), split.training.iter().map(Vec::len).sum::<usize>());
         ensure!(
-            tokens > 0 && !corpus.held_out.is_empty(),
+            tokens > 0 && !split.held_out.is_empty(),
             "no text to recover on: expected some to train on, and some to hold out"
         );
         let mut hasher = DefaultHasher::new();
-        (corpus, seed, self.fingerprint).hash(&mut hasher);
-        let mut course = Course {
-            models: &self.models,
-            training: &corpus.training,
-            held_out: &corpus.held_out,
+        (split, seed, self.fingerprint).hash(&mut hasher);
+        let mut batches = Batches {
+            pair: &self.pair,
+            split,
             texts_a_step: (self.batch_tokens * count / tokens).clamp(1, count),
-            vocabulary: self.config.vocab_size as u32,
+            vocabulary: self.config.vocabulary() as u32,
             device: &self.device,
             seed,
             fingerprint: hasher.finish(),
         };
         let mut recovery = recovery.clone();
-        if matches!(self.models, Models::Encoders(_)) {
+        if matches!(self.pair, Pair::Reading(_)) {
             recovery.rate = ENCODER_RATE;
         }
-        recovery.distil(&self.layers, |name| name != "lm_head", (&mut course, spent), show)
+        recovery.distil(&self.layers, |name| name != "lm_head", (&mut batches, spent), show)
     }
 }

@@ -1,14 +1,12 @@
 //! What a decoder makes of a given text: its loss, and its likeliest tokens.
 
-use super::{Llama, check_context, load_embedding, load_final_norm, load_sublayer, rotary};
+use super::Llama;
 use crate::error::ensure;
-use crate::models::attention::Positions;
-use crate::models::sublayer::Stream;
-use crate::models::vocabulary::Head;
-use crate::models::{Cache, Config};
+use crate::models::parts::cache::Cache;
+#[cfg(feature = "pipeline")]
+use crate::models::{config::Config, parts::sublayer::Stream, parts::vocabulary::Head};
 use crate::ops::fused;
 use candle_core::{D, Result, Tensor};
-use candle_nn::VarBuilder;
 
 impl Llama {
     /// The mean negative log-likelihood of each token after the first, given those before it. Its
@@ -65,33 +63,29 @@ impl Llama {
 }
 
 /// As [`Llama::top_tokens`] for each of some texts, which are not empty, with one sublayer in memory at a time.
+#[cfg(feature = "pipeline")]
 pub fn top_tokens_in_turns(
-    vb: &VarBuilder,
+    vb: &candle_nn::VarBuilder,
     config: &Config,
     texts: &[Vec<u32>],
 ) -> Result<Vec<u32>> {
-    let (config, device) = (&config.0, vb.device());
-    let (mut embedding, rotary, mut streams) =
-        (load_embedding(vb, config)?, rotary(config, device)?, Vec::new());
-    for text in texts {
-        check_context(config, text.len())?;
-        let positions =
-            Positions { rotation: Some(rotary.at(0..text.len())), ..Positions::default() };
-        streams.push((
-            Stream(embedding.look_up(&Tensor::new(&text[..], device)?.unsqueeze(0)?)?, None),
-            positions,
-        ));
-    }
-    for index in 0..2 * config.blocks {
-        let sublayer = load_sublayer(vb, config, index)?;
+    let (Config { architecture, sizes, .. }, mut best) = (config, Vec::new());
+    let mut embeddings = architecture.embeddings(vb, sizes)?;
+    let start = |text: &Vec<u32>| {
+        let (states, positions) = embeddings.look_up(&[text.into()])?;
+        Ok((Stream(states, None), positions))
+    };
+    let mut streams = texts.iter().map(start).collect::<Result<Vec<_>>>()?;
+    for index in 0..sizes.sublayers() {
+        let sublayer = architecture.sublayer(vb, sizes, index)?;
         for (stream, positions) in &mut streams {
             *stream = sublayer.forward(stream.clone(), positions, None)?;
         }
     }
-    let (norm, mut best) = (load_final_norm(vb, config)?, Vec::new());
-    let head = Head::load(&mut embedding, config.tie_word_embeddings, vb.pp("lm_head"))?;
-    for (Stream(stream, pending), _) in streams {
-        head.each_logits(&norm.of(&stream, pending.as_ref())?.get(0)?, |logits| {
+    let norm = architecture.final_norm(vb, sizes)?;
+    let head = Head::load(&mut embeddings.words, config.ties_head()?, vb.pp("lm_head"))?;
+    for (stream, _) in streams {
+        head.each_logits(&stream.finish(norm.as_ref())?.get(0)?, |logits| {
             logits.argmax(D::Minus1)?.to_vec1::<u32>().map(|more| best.extend(more))
         })?;
     }

@@ -1,9 +1,12 @@
 //! Prunes a checkpoint's layers, with one sublayer in memory at a time.
 
+mod experts;
+mod hidden_states;
+mod job;
+mod roles;
+
 use super::config::Config;
-use super::job::Job;
-use super::streams::Streams;
-use super::{bert, llama, roles, stacks};
+use super::parts::{embeddings::Text, sublayer::Layer};
 use crate::error::in_layer;
 use crate::error::{ensure, fail};
 use crate::fit::{Method, Recipe, output_error};
@@ -13,6 +16,8 @@ use crate::io::StoredLayer;
 use crate::precision::Bits;
 use crate::{Pattern, Precision, SparseMatrix};
 use candle_core::{DType, Device, Result, Tensor};
+use hidden_states::HiddenStates;
+use job::Job;
 
 const HEAD: &str = "lm_head";
 
@@ -73,17 +78,21 @@ impl Pruner {
                      The method magnitude takes any architecture, but often ruins a model, and cannot check this one"
                 )
             }
-            Ok(config)
-                if config.0.tie_word_embeddings
-                    && config.is_decoder()
-                    && layers.iter().all(|layer| layer.name != HEAD) =>
-            {
-                let name = llama::embedding_name(
-                    &checkpoint.var_builder(DType::F32, &Device::Cpu),
-                    &config.0,
-                );
-                let embedding = stored.iter().find(|layer| layer.name() == name);
-                layers.extend(embedding.map(|layer| candidate(HEAD, layer, Some("a head"))));
+            Ok(Config { architecture, .. }) => {
+                let is_head =
+                    |layer: &&mut Candidate| architecture.other_heads().contains(&&*layer.name);
+                for layer in layers.iter_mut().filter(is_head) {
+                    (layer.role, layer.is_chosen) = (Some("a head"), false);
+                }
+                if architecture.ties_head() == Some(true)
+                    && layers.iter().all(|own| own.name != HEAD)
+                {
+                    let name = architecture
+                        .words(&checkpoint.var_builder(DType::F32, &Device::Cpu))
+                        .prefix();
+                    let embedding = stored.iter().find(|layer| layer.name() == name);
+                    layers.extend(embedding.map(|layer| candidate(HEAD, layer, Some("a head"))));
+                }
             }
             _ => {}
         }
@@ -244,10 +253,16 @@ impl Pruner {
             .map(|layer| (layer.name.clone(), (layer.stored.dtype(), layer.recipe)))
             .collect();
         let mut job = Job { skipped: share, method: self.method, pending, sink: &mut each };
+        let config = self.checkpoint.config().and_then(|text| Config::from_json(&text));
+        let rounds = job.pending.values().any(|(_, recipe)| recipe.bits.is_some());
         if self.method != Method::Magnitude || share > 0.0 {
-            let texts: Vec<_> = texts.iter().filter(|text| !text.is_empty()).cloned().collect();
+            let texts =
+                Vec::from_iter(texts.iter().filter(|text| !text.is_empty()).map(Text::from));
             ensure!(!texts.is_empty(), "no calibration tokens: expected some for {}", self.method);
-            self.calibrated(&texts, device, &mut job)?;
+            self.by_sublayers(&config?, &texts, device, &mut job)?;
+        } else if rounds && let Ok(config) = config {
+            // Layers that share their inputs are balanced together, so that they can run as one product.
+            self.by_sublayers(&config, &[], device, &mut job)?;
         }
         let config = self.checkpoint.settings(CONFIG_FILE)?.values.into();
         for Candidate { name, stored, recipe, .. } in
@@ -258,7 +273,7 @@ impl Pruner {
                 2 if stored.is_transposed => SparseMatrix::prune(&weight.t()?, &recipe.pattern)
                     .and_then(|upright| upright.t()),
                 2 => SparseMatrix::prune(&weight, &recipe.pattern),
-                _ => stacks::prune(&weight, stored, &recipe.pattern, &config),
+                _ => experts::prune(&weight, stored, &recipe.pattern, &config),
             };
             let pruned = pruned
                 .and_then(|pruned| pruned.quantize(recipe.precision()))
@@ -278,34 +293,36 @@ impl Pruner {
         Ok(())
     }
 
-    fn calibrated(&self, texts: &[Vec<u32>], device: &Device, job: &mut Job) -> Result<()> {
-        let (config, vb) = (
-            Config::from_json(&self.checkpoint.config()?)?,
-            self.checkpoint.dense_var_builder(DType::F32, device),
-        );
-        let mut streams = Streams::embed(&vb, &config, texts, self.method == Method::Refit)?;
-        let load = if config.is_decoder() { llama::load_sublayer } else { bert::load_sublayer };
-        for index in 0..2 * config.0.blocks {
+    fn by_sublayers(
+        &self,
+        config: &Config,
+        texts: &[Text],
+        device: &Device,
+        job: &mut Job,
+    ) -> Result<()> {
+        let Config { architecture, sizes, .. } = config;
+        let vb = self.checkpoint.dense_var_builder(DType::F32, device);
+        let mut states = match texts {
+            [] => HiddenStates::default(),
+            _ => HiddenStates::embed(&architecture.embeddings(&vb, sizes)?, texts, self.method)?,
+        };
+        for index in 0..sizes.sublayers() {
             if job.pending.is_empty() {
                 return Ok(());
             }
-            streams.prune_sublayer(load(&vb, &config.0, index)?, job)?;
+            states.prune_sublayer(&architecture.sublayer(&vb, sizes, index)?, job)?;
         }
         let is_in_a_block =
             |name: &&String| name.split('.').any(|part| ["layers", "layer"].contains(&part));
-        if let Some(name) = job.pending.keys().find(is_in_a_block) {
+        if let Some(name) = job.pending.keys().find(is_in_a_block).filter(|_| !texts.is_empty()) {
             fail!("the layer {name:?} is no part of the model that config.json describes");
         }
-        match self.layers.iter().find(|layer| {
-            layer.name == HEAD && job.pending.contains_key(HEAD) && config.is_decoder()
-        }) {
-            Some(Candidate { stored, .. }) => streams.prune_head(
-                HEAD,
-                &llama::load_final_norm(&vb, &config.0)?,
-                vb.get((config.0.vocab_size, config.0.hidden_size), &stored.tensor)?,
-                job,
-            ),
-            None => Ok(()),
+        let is_pending = job.pending.contains_key(HEAD) && architecture.ties_head().is_some();
+        if let Some(head) = self.layers.iter().find(|layer| layer.name == HEAD && is_pending) {
+            let weight = vb.get((sizes.vocabulary, sizes.hidden), &head.stored.tensor)?;
+            let head = Layer { name: HEAD.into(), linear: crate::nn::Linear::new(weight, None) };
+            states.prune_head(&head, architecture.final_norm(&vb, sizes)?.as_ref(), job)?;
         }
+        Ok(())
     }
 }

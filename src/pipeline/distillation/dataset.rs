@@ -1,13 +1,13 @@
 //! The text that a distillation trains on, and the part of it that is held out.
 
-use super::agreement::{HELD_OUT_LINES, HeldOut, Texts};
-use super::event::{Event, Listener, warn};
-use super::lines;
-use super::windows::{MOST_TOKENS, marked, start_tokens};
+use super::{batches::Split, models::Models};
 use crate::error::ensure;
 use crate::models::Tokenizer;
 use crate::models::embed::Reader;
-use crate::models::tuition::{Corpus, Tuition};
+use crate::pipeline::agreement::{HELD_OUT_LINES, HeldOut, Texts};
+use crate::pipeline::event::{Event, Listener, warn};
+use crate::pipeline::lines;
+use crate::pipeline::windows::{MOST_TOKENS, marked, start_tokens};
 use crate::recover::{settings::Budget, state};
 use candle_core::{Device, Error, Result, Tensor};
 use std::collections::VecDeque;
@@ -23,7 +23,7 @@ const EPOCHS: usize = 4;
 const FROM_FILE: &str = "the end of the text";
 
 pub struct Dataset {
-    pub corpus: Corpus,
+    pub split: Split,
     /// The same held-out text, as the agreement takes it.
     pub held_out: HeldOut,
     /// How long it took to write.
@@ -31,23 +31,23 @@ pub struct Dataset {
 }
 
 /// The end of a text is held out, since calibration takes its start.
-fn split(mut training: Vec<Vec<u32>>, count: usize) -> Corpus {
-    Corpus { held_out: training.split_off(training.len() - count), training }
+fn hold_out(mut training: Vec<Vec<u32>>, count: usize) -> Split {
+    Split { held_out: training.split_off(training.len() - count), training }
 }
 
 impl Dataset {
     fn of_windows(
         windows: Vec<Vec<u32>>,
-        models: &Tuition,
+        models: &Models,
         origin: &'static str,
         spent: Duration,
     ) -> Self {
         let count =
             (windows.len() / 10).clamp(1, models.held_out_tokens().div_ceil(windows[0].len()));
-        let corpus = split(windows, count);
+        let split = hold_out(windows, count);
         Self {
-            held_out: HeldOut { texts: Texts::Windows(corpus.held_out.clone()), origin },
-            corpus,
+            held_out: HeldOut { texts: Texts::Windows(split.held_out.clone()), origin },
+            split,
             spent,
         }
     }
@@ -91,10 +91,10 @@ impl Dataset {
             texts: Texts::Lines(last.into_iter().take(count).rev().collect()),
             origin: FROM_FILE,
         };
-        Ok(Self { corpus: split(texts, count), held_out, spent: Duration::ZERO })
+        Ok(Self { split: hold_out(texts, count), held_out, spent: Duration::ZERO })
     }
 
-    pub fn of_prose(path: &Path, folder: &Path, models: &Tuition) -> Result<Self> {
+    pub fn of_prose(path: &Path, folder: &Path, models: &Models) -> Result<Self> {
         const LEAST_TOKENS: usize = 64;
         let tokenizer = Tokenizer::open(folder)?;
         let tokens = lines::first_tokens(path, &tokenizer, MOST_TOKENS)?;
@@ -117,7 +117,7 @@ impl Dataset {
     /// A decoder's own text, which `file` keeps for a run that goes on. There is enough for the steps, or for the time.
     pub fn written(
         file: &Path,
-        models: &Tuition,
+        models: &Models,
         seed: u64,
         budget: Budget,
         listener: Listener,

@@ -7,10 +7,10 @@ use candle_core::{DType, Result, Tensor};
 
 /// Keys and values, `[2, batch, heads, capacity, size]`.
 #[derive(Debug, Default)]
-pub(super) struct LayerCache(Option<Tensor>);
+pub struct LayerCache(Option<Tensor>);
 
 impl LayerCache {
-    /// With room for a capacity, and the earlier positions in it.
+    /// The keys and values so far, in a tensor of at least the room's capacity.
     fn grown(
         &mut self,
         [batch, heads, size]: [usize; 3],
@@ -41,27 +41,30 @@ impl LayerCache {
 
 /// What a pass needs of each layer's cache.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Room {
+pub struct Room {
     pub capacity: usize,
     pub dtype: DType,
 }
 
 /// Where the tokens of one pass stand.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Positions {
-    /// A decoder's, whose tokens see no later ones.
-    pub rotation: Option<Rotation>,
+pub struct Positions {
+    /// One for each of the model's kinds of rotary positions.
+    pub rotations: Vec<Rotation>,
     /// For a step that is replayed: its position, on the device. No shape then changes from one to the next.
     pub replayed: Option<Tensor>,
-    /// For an encoder's texts that lie one after another.
+    /// For texts that lie one after another.
     pub lengths: Option<Lengths>,
     pub bias: Option<ScoreBias>,
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct Attention {
+pub struct Attention {
     pub head_size: usize,
-    pub window: Option<usize>,
+    /// How far a token sees, back and ahead.
+    pub window: Window,
+    /// The index of its rotary positions.
+    pub rotary: Option<usize>,
     /// For each head's queries and keys.
     pub norms: Option<[Norm; 2]>,
 }
@@ -88,18 +91,14 @@ impl Attention {
             None => Ok(x.clone()),
         };
         let (q, k) = (normed(q, 0)?, normed(k, 1)?);
-        let window = Window::new(
-            self.window.map(|window| window - 1),
-            positions.rotation.as_ref().map(|_| 0),
-        );
         let scores = Scores {
             lengths: positions.lengths.as_ref(),
             bias: positions.bias.as_ref(),
             position: positions.replayed.as_ref(),
-            ..Scores::new((size as f32).sqrt().recip(), window)
+            ..Scores::new((size as f32).sqrt().recip(), self.window)
         };
         let fresh = |q: &Tensor, k: &Tensor| attend([&split(q)?, &split(k)?, &split(v)?], scores);
-        let mixed = match (&positions.rotation, cache) {
+        let mixed = match (self.rotary.map(|index| &positions.rotations[index]), cache) {
             (None, _) => fresh(&q, &k)?,
             (Some(rotation), None) => fresh(&rotation.of(&q)?, &rotation.of(&k)?)?,
             (Some(rotation), Some((cache, room))) => {

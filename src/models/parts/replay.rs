@@ -5,7 +5,7 @@ use crate::cuda::Graph;
 use candle_core::{CudaDevice, Result, Tensor};
 
 /// A recorded step, with the tensors that it reads and writes.
-pub(super) struct Replay {
+pub struct Replay {
     graph: Graph,
     /// The embedded tokens, and their position.
     inputs: [Tensor; 2],

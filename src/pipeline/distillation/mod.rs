@@ -1,17 +1,21 @@
 //! Trains a compressed model's folder to answer as its dense teacher does.
 
-use super::agreement::{Agreement, Reference};
-use super::dataset::Dataset;
-use super::event::Event;
-use super::macros::{results, settings};
-use super::task::Task;
+mod batches;
+mod dataset;
+mod models;
+
 use crate::error::{ensure, fail};
 use crate::io::files::trials_beside;
 use crate::io::{Checkpoint, CheckpointWriter};
-use crate::models::tuition::Tuition;
+use crate::pipeline::agreement::{Agreement, Reference};
+use crate::pipeline::event::Event;
+use crate::pipeline::macros::{results, settings};
+use crate::pipeline::task::Task;
 use crate::recover::trainer::{Status, Trained};
 use crate::recover::{Recovery, state};
 use candle_core::{Device, Error, Result};
+use dataset::Dataset;
+use models::Models;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -130,8 +134,8 @@ impl Distillation {
             CheckpointWriter::new(input, output, force)?;
         }
         let ([state_file, text_file], models) =
-            (self.working_files(output)?, Tuition::load(&student, &dense, device)?);
-        let Dataset { corpus, held_out, spent } = match &self.text {
+            (self.working_files(output)?, Models::load(&student, &dense, generates, device)?);
+        let Dataset { split, held_out, spent } = match &self.text {
             Some(path) if generates => Dataset::of_prose(path, student.folder(), &models),
             Some(path) => Dataset::of_lines(path, model, &mut listener),
             None => Dataset::written(&text_file, &models, seed, recovery.budget, &mut listener),
@@ -144,7 +148,7 @@ impl Distillation {
         };
         let trained = models.train(
             &recovery.with_state_file(&state_file),
-            &corpus,
+            &split,
             (seed, spent),
             &mut show,
         )?;
@@ -176,7 +180,7 @@ impl Distillation {
             losses: history.losses.clone(),
             held_out_losses: history.judgements.clone(),
             seconds: history.seconds,
-            tokens: corpus.training.iter().map(Vec::len).sum(),
+            tokens: split.training.iter().map(Vec::len).sum(),
         })
     }
 }

@@ -1,9 +1,9 @@
-//! What a decoder and an encoder learn from their teachers in a recovery.
+//! The batches of a distillation, and the loss on each.
 
-use super::bert::Text;
-use super::{Bert, Llama};
+use crate::models::parts::embeddings::Text;
+use crate::models::{Llama, transformer::Transformer};
 use crate::recover::loss::{distance, divergence_through};
-use crate::recover::trainer::Lesson;
+use crate::recover::trainer::Objective;
 use candle_core::{DType, Device, Result, Tensor};
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng, rngs::StdRng};
@@ -11,17 +11,26 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 /// An encoder's tokens are swapped for others of its vocabulary this often, so that it keeps words that its text lacks.
 const SWAPPED_SHARE: f64 = 0.1;
 
-/// The student, and then the teacher.
-pub(super) enum Models {
-    /// With their heads.
-    Decoders(Box<[Llama; 2]>, [Tensor; 2]),
-    Encoders(Box<[Bert; 2]>),
+/// Texts with their special tokens. Neither list is empty, nor is any text.
+#[derive(Hash)]
+pub struct Split {
+    /// What the steps take.
+    pub training: Vec<Vec<u32>>,
+    /// What the best state is chosen by.
+    pub held_out: Vec<Vec<u32>>,
 }
 
-pub(super) struct Course<'a> {
-    pub models: &'a Models,
-    pub training: &'a [Vec<u32>],
-    pub held_out: &'a [Vec<u32>],
+/// The student, and then the teacher.
+pub enum Pair {
+    /// With their heads' weights. The student learns the teacher's likelihoods.
+    Generating(Box<[Llama; 2]>, [Tensor; 2]),
+    /// The student learns the teacher's states after each block, and their mean.
+    Reading(Box<[Transformer; 2]>),
+}
+
+pub struct Batches<'a> {
+    pub pair: &'a Pair,
+    pub split: &'a Split,
     pub texts_a_step: usize,
     pub vocabulary: u32,
     pub device: &'a Device,
@@ -29,7 +38,7 @@ pub(super) struct Course<'a> {
     pub fingerprint: u64,
 }
 
-impl Course<'_> {
+impl Batches<'_> {
     fn generator(&self, purpose: u64, index: usize) -> StdRng {
         StdRng::from_seed(bytemuck::cast([self.seed, purpose, index as u64, 0]))
     }
@@ -37,7 +46,7 @@ impl Course<'_> {
     /// Each epoch has an order of its own.
     fn batch(&self, step: usize) -> Vec<Vec<u32>> {
         let (steps, mut order) =
-            (self.training.len() / self.texts_a_step, Vec::from_iter(self.training));
+            (self.split.training.len() / self.texts_a_step, Vec::from_iter(&self.split.training));
         order.shuffle(&mut self.generator(0, step / steps));
         order[step % steps * self.texts_a_step..][..self.texts_a_step]
             .iter()
@@ -46,25 +55,17 @@ impl Course<'_> {
     }
 
     fn loss_on(&self, texts: Vec<Vec<u32>>) -> Result<Tensor> {
-        match self.models {
-            Models::Decoders(models, heads) => {
-                let tokens =
-                    Tensor::from_vec(texts.concat(), (texts.len(), texts[0].len()), self.device)?;
-                let (wanted, own) = (models[1].states(&tokens)?, models[0].states(&tokens)?);
-                divergence_through([&own, &wanted], heads)
+        let texts = Vec::from_iter(texts.iter().map(Text::from));
+        match self.pair {
+            Pair::Generating(models, heads) => {
+                let wanted = models[1].body.states(&texts)?;
+                divergence_through([&models[0].body.states(&texts)?, &wanted], heads)
             }
-            Models::Encoders(models) => {
-                let texts = Vec::from_iter(
-                    texts.into_iter().map(|tokens| Text { tokens, types: Vec::new() }),
-                );
-                let (wanted, own, pooling) = (
-                    models[1].each_state(&texts)?,
-                    models[0].each_state(&texts)?,
-                    self.pooling(&texts)?,
-                );
-                let pooled = |states: &[Tensor]| {
-                    pooling.matmul(&states[states.len() - 1].squeeze(0)?.to_dtype(DType::F32)?)
-                };
+            Pair::Reading(models) => {
+                let (wanted, pooling) = (models[1].block_states(&texts)?, self.pooling(&texts)?);
+                let own = models[0].block_states(&texts)?;
+                let pooled =
+                    |all: &[Tensor]| pooling.matmul(&all[all.len() - 1].to_dtype(DType::F32)?);
                 mean_distance(&own, &wanted)? + distance(&pooled(&own)?, &pooled(&wanted)?)?
             }
         }
@@ -87,11 +88,11 @@ fn mean_distance(own: &[Tensor], wanted: &[Tensor]) -> Result<Tensor> {
     Tensor::stack(&distances.collect::<Result<Vec<_>>>()?, 0)?.mean_all()
 }
 
-impl Lesson for Course<'_> {
+impl Objective for Batches<'_> {
     fn loss(&mut self, step: usize) -> Result<Tensor> {
         let (mut texts, mut generator) = (self.batch(step), self.generator(1, step));
-        for text in texts.iter_mut().filter(|_| matches!(self.models, Models::Encoders(_))) {
-            // The first and the last are the tokenizer's marks.
+        for text in texts.iter_mut().filter(|_| matches!(self.pair, Pair::Reading(_))) {
+            // The first and the last are the tokenizer's special ones.
             for token in text.iter_mut().skip(1).rev().skip(1) {
                 if generator.random_bool(SWAPPED_SHARE) {
                     *token = generator.random_range(0..self.vocabulary);
@@ -103,11 +104,12 @@ impl Lesson for Course<'_> {
 
     fn held_out_loss(&mut self) -> Result<Tensor> {
         let losses = self
+            .split
             .held_out
             .chunks(self.texts_a_step)
             .map(|texts| self.loss_on(texts.into())? * texts.len() as f64);
         Tensor::stack(&losses.collect::<Result<Vec<_>>>()?, 0)?.sum_all()?
-            / self.held_out.len() as f64
+            / self.split.held_out.len() as f64
     }
 
     fn fingerprint(&self) -> u64 {

@@ -8,7 +8,7 @@ use candle_core::{D, Module, Result, Tensor};
 use candle_nn::{Activation, VarBuilder};
 
 #[derive(Debug, Clone)]
-pub(super) struct Layer {
+pub struct Layer {
     pub name: String,
     pub linear: Linear,
 }
@@ -21,18 +21,23 @@ impl Layer {
 
 /// The layers that read the stream. One may stand for all.
 #[derive(Debug, Clone)]
-pub(super) struct Projections {
+pub struct Projections {
     pub layers: Vec<Layer>,
     widths: Vec<usize>,
 }
 
 impl Projections {
-    /// Each of `layers` has its outputs and its builder.
-    pub fn load(inputs: usize, layers: &[(usize, VarBuilder)], bias: bool) -> Result<Self> {
+    /// Each of `layers` has its outputs and its builder. A single one's outputs may be several equal `parts`.
+    pub fn load(
+        inputs: usize,
+        layers: &[(usize, VarBuilder)],
+        parts: usize,
+        bias: bool,
+    ) -> Result<Self> {
         let loaded = crate::nn::load::joined(inputs, layers, bias)?.into_iter().zip(layers);
         Ok(Self {
             layers: loaded.map(|(linear, (_, vb))| Layer { name: vb.prefix(), linear }).collect(),
-            widths: layers.iter().map(|layer| layer.0).collect(),
+            widths: layers.iter().flat_map(|layer| vec![layer.0 / parts; parts]).collect(),
         })
     }
 
@@ -61,13 +66,14 @@ impl Projections {
 }
 
 #[derive(Debug, Clone)]
-pub(super) enum Norm {
-    Before(fused::Norm),
+pub enum Norm {
+    /// A first sublayer may take the normed embeddings as they are.
+    Before(Option<fused::Norm>),
     After(fused::Norm),
 }
 
 #[derive(Debug, Clone)]
-pub(super) enum Mixer {
+pub enum Mixer {
     Attention(Attention),
     /// Of the first layer's output, times the second's if there is one.
     Activation(Activation),
@@ -75,10 +81,10 @@ pub(super) enum Mixer {
 
 /// The residual stream, and the last sublayer's output if the next norm is still to add that.
 #[derive(Debug, Clone)]
-pub(super) struct Stream(pub Tensor, pub Option<Tensor>);
+pub struct Stream(pub Tensor, pub Option<Tensor>);
 
 #[derive(Debug, Clone)]
-pub(super) struct Sublayer {
+pub struct Sublayer {
     pub norm: Norm,
     pub in_projections: Projections,
     pub mixer: Mixer,
@@ -93,7 +99,7 @@ impl Sublayer {
     /// With its dense layers in our own CPU kernels.
     #[cfg(feature = "embed")]
     pub fn packed(mut self) -> Result<Self> {
-        for layer in self.in_projections.layers.iter_mut().chain([&mut self.out_projection]) {
+        for layer in self.layers_mut() {
             if let Some(dense) = layer
                 .linear
                 .as_dense()
@@ -115,7 +121,8 @@ impl Sublayer {
             self.out_projection.linear.forward(&self.mix(input, positions, cache)?)
         };
         match &self.norm {
-            Norm::Before(norm) => {
+            Norm::Before(None) => Ok(Stream(stream.clone(), Some(output(&stream)?))),
+            Norm::Before(Some(norm)) => {
                 let (input, stream) = norm.with_sum(&stream, pending.as_ref())?;
                 Ok(Stream(stream, Some(output(&input)?)))
             }
@@ -125,7 +132,11 @@ impl Sublayer {
 
     /// What the projections take.
     pub fn input(&self, stream: &Tensor) -> Result<Tensor> {
-        if let Norm::Before(norm) = &self.norm { norm.of(stream, None) } else { Ok(stream.clone()) }
+        if let Norm::Before(Some(norm)) = &self.norm {
+            norm.of(stream, None)
+        } else {
+            Ok(stream.clone())
+        }
     }
 
     /// From what the projections take to what the output projection takes.
@@ -148,12 +159,22 @@ impl Sublayer {
         if let Norm::After(norm) = &self.norm { norm.of(&sum, None) } else { Ok(sum) }
     }
 
+    pub fn layers_mut(&mut self) -> impl Iterator<Item = &mut Layer> {
+        self.in_projections.layers.iter_mut().chain([&mut self.out_projection])
+    }
+
     pub fn layers(&self) -> impl Iterator<Item = &Layer> {
         self.in_projections.layers.iter().chain([&self.out_projection])
     }
 }
 
-/// The bytes of the linear layers.
-pub(super) fn size_in_bytes(sublayers: &[Sublayer]) -> usize {
-    sublayers.iter().flat_map(Sublayer::layers).map(|layer| layer.linear.size_in_bytes()).sum()
+impl Stream {
+    /// The hidden states that it stands for, through a model's last norm if there is one.
+    pub fn finish(&self, norm: Option<&fused::Norm>) -> Result<Tensor> {
+        match (norm, &self.1) {
+            (Some(norm), pending) => norm.of(&self.0, pending.as_ref()),
+            (None, Some(pending)) => &self.0 + pending,
+            (None, None) => Ok(self.0.clone()),
+        }
+    }
 }

@@ -1,0 +1,154 @@
+//! The decoder of Llama, Mistral, Qwen2 and Qwen3.
+
+use super::{Architecture, Model};
+use crate::error::{ensure, fail};
+use crate::format::{Window, text::Settings};
+use crate::models::parts::sizes::{MAX_SIZE, Sizes, epsilon, size};
+use crate::models::parts::sublayer::{Layer, Mixer, Norm, Projections, Sublayer};
+use crate::models::parts::{
+    attention::Attention, embeddings::Embeddings, rope::Rope, vocabulary::Table,
+};
+use crate::ops::fused;
+use candle_core::Result;
+use candle_nn::{Activation, VarBuilder};
+use std::sync::Arc;
+
+#[derive(Debug)]
+struct Llama {
+    activation: Activation,
+    epsilon: f64,
+    rope: Rope,
+    windows: Windows,
+    is_tied: bool,
+    /// Of q, k and v, of the attention's output, and of the MLP.
+    biases: [bool; 3],
+    /// Whether each head's queries and keys are normed.
+    norms_heads: bool,
+}
+
+/// How many positions a token sees, itself included, in the blocks where that is limited.
+#[derive(Debug)]
+enum Windows {
+    From(usize, Option<usize>),
+    Listed(Vec<Option<usize>>),
+}
+
+pub fn read(config: &Settings) -> Result<Model> {
+    let (family, usual) =
+        (config["model_type"].as_str().unwrap_or(""), Sizes::read(config, Sizes::KEYS)?);
+    let key_heads = size(config, "num_key_value_heads", Some(usual.heads))?;
+    let head_size =
+        size(config, "head_dim", Some(if family == "qwen3" { 128 } else { usual.head_size }))?;
+    let mut sizes = Sizes { key_heads, head_size, ..usual }.checked(true)?;
+    let rope = Rope::from_config(&config.values.clone().into(), head_size, sizes.context)?;
+    sizes.context = rope.reach.map_or(sizes.context, |reach| reach.clamp(sizes.context, MAX_SIZE));
+    let bias = config.get_or("attention_bias", false)?;
+    let model = Llama {
+        activation: config.get_or("hidden_act", Activation::Silu)?,
+        epsilon: epsilon(config, "rms_norm_eps", 1e-6)?,
+        rope,
+        windows: windows(config, family, sizes.blocks)?,
+        is_tied: config.get_or("tie_word_embeddings", false)?,
+        biases: match family {
+            "llama" => [bias, bias, config.get_or("mlp_bias", false)?],
+            "qwen2" => [true, false, false],
+            "qwen3" => [bias, bias, false],
+            _ => [false; 3],
+        },
+        norms_heads: family == "qwen3",
+    };
+    Ok((sizes, Arc::new(model)))
+}
+
+fn windows(config: &Settings, family: &str, blocks: usize) -> Result<Windows> {
+    if family == "llama" {
+        return Ok(Windows::From(0, None));
+    }
+    let slides = family == "mistral" || config.get_or("use_sliding_window", false)?;
+    let is_stated = config.values.contains_key("sliding_window");
+    let window = if is_stated { config.get("sliding_window")? } else { Some(4096) };
+    let window = window.filter(|_| slides);
+    ensure!(window != Some(0), "sliding_window is 0: expected 1 or more, or null");
+    let Some(kinds) = config.get::<Vec<String>>("layer_types")? else {
+        let first = if family == "mistral" { 0 } else { config.get_or("max_window_layers", 28)? };
+        return Ok(Windows::From(first, window));
+    };
+    ensure!(kinds.len() == blocks, "{} layer_types: expected {blocks}", kinds.len());
+    let window_of = |kind: &String| match kind.as_str() {
+        "full_attention" => Ok(None),
+        "sliding_attention" if window.is_some() => Ok(window),
+        _ => fail!(
+            "layer_types has {kind:?}: expected full_attention or, with a sliding window in use, sliding_attention"
+        ),
+    };
+    kinds.iter().map(window_of).collect::<Result<_>>().map(Windows::Listed)
+}
+
+/// A model that was saved without its head has no `model.` before its names.
+fn body<'a>(vb: &VarBuilder<'a>) -> VarBuilder<'a> {
+    let is_bare = vb.contains_tensor("norm.weight") && !vb.contains_tensor("model.norm.weight");
+    if is_bare { vb.clone() } else { vb.pp("model") }
+}
+
+impl Llama {
+    fn norm(&self, size: usize, vb: VarBuilder) -> Result<fused::Norm> {
+        Ok(crate::nn::rms_norm(size, self.epsilon, vb)?.into_inner().0)
+    }
+}
+
+impl Architecture for Llama {
+    /// A tied matrix may be stored under either of its names.
+    fn words<'a>(&self, vb: &VarBuilder<'a>) -> VarBuilder<'a> {
+        let (own, head) = (body(vb).pp("embed_tokens"), vb.pp("lm_head"));
+        let is_head = !own.contains_tensor("weight") && head.contains_tensor("weight");
+        if self.is_tied && is_head { head } else { own }
+    }
+
+    fn embeddings(&self, vb: &VarBuilder, sizes: &Sizes) -> Result<Embeddings> {
+        let words = Table::load((sizes.vocabulary, sizes.hidden), &self.words(vb))?;
+        let rotaries = vec![self.rope.on(vb.device())?];
+        Ok(Embeddings { rotaries, ..Embeddings::new(words, sizes.context) })
+    }
+
+    fn sublayer(&self, vb: &VarBuilder, sizes: &Sizes, index: usize) -> Result<Sublayer> {
+        let Sizes { hidden, intermediate, heads, key_heads, head_size, .. } = *sizes;
+        let block = body(vb).pp("layers").pp(index / 2);
+        let norm = |name| Ok::<_, candle_core::Error>(Some(self.norm(hidden, block.pp(name))?));
+        if index % 2 == 1 {
+            let (mlp, bias) = (block.pp("mlp"), self.biases[2]);
+            let projections = ["gate_proj", "up_proj"].map(|name| (intermediate, mlp.pp(name)));
+            return Ok(Sublayer {
+                norm: Norm::Before(norm("post_attention_layernorm")?),
+                in_projections: Projections::load(hidden, &projections, 1, bias)?,
+                mixer: Mixer::Activation(self.activation),
+                out_projection: Layer::load(intermediate, hidden, bias, mlp.pp("down_proj"))?,
+            });
+        }
+        let (own, queries, keys) =
+            (block.pp("self_attn"), heads * head_size, key_heads * head_size);
+        let projections = [(queries, "q_proj"), (keys, "k_proj"), (keys, "v_proj")]
+            .map(|(outputs, name)| (outputs, own.pp(name)));
+        let of_head = |name| self.norm(head_size, own.pp(name));
+        let norms =
+            if self.norms_heads { Some([of_head("q_norm")?, of_head("k_norm")?]) } else { None };
+        let seen = match &self.windows {
+            Windows::From(first, window) => window.filter(|_| index / 2 >= *first),
+            Windows::Listed(windows) => windows[index / 2],
+        };
+        let window = Window::new(seen.map(|seen| seen - 1), Some(0));
+        Ok(Sublayer {
+            norm: Norm::Before(norm("input_layernorm")?),
+            in_projections: Projections::load(hidden, &projections, 1, self.biases[0])?,
+            mixer: Mixer::Attention(Attention { head_size, window, rotary: Some(0), norms }),
+            out_projection: Layer::load(queries, hidden, self.biases[1], own.pp("o_proj"))?,
+        })
+    }
+
+    fn final_norm(&self, vb: &VarBuilder, sizes: &Sizes) -> Result<Option<fused::Norm>> {
+        self.norm(sizes.hidden, body(vb).pp("norm")).map(Some)
+    }
+
+    fn ties_head(&self) -> Option<bool> {
+        Some(self.is_tied)
+    }
+}

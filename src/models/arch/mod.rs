@@ -1,0 +1,80 @@
+//! The architectures, each one file and a row for each of its names.
+
+mod bert;
+mod llama;
+
+#[cfg(feature = "embed")]
+use super::parts::classifier::{Classifier, Scored};
+use super::parts::{embeddings::Embeddings, sizes::Sizes, sublayer::Sublayer};
+use crate::format::text::Settings;
+use crate::ops::fused::Norm;
+use TokenizerClass::{Always, Usual};
+use candle_core::Result;
+use candle_nn::VarBuilder;
+use std::sync::Arc;
+
+pub const ROWS: &[Row] = &[
+    Row { model_type: "llama", read: llama::read, tokenizer: Usual("TokenizersBackend") },
+    Row { model_type: "mistral", read: llama::read, tokenizer: Always("TokenizersBackend") },
+    Row { model_type: "qwen2", read: llama::read, tokenizer: Always("Qwen2Tokenizer") },
+    Row { model_type: "qwen3", read: llama::read, tokenizer: Usual("Qwen2Tokenizer") },
+    Row { model_type: "bert", read: bert::read, tokenizer: Usual("BertTokenizer") },
+    Row { model_type: "roberta", read: bert::read, tokenizer: Usual("RobertaTokenizer") },
+    Row { model_type: "xlm-roberta", read: bert::read, tokenizer: Usual("XLMRobertaTokenizer") },
+    Row { model_type: "camembert", read: bert::read, tokenizer: Usual("CamembertTokenizer") },
+    Row { model_type: "distilbert", read: bert::read, tokenizer: Usual("DistilBertTokenizer") },
+    Row { model_type: "mpnet", read: bert::read, tokenizer: Usual("MPNetTokenizer") },
+];
+
+/// A model's sizes, and how its parts are loaded.
+pub type Model = (Sizes, Arc<dyn Architecture>);
+
+pub struct Row {
+    /// As `config.json` has it.
+    pub model_type: &'static str,
+    pub read: fn(&Settings) -> Result<Model>,
+    #[cfg_attr(not(feature = "embed"), allow(dead_code))]
+    pub tokenizer: TokenizerClass,
+}
+
+/// The class that transformers' `AutoTokenizer` takes.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "embed"), allow(dead_code))]
+pub enum TokenizerClass {
+    /// Unless the folder names one.
+    Usual(&'static str),
+    Always(&'static str),
+}
+
+pub fn row_of(config: &Settings) -> Option<&'static Row> {
+    ROWS.iter().find(|row| config["model_type"] == row.model_type)
+}
+
+/// How a model's parts are loaded. Each builder is at the checkpoint's root. The sizes are given, since one rank of
+/// several has smaller ones than the config.
+pub trait Architecture: std::fmt::Debug + Send + Sync {
+    /// The builder of the table of words.
+    fn words<'a>(&self, vb: &VarBuilder<'a>) -> VarBuilder<'a>;
+
+    fn embeddings(&self, vb: &VarBuilder, sizes: &Sizes) -> Result<Embeddings>;
+
+    /// Even indices are a block's attention, and odd ones its MLP.
+    fn sublayer(&self, vb: &VarBuilder, sizes: &Sizes, index: usize) -> Result<Sublayer>;
+
+    fn final_norm(&self, vb: &VarBuilder, sizes: &Sizes) -> Result<Option<Norm>>;
+
+    /// For a model that predicts the next token: whether its `lm_head` is tied to the table of words.
+    fn ties_head(&self) -> Option<bool> {
+        None
+    }
+
+    /// The heads that stay dense, whose names do not say what they are.
+    fn other_heads(&self) -> &[&str] {
+        &[]
+    }
+
+    #[cfg(feature = "embed")]
+    fn classifier(&self, _: &VarBuilder, _: &Sizes, _: Scored) -> Result<Classifier> {
+        crate::error::fail!("a decoder: expected a cross-encoder, with its classification head")
+    }
+}

@@ -1,0 +1,118 @@
+//! The calibration tokens on their way through a model, whose sublayers the engine compresses one at a time.
+
+use super::job::Job;
+use crate::fit::{Group, Method, Passes, Place, Version, Watches};
+use crate::models::parts::attention::Positions;
+use crate::models::parts::embeddings::{Embeddings, Text, in_batches};
+use crate::models::parts::sublayer::{Layer, Sublayer};
+use crate::ops::{dense::as_rows, fused::Norm, storage::bytes_of};
+use candle_core::{Module, Result, Tensor};
+
+/// How many tokens go through a layer together, unless one text has more.
+const PIECE_TOKENS: usize = 1024;
+
+/// The residual stream before the next sublayer, in pieces of `[texts, tokens, hidden]`.
+#[derive(Default)]
+pub struct HiddenStates {
+    pruned: Vec<Tensor>,
+    /// That of the dense model, if layers are fitted to it.
+    dense: Vec<Tensor>,
+    positions: Vec<Positions>,
+}
+
+impl HiddenStates {
+    /// No text is empty.
+    pub fn embed(embeddings: &Embeddings, texts: &[Text], method: Method) -> Result<Self> {
+        let pieces = in_batches(texts, PIECE_TOKENS).map(|piece| embeddings.look_up(piece));
+        let (pruned, positions): (Vec<_>, _) = pieces.collect::<Result<_>>()?;
+        let dense = if method == Method::Refit { pruned.clone() } else { Vec::new() };
+        Ok(Self { pruned, dense, positions })
+    }
+
+    fn group(&self, members: std::ops::Range<usize>, place: Place) -> Option<Group> {
+        let (calls, bytes) = (self.pruned.len(), self.dense.iter().map(bytes_of).sum());
+        (!members.is_empty()).then(|| Group { members: members.collect(), calls, bytes, place })
+    }
+
+    /// Shows `input` of each piece to the layers that read the stream, if the engine watches them.
+    fn show(
+        &self,
+        version: Version,
+        watches: Watches<Tensor>,
+        input: impl Fn(&Tensor) -> Result<Tensor>,
+    ) -> Result<()> {
+        let Some(watch) = watches(0) else { return Ok(()) };
+        let streams = if version == Version::Original { &self.dense } else { &self.pruned };
+        streams.iter().try_for_each(|stream| watch(&as_rows(&input(stream)?)?, None))
+    }
+
+    /// What the output projection takes for one piece.
+    fn mix(&self, sublayer: &Sublayer, (piece, stream): (usize, &Tensor)) -> Result<Tensor> {
+        sublayer.mix(&sublayer.input(stream)?, &self.positions[piece], None)
+    }
+
+    fn pruned_mixes(&self, sublayer: &Sublayer) -> Result<Vec<Tensor>> {
+        self.pruned.iter().enumerate().map(|piece| self.mix(sublayer, piece)).collect()
+    }
+
+    /// The dense streams with a sublayer's outputs added.
+    fn dense_sums(&self, sublayer: &Sublayer) -> Result<Vec<Tensor>> {
+        let sum =
+            |piece| sublayer.out_projection.linear.forward(&self.mix(sublayer, piece)?)? + piece.1;
+        self.dense.iter().enumerate().map(sum).collect()
+    }
+
+    /// Compresses a dense sublayer's chosen layers, and moves the streams past it.
+    pub fn prune_sublayer(&mut self, original: &Sublayer, job: &mut Job) -> Result<()> {
+        let members = job.take(original.layers());
+        let readers =
+            members.iter().filter(|own| own.name() != original.out_projection.name).count();
+        let groups = [
+            self.group(0..readers, Place::AfterNorm),
+            self.group(readers..members.len(), Place::BeforeSum),
+        ];
+        let latest = || {
+            let mut sublayer = original.clone();
+            sublayer
+                .layers_mut()
+                .for_each(|layer| members.iter().for_each(|own| own.replace(layer)));
+            sublayer
+        };
+        // Each is computed once: when the engine first asks for it, or else at the end.
+        let (mut sums, mut mixes) = (None, None);
+        let mut run = |version, watches: Watches<Tensor>| {
+            if readers > 0 {
+                self.show(version, watches, |stream| original.input(stream))?;
+            }
+            let Some(watch) = watches(readers) else { return Ok(()) };
+            let (inputs, streams) = if version == Version::Original {
+                let sums = &*sums.insert(self.dense_sums(original)?);
+                (sums, sums)
+            } else {
+                let all = mixes.take().map_or_else(|| self.pruned_mixes(&latest()), Ok)?;
+                (&*mixes.insert(all), &self.pruned)
+            };
+            let mut pieces = inputs.iter().zip(streams);
+            pieces.try_for_each(|(x, stream)| watch(&as_rows(x)?, Some(&as_rows(stream)?)))
+        };
+        if !members.is_empty() {
+            let groups = groups.into_iter().flatten().collect();
+            Passes::fit(job.method, members.clone(), groups, &mut run)?;
+        }
+        let (latest, sums) = (latest(), sums.map_or_else(|| self.dense_sums(original), Ok)?);
+        self.dense = sums.into_iter().map(|sum| original.finish(sum)).collect::<Result<_>>()?;
+        let mixes = mixes.map_or_else(|| self.pruned_mixes(&latest), Ok)?;
+        for (stream, x) in self.pruned.iter_mut().zip(mixes) {
+            *stream = latest.finish((latest.out_projection.linear.forward(&x)? + &*stream)?)?;
+        }
+        job.hand_over(&members)
+    }
+
+    pub fn prune_head(&self, head: &Layer, norm: Option<&Norm>, job: &mut Job) -> Result<()> {
+        let (members, group) = (job.take([head].into_iter()), self.group(0..1, Place::AfterNorm));
+        let input = |x: &Tensor| norm.map_or(Ok(x.clone()), |norm| norm.of(x, None));
+        let mut run = |version, watches: Watches<Tensor>| self.show(version, watches, input);
+        Passes::fit(job.method, members.clone(), Vec::from_iter(group), &mut run)?;
+        job.hand_over(&members)
+    }
+}
