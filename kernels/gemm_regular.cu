@@ -5,7 +5,7 @@
 // A stage has 128 bytes of each token: one tile's columns in 16 bits, or two tiles' in FP8.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "gemm.cuh"
-#include "tiles/narrow.cuh"
+#include "tiles/quantized.cuh"
 
 // A tile outside the matrix arrives as zeros, which the instruction does not allow of places.
 INLINE u32 allowed(u32 places) { return places ? places : 0x44444444; }

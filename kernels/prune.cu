@@ -51,12 +51,12 @@ struct Tile {
   INLINE size_t at(u32 i) const { return height == 1 ? corner + i : corner + size_t(i / width) * cols + i % width; }
 };
 
-// How many stay in a full tile, a narrow one, a low one, and one that is both.
+// How many stay in a full tile, a quantised one, a low one, and one that is both.
 struct Quotas {
-  u32 full, narrow, low, corner;
+  u32 full, quantized, low, corner;
 
   INLINE u32 of(const Tiling& t, const Tile& tile) const {
-    return tile.height < t.height ? (tile.width < t.width ? corner : low) : (tile.width < t.width ? narrow : full);
+    return tile.height < t.height ? (tile.width < t.width ? corner : low) : (tile.width < t.width ? quantized : full);
   }
 };
 

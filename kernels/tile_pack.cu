@@ -2,7 +2,7 @@
 //
 //   row bitmap  --survey-->  a summary of each tile  --(host: format, table)-->  --pack-->  tiles  --expand-->  dense
 #include "tiles/formats.cuh"
-#include "tiles/narrow.cuh"
+#include "tiles/quantized.cuh"
 
 constexpr u32 WARPS = 8;
 
@@ -79,8 +79,8 @@ template <class Format, class T = void> INLINE void expand(const Tiles& w, u16* 
 EACH_FORMAT(DEFINE)
 
 #define DEFINE_ONE(FORMAT, T) KERNEL expand_##FORMAT##_##T(Tiles w, u16* dense, u32 stride) { expand<FORMAT, T>(w, dense, stride); }
-#define DEFINE_NARROW(FORMAT) DEFINE_ONE(FORMAT, f16) DEFINE_ONE(FORMAT, bf16)
-EACH_NARROW_FORMAT(DEFINE_NARROW)
+#define DEFINE_QUANTIZED(FORMAT) DEFINE_ONE(FORMAT, f16) DEFINE_ONE(FORMAT, bf16)
+EACH_QUANTIZED_FORMAT(DEFINE_QUANTIZED)
 
 // Rows of dense int8 tiles, for an embedding that is also a head. One thread an element.
 template <class T> INLINE void look_up(const Tiles& w, const u32* ids, u64 count, T* rows) {

@@ -27,7 +27,7 @@ pub enum Precision {
     Fp8,
 }
 
-/// The narrow precisions. Their values are called levels, and each is held as an `i8`, its code.
+/// The quantised precisions. Their values are called levels, and each is held as an `i8`, its code.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Bits {
     Eight,
@@ -38,40 +38,50 @@ pub(crate) enum Bits {
 /// Moved to their places in an f32, the bits of FP8 are short of their value by the biases' difference.
 const FP8_BIASES: f32 = f32::from_bits((127 + 120) << 23);
 
+/// What there is to know of a kind of levels, but for its kernels.
+struct Row {
+    bits: Bits,
+    precision: Precision,
+    /// The bits of one level.
+    count: usize,
+    /// The number that stands for it in a file.
+    tag: usize,
+    /// The lowest level and the highest.
+    range: (f32, f32),
+}
+
+/// In the order of `Bits`.
+#[rustfmt::skip]
+const ROWS: [Row; 3] = [
+    Row { bits: Bits::Eight, precision: Precision::Int8, count: 8, tag: 8, range: (-128.0, 127.0) },
+    Row { bits: Bits::Four, precision: Precision::Int4, count: 4, tag: 4, range: (-8.0, 7.0) },
+    Row { bits: Bits::Fp8, precision: Precision::Fp8, count: 8, tag: 43, range: (-448.0, 448.0) },
+];
+
 impl Precision {
     /// `None` for exact values.
     pub(crate) fn bits(self) -> Option<Bits> {
-        match self {
-            Self::Exact => None,
-            Self::Int8 => Some(Bits::Eight),
-            Self::Int4 => Some(Bits::Four),
-            Self::Fp8 => Some(Bits::Fp8),
-        }
+        ROWS.iter().find(|row| row.precision == self).map(|row| row.bits)
     }
 }
 
 impl Bits {
+    #[inline(always)]
     pub fn count(self) -> usize {
-        if self == Self::Four { 4 } else { 8 }
+        ROWS[self as usize].count
     }
 
-    /// The number that stands for it in a file.
     pub fn tag(self) -> usize {
-        if self == Self::Fp8 { 43 } else { self.count() }
+        ROWS[self as usize].tag
     }
 
     pub fn of_tag(tag: i64) -> Option<Self> {
-        [Self::Eight, Self::Four, Self::Fp8].into_iter().find(|bits| bits.tag() as i64 == tag)
+        ROWS.iter().find(|row| row.tag as i64 == tag).map(|row| row.bits)
     }
 
-    /// The lowest level and the highest.
     #[inline(always)]
     pub fn range(self) -> (f32, f32) {
-        match self {
-            Self::Eight => (-128.0, 127.0),
-            Self::Four => (-8.0, 7.0),
-            Self::Fp8 => (-448.0, 448.0),
-        }
+        ROWS[self as usize].range
     }
 
     /// The nearest level. `f32::round` would not be vectorised.
@@ -113,11 +123,7 @@ impl Bits {
 
 impl From<Bits> for Precision {
     fn from(bits: Bits) -> Self {
-        match bits {
-            Bits::Eight => Self::Int8,
-            Bits::Four => Self::Int4,
-            Bits::Fp8 => Self::Fp8,
-        }
+        ROWS[bits as usize].precision
     }
 }
 
@@ -132,7 +138,7 @@ impl FromStr for Precision {
 
     fn from_str(text: &str) -> Result<Self> {
         let is_named = |precision: &Self| precision.to_string().eq_ignore_ascii_case(text.trim());
-        match [Self::Exact, Self::Int8, Self::Int4, Self::Fp8].into_iter().find(is_named) {
+        match ROWS.iter().map(|row| row.precision).chain([Self::Exact]).find(is_named) {
             Some(precision) => Ok(precision),
             None => fail!("values {text:?}: expected exact, int8, int4 or fp8"),
         }

@@ -7,8 +7,8 @@ mod layers;
 mod limits;
 mod loading;
 mod model;
-mod narrow;
-mod quantised;
+mod quantized;
+mod rounding;
 mod support;
 #[cfg(feature = "cuda")]
 mod sweep;
@@ -25,7 +25,7 @@ enum Table {
     /// `SparseLinear` against `Linear`.
     Layers,
     /// int8 and int4: dense, N:M, unstructured and skipping inputs.
-    Narrow,
+    Quantized,
     /// Bytes held, and the time to prune.
     Packing,
     /// Top-k, the layer that skips inputs, and an autoencoder's decoder.
@@ -39,7 +39,7 @@ enum Table {
     /// A large product on more and more of the CPU's cores.
     Scaling,
     /// Candle's Q8_0 on the CPU. With --model and --text, its perplexity too.
-    Quantised,
+    Rounding,
     /// Decoding: --model on the CPU, and random weights of Llama-3-8B's shape on a GPU.
     Model,
     /// The time to prune one block of Llama-3-8B's shape by refit.
@@ -119,14 +119,14 @@ fn main() -> Result<()> {
         println!("{}", support::describe(&device)?);
         options.tables.iter().try_for_each(|table| match table {
             Table::Layers => layers::print(&options, &device),
-            Table::Narrow => narrow::print(&options, &device),
+            Table::Quantized => quantized::print(&options, &device),
             Table::Packing => layers::print_packing(&options, &device),
             Table::Activations => activations::print(&options, &device),
             Table::Graphs => graphs::print(&options, &device),
             Table::Loading => loading::print(),
             Table::Memory => limits::print_memory(&options),
             Table::Scaling => limits::print_scaling(&options),
-            Table::Quantised => quantised::print(&options),
+            Table::Rounding => rounding::print(&options),
             Table::Model => model::print(&options, &device),
             Table::Training => training::print(&options, &device),
             Table::Tracked => calibration::print_tracked(&options, &device),

@@ -34,7 +34,7 @@ struct Operands {
   const void* bias;  // or null
   void* y;           // [tokens][rows]
   u32 tokens, stride;
-  const void* input_scales;  // [stride], or null. Only narrow_stream.cu takes any.
+  const void* input_scales;  // [stride], or null. Only quantized_stream.cu takes any.
 };
 SHARED_LAYOUT(Operands, 40, AT(x, 0) && AT(bias, 8) && AT(y, 16) && AT(tokens, 24) && AT(stride, 28) && AT(input_scales, 32))
 

@@ -2,9 +2,9 @@
 //! order, and a `mask` of one bit for each weight.
 
 use super::host::{check_backend, floats, is_flex, trains, with_bias};
+use super::integers::{CONTAINER, IntegerParam};
 use super::ops::listed_product;
 use super::packed::Packed;
-use super::shown::{CONTAINER, Shown};
 use super::structure::{Arrays, Structure};
 use crate::error::{Error, Result, ensure};
 use crate::format::{Csr, Host, Stored};
@@ -177,13 +177,15 @@ impl Exact {
         }
     }
 
-    fn mask(&self, listed: &Listed) -> Shown<2> {
+    fn mask(&self, listed: &Listed) -> IntegerParam<2> {
         let (structure, shape) =
             (listed.structure.clone(), [self.dims.0, self.dims.1.div_ceil(32)]);
-        Shown::new(("mask", self.mask_id), shape, &self.device(), move || structure.bits().to_vec())
+        IntegerParam::new(("mask", self.mask_id), shape, &self.device(), move || {
+            structure.bits().to_vec()
+        })
     }
 
-    fn structure_from(&self, mask: &Shown<2>) -> Result<Structure> {
+    fn structure_from(&self, mask: &IntegerParam<2>) -> Result<Structure> {
         let structure = Structure::new(self.dims, mask.words()?)?;
         let (set, most) = (structure.nnz(), self.capacity);
         ensure!(

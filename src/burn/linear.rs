@@ -40,8 +40,8 @@ impl SparseLinearConfig {
     }
 }
 
-/// `y = x W + b` with a sparse or narrow weight. Its parameters are the kept values and the bias, so an
-/// optimiser leaves it pruned. Narrow values are constants.
+/// `y = x W + b` with a sparse or quantised weight. Its parameters are the kept values and the bias, so an
+/// optimiser leaves it pruned. Quantised values are constants.
 ///
 /// Without autodiff it holds only the packed layout of the fastest kernels: call `valid()` after
 /// training. A record loads into a layer of the same sizes, pattern and precision, whatever its mask.
@@ -87,7 +87,7 @@ impl SparseLinear {
     }
 
     /// The layer with its kept weights rounded to the nearest levels, or with exact values, which train. The
-    /// pattern `0` gives a dense one. On Flex, a narrow layer also rounds its inputs, each token by itself.
+    /// pattern `0` gives a dense one. On Flex, a quantised layer also rounds its inputs, each token by itself.
     ///
     /// # Errors
     /// If a weight is not finite or a loaded record was damaged.
@@ -137,7 +137,7 @@ impl SparseLinear {
         self.try_forward(input).unwrap_or_else(|error| panic!("SparseLinear got {error}"))
     }
 
-    /// As [`forward`](Self::forward). On Flex the input may always be f32, and for a narrow layer any float type.
+    /// As [`forward`](Self::forward). On Flex the input may always be f32, and for a quantised layer any float type.
     ///
     /// # Errors
     /// If the input has another width, device or dtype, or a loaded record was damaged.
@@ -202,7 +202,7 @@ impl ModuleDisplay for SparseLinear {
         let content = sizes.add("bias", &self.bias.is_some()).add("nnz", &self.nnz());
         match self.precision() {
             Precision::Exact => content,
-            narrow => content.add("precision", &narrow.to_string()),
+            quantized => content.add("precision", &quantized.to_string()),
         }
         .optional()
     }

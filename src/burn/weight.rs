@@ -2,8 +2,8 @@
 
 use super::exact::Exact;
 use super::host::{check_backend, is_flex};
-use super::narrow::Narrow;
-use super::shown::Shown;
+use super::integers::IntegerParam;
+use super::quantized::Quantized;
 use crate::Precision;
 use crate::cpu::Rule;
 use crate::error::Result;
@@ -24,7 +24,7 @@ pub struct Weight {
 #[derive(Clone)]
 enum Values {
     Exact(Exact),
-    Narrow(Narrow),
+    Quantized(Quantized),
 }
 
 impl Weight {
@@ -40,9 +40,12 @@ impl Weight {
         let dims = matrix.dims();
         let values = match matrix {
             Stored::Exact(matrix) => Values::Exact(Exact::new(matrix, capacity, dtype, device)?),
-            Stored::Levels(matrix) => {
-                Values::Narrow(Narrow::new(matrix, (capacity, threshold.is_some()), dtype, device)?)
-            }
+            Stored::Levels(matrix) => Values::Quantized(Quantized::new(
+                matrix,
+                (capacity, threshold.is_some()),
+                dtype,
+                device,
+            )?),
         };
         Ok(Self { dims, values, threshold: threshold.map(|own| (Ok(own), ParamId::new())) })
     }
@@ -50,25 +53,25 @@ impl Weight {
     pub fn device(&self) -> Device {
         match &self.values {
             Values::Exact(values) => values.device(),
-            Values::Narrow(values) => values.device.clone(),
+            Values::Quantized(values) => values.device.clone(),
         }
     }
 
     pub fn dtype(&self) -> DType {
         match &self.values {
             Values::Exact(values) => values.dtype(),
-            Values::Narrow(values) => values.packed.dtype,
+            Values::Quantized(values) => values.packed.dtype,
         }
     }
 
     pub fn precision(&self) -> Precision {
         match &self.values {
             Values::Exact(_) => Precision::Exact,
-            Values::Narrow(values) => values.bits.into(),
+            Values::Quantized(values) => values.bits.into(),
         }
     }
 
-    /// Narrow values are constants, but nobody froze them.
+    /// Quantised values are constants, but nobody froze them.
     pub fn is_frozen(&self) -> bool {
         matches!(&self.values, Values::Exact(values) if !values.trains())
     }
@@ -76,21 +79,21 @@ impl Weight {
     pub fn nnz(&self) -> usize {
         match &self.values {
             Values::Exact(values) => values.nnz(),
-            Values::Narrow(values) => values.packed.nnz,
+            Values::Quantized(values) => values.packed.nnz,
         }
     }
 
     pub fn capacity(&self) -> usize {
         match &self.values {
             Values::Exact(values) => values.capacity,
-            Values::Narrow(values) => values.capacity,
+            Values::Quantized(values) => values.capacity,
         }
     }
 
     pub fn size_in_bytes(&self) -> usize {
         match &self.values {
             Values::Exact(values) => values.size_in_bytes(),
-            Values::Narrow(values) => values.packed.size_in_bytes(),
+            Values::Quantized(values) => values.packed.size_in_bytes(),
         }
     }
 
@@ -101,7 +104,7 @@ impl Weight {
     pub fn to_stored(&self) -> Result<Stored> {
         match &self.values {
             Values::Exact(values) => values.to_stored(),
-            Values::Narrow(values) => values.check()?.to_stored(),
+            Values::Quantized(values) => values.check()?.to_stored(),
         }
     }
 
@@ -110,28 +113,28 @@ impl Weight {
         let rule = self.threshold()?.map(|own| Rule::calibrated(own.magnitude, own.share));
         match &self.values {
             Values::Exact(values) => values.multiply(selected(x, rule), bias),
-            Values::Narrow(values) if !x.is_autodiff() && is_flex(&values.packed.device) => {
+            Values::Quantized(values) if !x.is_autodiff() && is_flex(&values.packed.device) => {
                 values.check()?.multiply(x, bias, rule)
             }
-            Values::Narrow(values) => values.check()?.multiply(selected(x, rule), bias, None),
+            Values::Quantized(values) => values.check()?.multiply(selected(x, rule), bias, None),
         }
     }
 
-    fn shown_threshold(&self) -> Option<Shown<1>> {
+    fn threshold_param(&self) -> Option<IntegerParam<1>> {
         let (own, id) = self.threshold.clone()?;
         let numbers = own.map_or([f32::NAN; 2], |own| [own.magnitude, own.share]);
         let words = move || bytemuck::cast_slice(&numbers).to_vec();
-        Some(Shown::new(("input_threshold", id), [2], &self.device(), words))
+        Some(IntegerParam::new(("input_threshold", id), [2], &self.device(), words))
     }
 
     fn with(
         self,
         exact: impl FnOnce(Exact) -> Exact,
-        narrow: impl FnOnce(Narrow) -> Narrow,
+        quantized: impl FnOnce(Quantized) -> Quantized,
     ) -> Self {
         let values = match self.values {
             Values::Exact(values) => Values::Exact(exact(values)),
-            Values::Narrow(values) => Values::Narrow(narrow(values)),
+            Values::Quantized(values) => Values::Quantized(quantized(values)),
         };
         Self { values, ..self }
     }
@@ -187,20 +190,21 @@ impl Module for Weight {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
         match &self.values {
             Values::Exact(values) => values.visit(visitor),
-            Values::Narrow(values) => values.visit(visitor),
+            Values::Quantized(values) => values.visit(visitor),
         }
-        self.shown_threshold().iter().for_each(|shown| shown.visit(visitor));
+        self.threshold_param().iter().for_each(|param| param.visit(visitor));
     }
 
     fn map<M: ModuleMapper>(mut self, mapper: &mut M) -> Self {
-        let shown = self.shown_threshold();
+        let param = self.threshold_param();
         self.values = match self.values {
             Values::Exact(values) => Values::Exact(values.map(mapper)),
-            Values::Narrow(values) => Values::Narrow(values.map(mapper)),
+            Values::Quantized(values) => Values::Quantized(values.map(mapper)),
         };
-        if let Some(shown) = shown.map(|shown| shown.map(mapper)).filter(Shown::was_touched) {
+        if let Some(param) = param.map(|param| param.map(mapper)).filter(IntegerParam::was_touched)
+        {
             let read = |words: Vec<i32>| Threshold::new(bytemuck::cast_slice(&words));
-            self.threshold = Some((shown.words().and_then(read), shown.id()));
+            self.threshold = Some((param.words().and_then(read), param.id()));
         }
         self
     }

@@ -1,8 +1,8 @@
-//! A packed matrix, of exact values or narrow ones.
+//! A packed matrix, of exact values or quantised ones.
 
 use super::exact::Exact;
-use super::narrow::Narrow;
 use super::panels::GemmArgs;
+use super::quantized::Quantized;
 use super::select::{Rule, mask};
 use super::simd::InstructionSet;
 use super::threads::Shared;
@@ -16,7 +16,7 @@ const MOST_TOKENS: usize = 512;
 
 enum Packed {
     Exact(Exact),
-    Narrow(Narrow),
+    Quantized(Quantized),
     Widened(Box<Widened>),
 }
 
@@ -31,10 +31,10 @@ impl Matrix {
     }
 
     /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
-    pub fn narrow(matrix: &Rounded, by_input: bool) -> Self {
+    pub fn quantized(matrix: &Rounded, by_input: bool) -> Self {
         let packed = match matrix.bits() {
             Bits::Fp8 => Packed::Widened(Widened::new(matrix).into()),
-            _ => Packed::Narrow(Narrow::new(matrix, by_input)),
+            _ => Packed::Quantized(Quantized::new(matrix, by_input)),
         };
         Self { dims: matrix.dims(), packed }
     }
@@ -42,7 +42,7 @@ impl Matrix {
     pub fn size_in_bytes(&self) -> usize {
         match &self.packed {
             Packed::Exact(matrix) => matrix.size_in_bytes(),
-            Packed::Narrow(matrix) => matrix.size_in_bytes(),
+            Packed::Quantized(matrix) => matrix.size_in_bytes(),
             Packed::Widened(matrix) => matrix.size_in_bytes(),
         }
     }
@@ -50,29 +50,29 @@ impl Matrix {
     pub fn to_csr(&self) -> Result<Csr> {
         Ok(match &self.packed {
             Packed::Exact(matrix) => matrix.to_csr(self.dims),
-            Packed::Narrow(matrix) => matrix.to_rounded(self.dims)?.to_host().into_csr(),
+            Packed::Quantized(matrix) => matrix.to_rounded(self.dims)?.to_host().into_csr(),
             Packed::Widened(matrix) => matrix.to_rounded(self.dims)?.to_host().into_csr(),
         })
     }
 
-    /// Its levels, if it is narrow.
+    /// Its levels, if it is quantised.
     pub fn to_rounded(&self) -> Result<Option<Rounded>> {
         match &self.packed {
             Packed::Exact(_) => Ok(None),
-            Packed::Narrow(matrix) => matrix.to_rounded(self.dims).map(Some),
+            Packed::Quantized(matrix) => matrix.to_rounded(self.dims).map(Some),
             Packed::Widened(matrix) => matrix.to_rounded(self.dims).map(Some),
         }
     }
 
-    /// A narrow matrix in memory of its own.
+    /// A quantised matrix in memory of its own.
     pub fn copied(&self) -> Option<Self> {
-        let Packed::Narrow(matrix) = &self.packed else { return None };
-        Some(Self { dims: self.dims, packed: Packed::Narrow(matrix.clone()) })
+        let Packed::Quantized(matrix) = &self.packed else { return None };
+        Some(Self { dims: self.dims, packed: Packed::Quantized(matrix.clone()) })
     }
 
-    /// The rows at some ids, if it is dense and narrow.
+    /// The rows at some ids, if it is dense and quantised.
     pub fn look_up(&self, ids: &[u32]) -> Option<Vec<f32>> {
-        let Packed::Narrow(matrix) = &self.packed else { return None };
+        let Packed::Quantized(matrix) = &self.packed else { return None };
         matrix.look_up(ids, self.dims.1)
     }
 
@@ -81,7 +81,7 @@ impl Matrix {
         match &self.packed {
             Packed::Exact(matrix) => matrix.takes_columns(),
             Packed::Widened(matrix) => matrix.levels.takes_columns(),
-            Packed::Narrow(_) => false,
+            Packed::Quantized(_) => false,
         }
     }
 
@@ -122,7 +122,7 @@ impl Matrix {
         };
         match &self.packed {
             Packed::Exact(matrix) => exactly(matrix, x, bias),
-            Packed::Narrow(matrix) => {
+            Packed::Quantized(matrix) => {
                 self.in_pieces(x, bias, |args| matrix.multiply(args, threshold.abs()))
             }
             Packed::Widened(matrix) => {

@@ -65,7 +65,10 @@ fn rounded(dims: (usize, usize), pattern: &str, bits: Bits, group: Option<usize>
     let mut dense = random(dims, pattern, Float::F32);
     dense[..3].fill(0.0);
     let mask = Mask::of(&dense, dims, |&weight| weight != 0.0).unwrap().into();
-    let Some(group) = group else { return round(&dense, mask, bits, Float::F32).unwrap() };
+    let Some(group) = group else {
+        return round(&dense, mask, (bits, Float::F32), crate::prune::balance::Balance::ByWeights)
+            .unwrap();
+    };
     let values =
         random((dims.0, dims.1.div_ceil(group)), "0", Float::F32).iter().map(|v| v / 4.0).collect();
     round_to(&dense, mask, bits, Scales { group, values, inputs: None }).unwrap()
@@ -89,7 +92,7 @@ fn assert_within_rounding(got: &[f32], x: &[f32], weights: &[f32], cols: usize, 
 }
 
 #[test]
-fn narrow_layouts_equal_the_dense_product() {
+fn quantized_layouts_equal_the_dense_product() {
     let patterns = ["0", "2:4", "8:16", "4:16", "0.5", "0.97", "block:16x16:0.75", "by input"];
     let values =
         [(Bits::Eight, None), (Bits::Four, None), (Bits::Four, Some(32)), (Bits::Four, Some(192))];
@@ -99,7 +102,7 @@ fn narrow_layouts_equal_the_dense_product() {
             true => rounded(dims, "0", bits, group).with_all_entries().unwrap(),
             false => rounded(dims, pattern, bits, group),
         };
-        let (matrix, weights) = (Matrix::narrow(&host, by_input), host.to_dense());
+        let (matrix, weights) = (Matrix::quantized(&host, by_input), host.to_dense());
         assert!(matrix.to_rounded().unwrap().unwrap() == host, "{pattern}, {bits:?}");
         for tokens in [1, 2, 3, 7, 13, 23] {
             let threshold = if by_input { 0.5 } else { 0.0 };

@@ -1,4 +1,4 @@
-//! The layout and the launches of `kernels/narrow_inputs.cu`.
+//! The layout and the launches of `kernels/quantized_inputs.cu`.
 
 use super::activations::KernelRule;
 use super::dense::{Operands, gemm};
@@ -11,7 +11,7 @@ use crate::precision::Bits;
 use candle_core::Result;
 use rayon::prelude::*;
 
-static KERNELS: Source = source!("narrow_inputs");
+static KERNELS: Source = source!("quantized_inputs");
 const BAND_BYTES: usize = 128;
 /// For more tokens, it pays to expand the weights for cuBLAS.
 pub const MOST_GATHERED_TOKENS: usize = 8;

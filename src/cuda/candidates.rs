@@ -3,14 +3,16 @@
 use super::cost::estimate;
 use super::format::Format;
 use super::gpu::Chip;
-use super::plan::{Gemm, NarrowStream, Panels, Plan, Stream, Warpgroups, Warps, width_for};
+use super::plan::{Gemm, Panels, Plan, QuantizedStream, Stream, Warpgroups, Warps, width_for};
 use super::tiles::Tiles;
 
 pub fn all(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
     let mut plans = Vec::new();
     plans.extend([1, 2, 4, 6, 8, 12, 16].map(|warps| Plan::Stream(Stream { warps })));
     for strips in [1, 2, 4] {
-        plans.extend([4, 8, 16].map(|warps| Plan::NarrowStream(NarrowStream { strips, warps })));
+        plans.extend(
+            [4, 8, 16].map(|warps| Plan::QuantizedStream(QuantizedStream { strips, warps })),
+        );
     }
     plans.extend(on_warps(tokens));
     plans.extend(on_panels(tiles, tokens, chip));

@@ -39,7 +39,7 @@ fn decoding(format: Format, tokens: usize) -> (f64, f64) {
         Format::Scatter => (52.0, 197.0),
         Format::Bitmap if tokens >= 128 => (87.0, 276.0),
         Format::Bitmap => (47.0, 308.0),
-        // Narrow values under a mask.
+        // Quantised values under a mask.
         _ => (163.0, 342.0),
     }
 }

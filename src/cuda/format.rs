@@ -22,7 +22,7 @@ pub enum Format {
 }
 
 impl Format {
-    pub fn is_narrow(self) -> bool {
+    pub fn is_quantized(self) -> bool {
         !matches!(self, Self::TwoFour | Self::Bitmap | Self::Scatter | Self::Blocks)
     }
 

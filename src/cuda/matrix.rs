@@ -6,8 +6,8 @@ use super::dense::{Dense, Operands};
 use super::gpu::Gpu;
 use super::input::{Input, optional};
 use super::memory::{Buffer, Values, aligned_stride};
-use super::narrow::Packed;
 use super::plan::Plan;
+use super::quantized::Packed;
 use super::row_bitmap::RowBitmap;
 use super::table::Planner;
 use super::tiles::Tiles;
@@ -36,7 +36,7 @@ enum Layout {
     ByInput(ByInput),
 }
 
-/// What the host keeps of a narrow matrix, to give it back as it came: the device may round its scales.
+/// What the host keeps of a quantised matrix, to give it back as it came: the device may round its scales.
 #[derive(Clone)]
 struct Rounding {
     bits: Bits,
@@ -50,7 +50,7 @@ struct Rounding {
 pub struct Matrix {
     device: CudaDevice,
     pub dims: (usize, usize),
-    /// That of its kernels, which for a narrow matrix of f32 is bf16.
+    /// That of its kernels, which for a quantised matrix of f32 is bf16.
     float: Float,
     pub nnz: usize,
     layout: Layout,
@@ -82,7 +82,7 @@ impl Matrix {
     }
 
     /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
-    pub fn narrow(
+    pub fn quantized(
         device: &CudaDevice,
         matrix: &Rounded,
         float: Float,
@@ -121,11 +121,13 @@ impl Matrix {
         })
     }
 
-    /// A narrow matrix in memory of its own.
+    /// A quantised matrix in memory of its own.
     pub fn copied(&self) -> Result<Option<Self>> {
         let gpu = Gpu::new(&self.device)?;
         let layout = match &self.layout {
-            Layout::Tiles(tiles) if tiles.format.is_narrow() => Layout::Tiles(tiles.copied(&gpu)?),
+            Layout::Tiles(tiles) if tiles.format.is_quantized() => {
+                Layout::Tiles(tiles.copied(&gpu)?)
+            }
             Layout::ByInput(matrix) => Layout::ByInput(matrix.copied(&gpu)?),
             _ => return Ok(None),
         };
@@ -164,7 +166,7 @@ impl Matrix {
         self.rounding.as_ref()?.input_scales.as_ref().map(|scales| &*scales.1)
     }
 
-    /// Its levels, if it is narrow.
+    /// Its levels, if it is quantised.
     pub fn to_rounded(&self) -> Result<Option<Rounded>> {
         let Some(Rounding { bits, group, scales: (kind, bytes), input_scales, holes }) =
             &self.rounding
@@ -192,7 +194,7 @@ impl Matrix {
             Layout::ByInput(matrix) => {
                 Rounded::unpacked(values, self.dims, holes, matrix.unpacker(&gpu)?)
             }
-            _ => unreachable!("no other layout is narrow"),
+            _ => unreachable!("no other layout is quantized"),
         }?))
     }
 
@@ -371,7 +373,7 @@ impl Matrix {
                 input_scales: 0,
             };
             // For few tokens a launch of its own would cost a good part of the product's time.
-            let scales_itself = matches!(plan, Some(Plan::NarrowStream(_)))
+            let scales_itself = matches!(plan, Some(Plan::QuantizedStream(_)))
                 || is_by_input && tokens <= MOST_GATHERED_TOKENS;
             let _scaled = match self.input_scales() {
                 Some(scales) if !scales_itself => {

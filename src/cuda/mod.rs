@@ -16,12 +16,12 @@ mod graph;
 mod input;
 mod matrix;
 mod memory;
-mod narrow;
 #[cfg(feature = "nccl")]
 pub(crate) mod nccl;
 mod plan;
 pub(crate) mod pool;
 pub(crate) mod prune;
+mod quantized;
 mod row_bitmap;
 pub(crate) mod rowwise;
 mod structure;

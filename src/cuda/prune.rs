@@ -96,9 +96,9 @@ pub fn mask(scores: Input, ranking: Ranking, pattern: &Pattern) -> Result<CudaSt
                 )?;
             }
             Contest::InsideTiles(height, width) => {
-                let ((tiling, count), low, narrow) =
+                let ((tiling, count), low, quantized) =
                     (tiles(height, width), rows % height, cols % width);
-                let sizes = [height * width, height * narrow, low * width, low * narrow];
+                let sizes = [height * width, height * quantized, low * width, low * quantized];
                 let quotas = sizes.map(|size| pattern.kept(size) as u32);
                 let (name, grid) = match sizes[0] {
                     ..=SMALL_TILE => ("select_in_small_tiles", scores.thread_each()),

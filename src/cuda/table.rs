@@ -4,7 +4,7 @@
 use super::candidates::by_cost;
 use super::format::Format;
 use super::gpu::Chip;
-use super::plan::{NarrowStream, Panels, Plan, Stream, Warps, width_for};
+use super::plan::{Panels, Plan, QuantizedStream, Stream, Warps, width_for};
 use super::tiles::Tiles;
 use crate::lock::locked;
 use std::cell::Cell;
@@ -34,8 +34,12 @@ impl Planner {
 
     pub fn choose(&self, tiles: &Tiles, tokens: usize, chip: Chip) -> Plan {
         let problem = Problem { tiles, tokens, chip };
-        let ruled =
-            [FORCED.get(), problem.on_narrow_stream(), problem.on_panels(), problem.for_decoding()];
+        let ruled = [
+            FORCED.get(),
+            problem.on_quantized_stream(),
+            problem.on_panels(),
+            problem.for_decoding(),
+        ];
         match problem.first_that_runs(ruled.into_iter().flatten()) {
             Some(plan) => plan,
             None if chip.is_hopper => self.cheapest(tiles, tokens.next_multiple_of(16), chip),
@@ -90,10 +94,10 @@ impl Problem<'_> {
     }
 
     /// About 16 warps or more for each multiprocessor. More tokens need more strips to share their x.
-    fn on_narrow_stream(&self) -> Option<Plan> {
+    fn on_quantized_stream(&self) -> Option<Plan> {
         let blocks_each =
             |strips: usize| self.strips() as f64 / (strips * self.chip.processors) as f64;
-        let (depth, _) = NarrowStream::pipeline(self.tiles, self.tokens);
+        let (depth, _) = QuantizedStream::pipeline(self.tiles, self.tokens);
         let filling =
             |strips: usize| (strips, if strips == 4 || blocks_each(strips) > 2.0 { 8 } else { 16 });
         let (strips, wanted) = match (depth, self.tokens) {
@@ -107,7 +111,7 @@ impl Problem<'_> {
         };
         let most = wanted.min(self.per_strip().div_ceil(depth)).max(strips);
         let plans = [most, most / 2, most / 4]
-            .map(|warps| Plan::NarrowStream(NarrowStream { strips, warps }));
+            .map(|warps| Plan::QuantizedStream(QuantizedStream { strips, warps }));
         self.first_that_runs(plans)
     }
 
@@ -120,7 +124,7 @@ impl Problem<'_> {
         let filling = (24 * self.chip.processors).div_ceil(self.strips()).clamp(4, 12);
         let warps = match format {
             TwoFour if (9..=32).contains(&self.tokens) => return self.in_one_wave(),
-            _ if self.tokens > 16 || shares || format.is_narrow() => return None,
+            _ if self.tokens > 16 || shares || format.is_quantized() => return None,
             TwoFour => {
                 let strips = 1 + usize::from(self.is_tall());
                 return Some(Plan::Warps(Warps { tokens, strips, slices: 8 / strips }));

@@ -5,7 +5,7 @@ use super::dense::Dense;
 use super::format::{Format, TILE_COLS, TILE_ROWS};
 use super::gpu::{Gpu, Grid, Source, shared_layout, source};
 use super::memory::Buffer;
-use super::narrow::Packed;
+use super::quantized::Packed;
 use super::row_bitmap::RowBitmap;
 use crate::element::Float;
 use candle_core::Result;
@@ -38,7 +38,7 @@ impl Summary {
             Format::Bitmap => (128 + 2 * nnz + 4).div_ceil(16),
             Format::Scatter => (13 * nnz.div_ceil(4)).div_ceil(16),
             Format::Blocks => 32 * self.steps().count_ones(),
-            _ => unreachable!("the host packs the narrow formats"),
+            _ => unreachable!("the host packs the quantized formats"),
         }
     }
 }
@@ -171,7 +171,7 @@ impl Tiles {
         })
     }
 
-    /// Narrow tiles in memory of their own.
+    /// Quantised tiles in memory of their own.
     pub fn copied(&self, gpu: &Gpu) -> Result<Self> {
         let (data, table) = (gpu.copy(&self.data)?, gpu.copy(&self.table)?);
         let row_scales = self.row_scales.as_ref().map(|scales| gpu.copy(scales)).transpose()?;
@@ -211,7 +211,7 @@ impl Tiles {
         }
     }
 
-    /// Narrow tiles as they were uploaded, without their scales.
+    /// Quantised tiles as they were uploaded, without their scales.
     pub fn download(&self, gpu: &Gpu) -> Result<Packed> {
         let words = |buffer: &Buffer| gpu.download(buffer, buffer.size() / 4);
         let capacity = self.view.capacity as usize;
@@ -239,7 +239,7 @@ impl Tiles {
     pub fn expand(&self, gpu: &Gpu) -> Result<Dense> {
         let View { rows, cols, strips, per_strip, .. } = self.view;
         let dense = Dense::new(gpu, (rows as usize, cols as usize), self.float)?;
-        let name = match self.format.is_narrow() {
+        let name = match self.format.is_quantized() {
             true => format!("expand_{:?}_{}", self.format, self.float.name()),
             false => format!("expand_{:?}", self.format),
         };

@@ -65,9 +65,7 @@ pub trait Dense: Clone + Send + Sync + 'static {
     fn combined(&self, operator: Operator, other: &Self) -> Fallible<Self>;
     fn product(&self, right: &Self) -> Fallible<Self>;
     /// With a size of one along `axis`.
-    fn sums(&self, axis: usize) -> Fallible<Self> {
-        super::algebra::sums(self, axis)
-    }
+    fn sums(&self, axis: usize) -> Fallible<Self>;
     /// `[1, size]`.
     fn diagonal(&self) -> Fallible<Self>;
     /// With a number added to its diagonal.

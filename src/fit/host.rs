@@ -201,6 +201,10 @@ impl Dense for HostMatrix {
         Ok(Self::new(keep.into_iter().map(f32::from).collect(), self.size))
     }
 
+    fn sums(&self, axis: usize) -> Result<Self> {
+        super::algebra::sums(self, axis)
+    }
+
     fn pack(&self, float: Float) -> Result<Stored> {
         let rounded = self.each(|value| float.round(value))?;
         rounded.check("the fitted weights")?;

@@ -1,5 +1,5 @@
 //! Finds the sparse `V` that minimises `|X Vᵀ - Y|² + ridge |V - W|²`: ADMM settles the mask, and
-//! conjugate gradients then the values. For narrow values ADMM runs again, and projects on their levels.
+//! conjugate gradients then the values. For quantised values ADMM runs again, and projects on their levels.
 //! Inputs are scaled to a norm of one throughout.
 
 use super::algebra::{gram as square, inverse_root};

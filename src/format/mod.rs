@@ -15,7 +15,6 @@ mod mask;
 mod partition;
 mod rounded;
 mod slots;
-#[cfg(feature = "burn")]
 mod stored;
 mod strides;
 #[cfg(any(feature = "candle", feature = "burn"))]
@@ -34,6 +33,5 @@ pub(crate) use mask::{Mask, padded_to, visit_bits};
 pub(crate) use partition::{Partition, TASK_ENTRIES, WHOLE_ROWS};
 pub(crate) use rounded::{Band, GROUP_UNIT, InputScales, Rounded, Scales, unpack_levels};
 pub(crate) use slots::Slots;
-#[cfg(feature = "burn")]
 pub(crate) use stored::Stored;
 pub(crate) use strides::row_stride;

@@ -1,4 +1,4 @@
-//! A weight in host memory, whichever its precision.
+//! A weight in host memory, whichever its precision: what is read, fitted and written.
 
 use super::{Host, Rounded};
 use crate::error::Result;
@@ -10,6 +10,7 @@ pub enum Stored {
 }
 
 impl Stored {
+    #[cfg(feature = "burn")]
     pub fn dims(&self) -> (usize, usize) {
         match self {
             Self::Exact(matrix) => matrix.dims(),
@@ -24,6 +25,15 @@ impl Stored {
         }
     }
 
+    #[cfg(feature = "candle")]
+    pub fn mask(&self) -> Result<std::sync::Arc<super::Mask>> {
+        Ok(match self {
+            Self::Exact(Host::Bitmask(matrix)) => matrix.mask().clone(),
+            Self::Exact(matrix) => matrix.clone().into_bitmask()?.mask().clone(),
+            Self::Levels(matrix) => matrix.mask().clone(),
+        })
+    }
+
     /// Row-major.
     pub fn to_dense(&self) -> Result<Vec<f32>> {
         match self {
@@ -33,6 +43,7 @@ impl Stored {
     }
 
     /// The weights as exact values, less those that are zero.
+    #[cfg(feature = "burn")]
     pub fn into_host(self) -> Host {
         match self {
             Self::Exact(matrix) => matrix,

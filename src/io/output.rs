@@ -5,49 +5,17 @@ use super::files::write_json;
 use super::output_config::{self, Compressed};
 use super::spool::{Group, Notes, Piece, Spool};
 use super::{Checkpoint, side_files};
+use crate::Pattern;
 use crate::element::Float;
 use crate::error::ensure;
 use crate::format::checkpoint::levels::{self, THRESHOLD, Threshold};
 use crate::format::checkpoint::{CONFIG_FILE, FILES_KEY, PATTERN_KEY, Raw, STACK, VERSION_KEY};
-use crate::format::{Bitmask, Mask, Rounded};
+use crate::format::{Bitmask, Stored};
 use crate::precision::Bits;
-use crate::{Pattern, SparseMatrix};
 use candle_core::Result;
 use safetensors::Dtype;
 use std::collections::BTreeMap;
 use std::path::Path;
-
-/// A matrix on the host, with the type that the file is to name for it.
-pub(crate) enum Stored {
-    Exact(Bitmask, Float),
-    Narrow(Rounded, Float),
-}
-
-impl Stored {
-    pub fn of(weight: &SparseMatrix) -> Result<Self> {
-        let float = weight.dtype().try_into()?;
-        if let Some(matrix) = weight.to_rounded()? {
-            return Ok(Self::Narrow(matrix, float));
-        }
-        let host = weight.held().to_host()?;
-        host.check_finite()?;
-        Ok(Self::Exact(host.into_bitmask()?, float))
-    }
-
-    /// In the smallest type that holds its values.
-    pub fn narrowest(self) -> Self {
-        let Self::Exact(matrix, _) = self else { return self };
-        let float = Float::narrowest(matrix.values());
-        Self::Exact(matrix, float)
-    }
-
-    pub fn mask(&self) -> &Mask {
-        match self {
-            Self::Exact(matrix, _) => matrix.mask(),
-            Self::Narrow(matrix, _) => matrix.mask(),
-        }
-    }
-}
 
 pub(crate) struct Output {
     /// Its config and its other files go along.
@@ -84,12 +52,14 @@ impl Output {
         &mut self,
         (name, tensor): (&str, String),
         shape: &[usize],
-        weight: &Stored,
+        (weight, float): (Stored, Float),
         pattern: &Pattern,
     ) -> Result<usize> {
+        let (nnz, is_fp8) =
+            (weight.nnz(), matches!(&weight, Stored::Levels(own) if own.bits() == Bits::Fp8));
         let parts = match weight {
-            Stored::Narrow(matrix, float) => levels::parts_of(matrix, *float, shape),
-            Stored::Exact(matrix, float) => bitmask_parts(matrix, *float, shape),
+            Stored::Levels(matrix) => levels::parts_of(&matrix, float, shape),
+            Stored::Exact(matrix) => bitmask_parts(&matrix.into_bitmask()?, float, shape),
         };
         let start = tensor
             .strip_suffix("weight")
@@ -101,15 +71,8 @@ impl Output {
         let group = Group { pieces: pieces.collect::<Result<_>>()?, notes };
         let (bytes, elements) = (group.bytes(), shape.iter().product());
         self.groups.insert(tensor, group);
-        self.compressed.insert(
-            name.into(),
-            Compressed {
-                is_fp8: matches!(weight, Stored::Narrow(matrix, _) if matrix.bits() == Bits::Fp8),
-                pattern: *pattern,
-                elements,
-                nnz: weight.mask().count(),
-            },
-        );
+        self.compressed
+            .insert(name.into(), Compressed { is_fp8, pattern: *pattern, elements, nnz });
         Ok(bytes)
     }
 

@@ -2,6 +2,7 @@
 
 use crate::SparseMatrix;
 use crate::error::{Error, Result};
+use crate::format::Stored;
 use crate::format::checkpoint::{Raw, Tensors, Values, Weight};
 use crate::ops::storage::bytes_in;
 use candle_core::{DType, Device, Tensor, safetensors::Load};
@@ -13,7 +14,7 @@ impl Weight {
     pub(crate) fn into_tensor(self, dtype: DType, device: &Device) -> candle_core::Result<Tensor> {
         let raw = match self.values {
             // A wider type gets the products of levels and scales unrounded, as a layer's kernels do.
-            Values::Rounded(matrix, _) => {
+            Values::Matrix(Stored::Levels(matrix), _) => {
                 return Tensor::from_vec(matrix.to_dense(), self.shape, &Device::Cpu)?
                     .to_dtype(dtype)?
                     .to_device(device);
@@ -33,8 +34,10 @@ impl Weight {
                 let dims = crate::format::checkpoint::as_matrix(&self.shape);
                 SparseMatrix::from_dense(&self.into_tensor(dtype, device)?.reshape(dims)?)
             }
-            Values::Sparse(host, _) => SparseMatrix::from_host(host, dtype, device),
-            Values::Rounded(matrix, _) => SparseMatrix::from_rounded(&matrix, dtype, device),
+            Values::Matrix(Stored::Exact(host), _) => SparseMatrix::from_host(host, dtype, device),
+            Values::Matrix(Stored::Levels(matrix), _) => {
+                SparseMatrix::from_rounded(&matrix, dtype, device)
+            }
         }
     }
 }

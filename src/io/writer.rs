@@ -1,6 +1,6 @@
 //! Writes a checkpoint, a layer at a time.
 
-use super::output::{Output, Stored};
+use super::output::Output;
 use super::output_config::{Compressed, HEAD};
 use super::spool::Piece;
 use super::{Checkpoint, StoredLayer};
@@ -56,8 +56,8 @@ impl CheckpointWriter {
         pattern: &Pattern,
     ) -> Result<usize> {
         let (tensor, shape) = self.target(name, weight.dims())?;
-        let stored = Stored::of(weight)?;
-        let mask = stored.mask();
+        let stored = weight.to_stored()?;
+        let mask = &stored.mask()?;
         let follows = match self.layers.iter().find(|layer| layer.name() == name) {
             Some(layer) if layer.is_transposed => {
                 crate::prune::follows(&mask.transposed()?, pattern)
@@ -74,7 +74,7 @@ impl CheckpointWriter {
             mask.count(),
             shape.iter().product::<usize>()
         );
-        self.output.put((name, tensor), &shape, &stored, pattern)
+        self.output.put((name, tensor), &shape, (stored, weight.dtype().try_into()?), pattern)
     }
 
     /// The tensor that holds a layer's weight, and its shape.

@@ -10,7 +10,7 @@ use crate::io::Checkpoint;
 use candle_core::{Error, Result};
 use std::sync::Arc;
 
-/// The architecture and the sizes of a model. `docs/formats.md` lists the architectures.
+/// The architecture and the sizes of a model. `docs/command.md` lists the architectures.
 #[derive(Debug, Clone)]
 pub struct Config {
     pub(crate) model_type: &'static str,

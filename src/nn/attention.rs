@@ -8,8 +8,8 @@ use candle_core::{DType, Result, Tensor};
 /// `softmax(q kᵀ × softmax_scale) v`, in memory that is linear in the tokens.
 ///
 /// The queries are the last of the positions. One that sees no key gives zeros. On CUDA, the kernel takes
-/// f16 and bf16 heads of a multiple of 8 values, up to 256. Other heads there, and operands that want a
-/// gradient, go through Candle's own operators.
+/// f16 and bf16 heads of a multiple of 8 values, up to 256. Other heads there go through Candle's own operators.
+/// Gradients reach all three operands.
 ///
 /// # Shapes
 /// `q` is `[batch, queries, heads, size]`, as is the result. `k` and `v` are `[batch, keys, key heads, size]`,

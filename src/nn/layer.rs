@@ -30,7 +30,7 @@ impl Layer {
         (dtype, device): (DType, &Device),
     ) -> Result<Self> {
         Ok(match selection {
-            Some(selection) => Self::SparseInput(SparseInputLinear::narrow(
+            Some(selection) => Self::SparseInput(SparseInputLinear::quantized(
                 levels,
                 bias.as_ref(),
                 selection,

@@ -9,6 +9,7 @@ use super::training::Training;
 use crate::Precision;
 use crate::error::{ensure, in_layer};
 use crate::format::Rounded;
+use crate::format::Stored;
 use crate::format::checkpoint::levels::Threshold;
 use crate::format::checkpoint::{Values, Weight};
 use crate::ops::mask::{check_matrix, mask};
@@ -36,7 +37,9 @@ impl Loaded {
         (dtype, device): (DType, &Device),
     ) -> Result<Self> {
         Ok(Self::Ready(match weight.values {
-            Values::Rounded(levels, _) => return Ok(Self::Levels(levels, bias, None)),
+            Values::Matrix(Stored::Levels(levels), _) => {
+                return Ok(Self::Levels(levels, bias, None));
+            }
             Values::Dense(ref raw) if !raw.is_mostly_pruned() => {
                 Linear::new(weight.into_tensor(dtype, device)?, bias)
             }
@@ -139,7 +142,7 @@ impl Loaded {
         Ok(())
     }
 
-    /// One layer with the outputs of all, if they are narrow, constant, and would get the same layout.
+    /// One layer with the outputs of all, if they are quantised, constant, and would get the same layout.
     pub fn stacked(layers: &[Self]) -> Result<Option<Self>> {
         let Self::Levels(first, _, selection) = &layers[0] else { return Ok(None) };
         let kind = |levels: &Rounded| {

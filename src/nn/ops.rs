@@ -1,5 +1,4 @@
-//! Functions of `candle_nn::ops` as single kernels, on the CPU and on CUDA. All pass gradients on, by
-//! way of Candle's plain operators.
+//! Functions of `candle_nn::ops` as single kernels, on the CPU and on CUDA. All pass gradients on.
 
 use super::{LayerNorm, RmsNorm};
 use crate::error::ensure;

@@ -4,8 +4,9 @@ use super::registry::{Entry, Served};
 use super::{load::start_of, tracked::TrackedLayers};
 use crate::element::Float;
 use crate::error::{ensure, fail, in_layer};
+use crate::format::Stored;
 use crate::format::checkpoint::Raw;
-use crate::io::output::{Output, Stored};
+use crate::io::output::Output;
 
 use crate::ops::storage::{bytes_in, with_floats};
 use crate::{Pattern, SparseMatrix};
@@ -84,7 +85,12 @@ fn put_matrix(
     pattern: &Pattern,
 ) -> Result<()> {
     let (tensor, (rows, cols)) = (format!("{}weight", start_of(name)), matrix.dims());
-    output.put((name, tensor), &[rows, cols], &Stored::of(matrix)?.narrowest(), pattern).map(drop)
+    let stored = matrix.to_stored()?;
+    let float = match &stored {
+        Stored::Exact(exact) => Float::narrowest(exact.values()),
+        Stored::Levels(_) => matrix.dtype().try_into()?,
+    };
+    output.put((name, tensor), &[rows, cols], (stored, float), pattern).map(drop)
 }
 
 fn raw(tensor: &Tensor) -> Result<Raw> {

@@ -38,7 +38,7 @@ enum Weight {
     /// `[inputs, outputs]`.
     Exact(Tensor),
     /// It lies by input.
-    Narrow(SparseMatrix),
+    Quantized(SparseMatrix),
 }
 
 /// Which inputs a layer keeps, and the share of them that is expected to stay.
@@ -126,7 +126,7 @@ impl SparseInputLinear {
         Self::new(linear, rule, share)
     }
 
-    pub(crate) fn narrow(
+    pub(crate) fn quantized(
         weight: Rounded,
         bias: Option<&Tensor>,
         Selection(rule, share): Selection,
@@ -134,14 +134,14 @@ impl SparseInputLinear {
     ) -> Result<Self> {
         let bias = checked_bias(bias, weight.dims().0, dtype, device)?;
         Ok(Self {
-            weight: Weight::Narrow(SparseMatrix::by_input(weight, dtype, device)?),
+            weight: Weight::Quantized(SparseMatrix::by_input(weight, dtype, device)?),
             bias,
             rule,
             share,
         })
     }
 
-    /// The layer with its weight rounded, as by [`SparseMatrix::quantize`]. One narrow copy serves both
+    /// The layer with its weight rounded, as by [`SparseMatrix::quantize`]. One quantised copy serves both
     /// decoding and prompts.
     pub fn quantize(&self, precision: Precision) -> Result<Self> {
         if precision == self.precision() {
@@ -152,7 +152,7 @@ impl SparseInputLinear {
 
         match precision.bits() {
             None => Self::exact(&Linear::new(dense, self.bias.clone()), selection),
-            Some(bits) => Self::narrow(
+            Some(bits) => Self::quantized(
                 crate::ops::round_at(&dense, None, Balance::as_in(levels.as_ref()), bits)?,
                 self.bias(),
                 selection,
@@ -163,7 +163,7 @@ impl SparseInputLinear {
 
     /// How its weight is stored.
     pub fn precision(&self) -> Precision {
-        if let Weight::Narrow(matrix) = &self.weight {
+        if let Weight::Quantized(matrix) = &self.weight {
             matrix.precision()
         } else {
             Precision::Exact
@@ -194,16 +194,16 @@ impl SparseInputLinear {
         Selection(self.rule, self.share)
     }
 
-    /// Its weight, if that is narrow.
+    /// Its weight, if that is quantised.
     pub(crate) fn levels(&self) -> Option<&SparseMatrix> {
-        if let Weight::Narrow(matrix) = &self.weight { Some(matrix) } else { None }
+        if let Weight::Quantized(matrix) = &self.weight { Some(matrix) } else { None }
     }
 
     /// The weight that it multiplies by, `[outputs, inputs]`.
     pub fn to_dense(&self) -> Result<Tensor> {
         match &self.weight {
             Weight::Exact(weight) => weight.t(),
-            Weight::Narrow(matrix) => matrix.to_dense(),
+            Weight::Quantized(matrix) => matrix.to_dense(),
         }
     }
 
@@ -211,7 +211,7 @@ impl SparseInputLinear {
     pub fn size_in_bytes(&self) -> usize {
         match &self.weight {
             Weight::Exact(weight) => crate::ops::storage::bytes_of(weight),
-            Weight::Narrow(matrix) => matrix.size_in_bytes(),
+            Weight::Quantized(matrix) => matrix.size_in_bytes(),
         }
     }
 
@@ -219,7 +219,7 @@ impl SparseInputLinear {
     pub(crate) fn copied(&self) -> Result<Self> {
         let weight = match &self.weight {
             Weight::Exact(weight) => Weight::Exact(weight.copy()?),
-            Weight::Narrow(matrix) => Weight::Narrow(matrix.copied()?),
+            Weight::Quantized(matrix) => Weight::Quantized(matrix.copied()?),
         };
         Ok(Self { weight, ..self.clone() })
     }
@@ -228,7 +228,7 @@ impl SparseInputLinear {
     pub(crate) fn dims(&self) -> (usize, usize) {
         match &self.weight {
             Weight::Exact(weight) => (weight.dims()[1], weight.dims()[0]),
-            Weight::Narrow(matrix) => matrix.dims(),
+            Weight::Quantized(matrix) => matrix.dims(),
         }
     }
 }
@@ -238,7 +238,9 @@ impl Module for SparseInputLinear {
         let ((outputs, inputs), bias) = (self.dims(), self.bias());
         match &self.weight {
             Weight::Exact(weight) => check_operand("an input", x, weight.dtype(), weight.device()),
-            Weight::Narrow(matrix) => check_operand("an input", x, matrix.dtype(), matrix.device()),
+            Weight::Quantized(matrix) => {
+                check_operand("an input", x, matrix.dtype(), matrix.device())
+            }
         }?;
         let shape = output_shape(x, (outputs, inputs))?;
         let (tokens, _) = check_selection(x.dims(), 0)?;
@@ -247,7 +249,7 @@ impl Module for SparseInputLinear {
         }
         let weight = match &self.weight {
             Weight::Exact(weight) => weight,
-            Weight::Narrow(matrix) => return matrix.linear_over(x, self.rule, bias),
+            Weight::Quantized(matrix) => return matrix.linear_over(x, self.rule, bias),
         };
         let is_training = x.track_op() || weight.track_op() || bias.is_some_and(Tensor::track_op);
         if !is_training && gathering_wins(x, tokens, self.share) {

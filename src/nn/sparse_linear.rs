@@ -52,7 +52,7 @@ impl SparseLinear {
         Self::new(SparseMatrix::from_dense(linear.weight())?, linear.bias().cloned())
     }
 
-    /// The layer with its weight rounded, as by [`SparseMatrix::quantize`]. For a dense narrow layer,
+    /// The layer with its weight rounded, as by [`SparseMatrix::quantize`]. For a dense quantised layer,
     /// start from the pattern `0`.
     pub fn quantize(&self, precision: Precision) -> Result<Self> {
         Ok(Self { weight: self.weight.quantize(precision)?, bias: self.bias.clone() })

@@ -11,7 +11,7 @@ pub enum Held {
     #[cfg(feature = "cuda")]
     Cuda(Box<crate::cuda::Matrix>),
     /// On a device without kernels, Candle's own operators take the dense matrix. The levels of a
-    /// narrow one wait on the host.
+    /// quantised one wait on the host.
     Plain(Tensor, Option<Box<Rounded>>),
 }
 
@@ -36,10 +36,10 @@ impl Held {
         by_input: bool,
     ) -> Result<Self> {
         Ok(match device {
-            Device::Cpu => Self::Cpu(crate::cpu::Matrix::narrow(matrix, by_input)),
+            Device::Cpu => Self::Cpu(crate::cpu::Matrix::quantized(matrix, by_input)),
             #[cfg(feature = "cuda")]
             Device::Cuda(device) => {
-                Self::Cuda(crate::cuda::Matrix::narrow(device, matrix, float, by_input)?.into())
+                Self::Cuda(crate::cuda::Matrix::quantized(device, matrix, float, by_input)?.into())
             }
             _ => Self::Plain(
                 upload(matrix.to_dense(), matrix.dims(), float.into(), device)?,
@@ -48,7 +48,7 @@ impl Held {
         })
     }
 
-    /// Its levels, if it is narrow.
+    /// Its levels, if it is quantised.
     pub fn to_rounded(&self) -> Result<Option<Rounded>> {
         match self {
             Self::Cpu(matrix) => Ok(matrix.to_rounded()?),
@@ -101,7 +101,7 @@ impl Held {
         }
     }
 
-    /// A narrow matrix in memory of its own.
+    /// A quantised matrix in memory of its own.
     pub fn copied(&self) -> Result<Option<Self>> {
         Ok(match self {
             Self::Cpu(matrix) => matrix.copied().map(Self::Cpu),

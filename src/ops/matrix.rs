@@ -133,15 +133,31 @@ impl SparseMatrix {
     }
 
     pub(crate) fn from_rounded(matrix: &Rounded, dtype: DType, device: &Device) -> Result<Self> {
-        Self::narrow_on(matrix, dtype.try_into()?, device, false)
+        Self::quantized_on(matrix, dtype.try_into()?, device, false)
     }
 
     /// For a layer that skips inputs. Every weight becomes an entry.
     pub(crate) fn by_input(matrix: Rounded, dtype: DType, device: &Device) -> Result<Self> {
-        Self::narrow_on(&matrix.for_skipping()?, dtype.try_into()?, device, true)
+        Self::quantized_on(&matrix.for_skipping()?, dtype.try_into()?, device, true)
     }
 
-    fn narrow_on(matrix: &Rounded, float: Float, device: &Device, by_input: bool) -> Result<Self> {
+    /// On the host, for a file.
+    pub(crate) fn to_stored(&self) -> Result<crate::format::Stored> {
+        use crate::format::Stored;
+        if let Some(levels) = self.to_rounded()? {
+            return Ok(Stored::Levels(levels));
+        }
+        let host = self.held().to_host()?;
+        host.check_finite()?;
+        Ok(Stored::Exact(Host::Bitmask(host.into_bitmask()?)))
+    }
+
+    fn quantized_on(
+        matrix: &Rounded,
+        float: Float,
+        device: &Device,
+        by_input: bool,
+    ) -> Result<Self> {
         matrix.check_range(float)?;
         let held = Held::from_rounded(matrix, float, device, by_input)?;
         Ok(Self::new(
@@ -153,7 +169,7 @@ impl SparseMatrix {
         ))
     }
 
-    /// Its levels, if it is narrow.
+    /// Its levels, if it is quantised.
     pub(crate) fn to_rounded(&self) -> Result<Option<Rounded>> {
         self.0.held.to_rounded()
     }
@@ -182,9 +198,9 @@ impl SparseMatrix {
     /// use candle_sparse::{Precision, SparseMatrix};
     ///
     /// let exact = SparseMatrix::random((64, 512), &"2:4".parse()?, -1.0..1.0, 0, DType::BF16, &Device::Cpu)?;
-    /// let narrow = exact.quantize(Precision::Int4)?;
-    /// assert_eq!(narrow.nnz(), exact.nnz());
-    /// assert!(narrow.size_in_bytes() < exact.size_in_bytes() / 2);
+    /// let quantized = exact.quantize(Precision::Int4)?;
+    /// assert_eq!(quantized.nnz(), exact.nnz());
+    /// assert!(quantized.size_in_bytes() < exact.size_in_bytes() / 2);
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     ///

@@ -5,6 +5,6 @@ mod activations;
 mod beside_candle;
 mod layer;
 mod module;
-mod narrow;
+mod quantized;
 mod support;
 mod swap;

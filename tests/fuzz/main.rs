@@ -54,7 +54,7 @@ fn check(matrix: SparseMatrix) -> Result<()> {
     if rows.max(cols) <= 1000 {
         let x = Tensor::ones((cols, 3), matrix.dtype(), CPU)?;
         assert_eq!(matrix.matmul(&x).unwrap().dims(), [rows, 3]);
-        // A narrow matrix counts the entries that are zero, and its transpose does not.
+        // A quantised matrix counts the entries that are zero, and its transpose does not.
         assert_eq!(matrix.t().unwrap().nnz(), matrix.quantize(Precision::Exact).unwrap().nnz());
     }
     Ok(())

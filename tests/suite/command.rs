@@ -337,7 +337,7 @@ fn bench_times_the_dense_model_in_the_same_bits() {
 }
 
 #[test]
-fn narrow_models_are_written_inspected_run_and_expanded() {
+fn quantized_models_are_written_inspected_run_and_expanded() {
     let place = Workplace::new("llama");
     let perplexity = |model: &str| {
         place.json(&format!("eval {model} --text text.txt --windows 4 --window 64"))["perplexity"]
@@ -359,14 +359,14 @@ fn narrow_models_are_written_inspected_run_and_expanded() {
             assert_eq!(layer["input_threshold"].is_f64(), is_chosen && skips, "{recipe}");
         }
         place.json("convert out plain --dense --force");
-        let (narrow, expanded) = (perplexity("out"), perplexity("plain"));
+        let (quantized, expanded) = (perplexity("out"), perplexity("plain"));
         assert!(
-            (narrow / expanded - 1.0).abs() < if skips { 0.1 } else { 0.01 },
-            "{recipe}: {narrow}, {expanded}"
+            (quantized / expanded - 1.0).abs() < if skips { 0.1 } else { 0.01 },
+            "{recipe}: {quantized}, {expanded}"
         );
         assert!(
-            precision != "int8" || (narrow / dense - 1.0).abs() < 0.01,
-            "{narrow} beside {dense}"
+            precision != "int8" || (quantized / dense - 1.0).abs() < 0.01,
+            "{quantized} beside {dense}"
         );
     }
     assert_error(

@@ -148,12 +148,12 @@ fn every_encoder_is_calibrated_and_judged() -> Result<()> {
             assert_eq!(report["layers"].as_array().unwrap().len(), 6, "{}", case["family"]);
             place.json("eval out --against model --text lines.txt")["agreement"].as_f64().unwrap()
         };
-        let (narrow, sparse) =
+        let (quantized, sparse) =
             (agreement("--values int8"), agreement("--pattern 4:16 --values int8"));
         // Random weights put many neighbours close to a tie, and plain AVX2 rounds inputs to seven bits.
         assert!(
-            narrow > 0.85 && sparse > 0.3 && sparse < narrow,
-            "{}: {narrow}, {sparse}",
+            quantized > 0.85 && sparse > 0.3 && sparse < quantized,
+            "{}: {quantized}, {sparse}",
             case["family"]
         );
     }

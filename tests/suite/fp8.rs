@@ -21,10 +21,11 @@ fn levels_are_those_of_e4m3(device: &Device) -> Result<()> {
     let expected = weight.to_dtype(DType::F8E4M3)?.to_dtype(DType::F32)?;
     for dtype in DTYPES {
         let matrix = SparseMatrix::from_dense(&weight.to_dtype(dtype)?.to_device(device)?)?;
-        let narrow = matrix.quantize(Precision::Fp8)?;
-        assert_eq!((narrow.precision(), narrow.nnz()), (Precision::Fp8, matrix.nnz()));
-        assert_same(&narrow.to_dense()?, &expected, dtype);
-        let (layer, identity) = (SparseLinear::new(narrow, None)?, Tensor::eye(64, dtype, device)?);
+        let quantized = matrix.quantize(Precision::Fp8)?;
+        assert_eq!((quantized.precision(), quantized.nnz()), (Precision::Fp8, matrix.nnz()));
+        assert_same(&quantized.to_dense()?, &expected, dtype);
+        let (layer, identity) =
+            (SparseLinear::new(quantized, None)?, Tensor::eye(64, dtype, device)?);
         for first in (0..64).step_by(8) {
             assert_same(
                 &layer.forward(&identity.narrow(0, first, 8)?)?,

@@ -4,6 +4,7 @@ mod support;
 mod tiny;
 
 mod activations;
+mod balancing;
 mod calibration;
 mod checkpoints;
 #[cfg(feature = "cli")]
@@ -19,9 +20,9 @@ mod gradients;
 #[cfg(feature = "cli")]
 mod hub;
 mod layer;
+mod loading;
 mod matrix;
 mod models;
-mod narrow;
 mod parallel;
 mod pattern;
 mod peers;
@@ -29,11 +30,15 @@ mod peers;
 mod plans;
 mod products;
 mod pruning;
+mod quantized;
 #[cfg(feature = "cli")]
 mod recipes;
 #[cfg(feature = "cli")]
 mod recover_command;
 mod recovery;
+#[cfg(feature = "cli")]
+mod results;
+mod settings;
 mod threads;
 mod tracked;
 mod training;

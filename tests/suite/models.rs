@@ -14,7 +14,7 @@ on_every_device!(
     bert_gives_the_oracles_states_and_ignores_padding,
     generating_follows_the_logits,
     long_prompts_cross_tiles_and_pieces,
-    narrow_models_hold_a_tied_embedding_once,
+    quantized_models_hold_a_tied_embedding_once,
 );
 
 fn sparse_decoder(tiny: &Tiny, pattern: Pattern, device: &Device) -> Result<Llama> {
@@ -47,6 +47,8 @@ fn a_cache_changes_nothing(device: &Device) -> Result<()> {
 #[ignore = "needs a GPU"]
 fn replayed_steps_change_nothing() -> Result<()> {
     let _turn = GPU.write();
+    // SAFETY: every test that records has the GPU to itself.
+    unsafe { candle_sparse::models::allow_cuda_graphs() };
     let device = Device::new_cuda(0)?;
     DTYPES.into_iter().try_for_each(|dtype| check_steps(&device, dtype, Llama::with_cuda_graphs))
 }
@@ -101,7 +103,7 @@ fn long_prompts_cross_tiles_and_pieces(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn narrow_models_hold_a_tied_embedding_once(device: &Device) -> Result<()> {
+fn quantized_models_hold_a_tied_embedding_once(device: &Device) -> Result<()> {
     for family in DECODERS {
         let (tiny, tokens) = (Tiny::new(family)?, tokens(1, 40, device)?);
         let load = |rounds_head: bool| {

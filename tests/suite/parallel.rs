@@ -125,7 +125,7 @@ fn ranks_agree_with_the_whole_model(device: &Device) -> Result<()> {
             });
             let parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
             let case = (family, recipe, count);
-            // Narrow layers round their inputs in other groups when they are cut.
+            // Quantised layers round their inputs in other groups when they are cut.
             assert_within(&parts[0].0, &whole, if recipe.1 == "exact" { 1e-4 } else { 5e-2 }, case);
             for (logits, own) in &parts {
                 assert_same(logits, &parts[0].0, case);

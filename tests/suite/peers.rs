@@ -17,12 +17,12 @@ pub fn fixture(name: &str) -> PathBuf {
     Path::new("tests/fixtures/peers").join(name)
 }
 
-fn cases(name: &str) -> Vec<Value> {
+pub fn cases(name: &str) -> Vec<Value> {
     let text = std::fs::read_to_string(fixture(name)).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn numbers<T: serde::de::DeserializeOwned>(list: &Value) -> Vec<T> {
+pub fn numbers<T: serde::de::DeserializeOwned>(list: &Value) -> Vec<T> {
     serde_json::from_value(list.clone()).unwrap()
 }
 

@@ -21,6 +21,7 @@ fn recipes(place: &Workplace, model: &str) -> Vec<[Value; 4]> {
 fn gains(report: &Value) -> bool {
     let number = |key: &str| report[key].as_f64().unwrap();
     number("loss") < 0.95 * number("loss_before")
+        && report["is_trained"] == true
         && number("agreement") >= number("agreement_before")
 }
 
@@ -39,6 +40,11 @@ fn decoders_recover_on_their_own_text_and_keep_their_recipes() {
             place.json("recover pruned --teacher dense --steps 40 --output out --plot curve.svg");
         assert!(gains(&report) && report["steps"] == 40, "{report}");
         assert_eq!(recipes(&place, "out"), recipes(&place, "pruned"));
+        // A run that starts from the saved model finds the loss that was reported for it.
+        let again = place.json("recover out --teacher dense --steps 40 --output again");
+        let [reported, found] =
+            [&report["loss"], &again["loss_before"]].map(|loss| loss.as_f64().unwrap());
+        assert!((found / reported - 1.0).abs() < 0.1, "{reported} and {found}");
         assert!(std::fs::read_to_string(place.path("curve.svg")).unwrap().contains("step 40"));
         assert!(
             !place.path("out.text.safetensors").exists()
@@ -93,6 +99,7 @@ fn every_family_recovers_and_a_fixed_mask_stays() {
         );
         assert!(gains(&report), "{report}");
         assert!(zeros(&place, "out") == zeros(&place, "pruned"));
+        assert!(contents(&place.path("out")) != contents(&place.path("pruned")));
     }
 }
 

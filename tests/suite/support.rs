@@ -7,7 +7,7 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 
 pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
-/// A test that records a graph has the GPU to itself: see `Llama::with_cuda_graphs`.
+/// A test that records a graph has the GPU to itself: see `models::allow_cuda_graphs`.
 #[cfg(feature = "cuda")]
 pub static GPU: std::sync::RwLock<()> = std::sync::RwLock::new(());
 
@@ -125,10 +125,31 @@ pub fn assert_close(got: &Tensor, expected: &Tensor, case: impl std::fmt::Debug)
 #[track_caller]
 pub fn assert_within(got: &Tensor, expected: &Tensor, tolerance: f64, case: impl std::fmt::Debug) {
     assert_eq!(got.dims(), expected.dims(), "{case:?}");
+    let width = got.dims().last().map_or(1, |&width| width.max(1));
     let (got, expected) = (values(got).unwrap(), values(expected).unwrap());
-    let error = got.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
-    let norm = expected.iter().map(|value| value * value).sum::<f64>().sqrt();
+    let (mut errors, mut sizes) = (
+        [vec![0.0; got.len() / width], vec![0.0; width]],
+        [vec![0.0; got.len() / width], vec![0.0; width]],
+    );
+    for (at, (got, expected)) in got.iter().zip(&expected).enumerate() {
+        for (axis, line) in [at / width, at % width].into_iter().enumerate() {
+            errors[axis][line] += (got - expected).powi(2);
+            sizes[axis][line] += expected * expected;
+        }
+    }
+    let (error, norm) = (errors[0].iter().sum::<f64>().sqrt(), sizes[0].iter().sum::<f64>().sqrt());
     assert!(error <= tolerance * norm, "{case:?}: an error of {error} against a norm of {norm}");
+    // A whole norm hides one wrong token or output. A line that happens to be small is held to the typical size.
+    for (kind, (errors, sizes)) in ["row", "column"].into_iter().zip(errors.iter().zip(sizes)) {
+        let typical = norm / (sizes.len() as f64).sqrt();
+        for (line, (error, size)) in errors.iter().zip(sizes).enumerate() {
+            let (error, size) = (error.sqrt(), size.sqrt().max(typical));
+            assert!(
+                error <= 5.0 * tolerance * size,
+                "{case:?}: {kind} {line} is off by {error} against {size}"
+            );
+        }
+    }
 }
 
 #[track_caller]

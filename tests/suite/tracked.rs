@@ -199,14 +199,14 @@ fn mistakes_name_their_cure_and_change_nothing() -> Result<()> {
 }
 
 fn training_keeps_masks_and_precisions_through_a_file(device: &Device) -> Result<()> {
-    let names = ["exact", "narrow", "dense"];
+    let names = ["exact", "quantized", "dense"];
     let ((chain, layers), x) = (model(names, device)?, samples(200, 2, device)?);
     let forward = |chain: &[Linear; 3]| {
         chain.iter().try_fold(x.clone(), |x, layer| layer.forward(&x)?.tanh())
     };
     let wanted = forward(&chain)?;
     let precision = |name: &str| {
-        [("exact", Precision::Exact), ("narrow", Precision::Int8)]
+        [("exact", Precision::Exact), ("quantized", Precision::Int8)]
             .into_iter()
             .find(|own| own.0 == name)
     };
@@ -236,8 +236,8 @@ fn training_keeps_masks_and_precisions_through_a_file(device: &Device) -> Result
     again.train()?;
     again.freeze()?;
     assert_same(&loaded[0].weight().eq(0f32)?, &zeros, "the mask");
-    let narrow = loaded[1].as_sparse().unwrap().weight();
-    assert_eq!((narrow.precision(), narrow.nnz()), (Precision::Int8, WIDTH * WIDTH / 2));
+    let quantized = loaded[1].as_sparse().unwrap().weight();
+    assert_eq!((quantized.precision(), quantized.nnz()), (Precision::Int8, WIDTH * WIDTH / 2));
     Ok(())
 }
 
@@ -265,7 +265,7 @@ fn our_decoder_is_compressed_and_saved_with_no_source(device: &Device) -> Result
     let (loaded, layers) = open(&first, false)?;
     std::fs::remove_dir_all(first)?;
     layers.save(&second)?;
-    // A decoder that loads narrow keeps its cache in 16 bits.
+    // A decoder that loads quantised keeps its cache in 16 bits.
     assert_within(&run(&loaded)?, &run(&model)?, 3e-2, "loaded");
     assert_same(&run(&open(&second, false)?.0)?, &run(&loaded)?, "saved again");
     Ok(())

@@ -16,7 +16,7 @@ pub struct Options {
     /// What to prune to, by magnitude. Repeatable [default: a pruned model as it is, a dense one at 0.5].
     #[arg(long, value_name = "P")]
     pattern: Vec<Pattern>,
-    /// What to round the kept weights to: exact, int8, int4 or fp8. Repeatable. A narrow one is also timed with
+    /// What to round the kept weights to: exact, int8, int4 or fp8. Repeatable. A quantised one is also timed with
     /// no weight removed, as the control.
     #[arg(long, value_name = "V")]
     values: Vec<Precision>,

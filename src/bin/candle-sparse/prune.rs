@@ -93,8 +93,12 @@ pub fn run(options: &Options) -> Result<Report> {
         .with_force(options.force)
         .with_time(options.time)
         .run(&model, output, &device, listener())?;
-    let mut report =
-        report(&result, options, Task::of(&model).is_ok_and(|task| task == Task::Generate));
+    let mut report = report(
+        &result,
+        options,
+        Task::of(&model).is_ok_and(|task| task == Task::Generate),
+        device.is_cpu(),
+    );
     if let Some(prompt) = &options.prompt {
         let sample = Generator::load(output, &device)?.generate(prompt, &generation, |_| {})?;
         report.text += &format!("\n\n{}", printable(&format!("{prompt}{sample}")));
@@ -103,7 +107,7 @@ pub fn run(options: &Options) -> Result<Report> {
     Ok(report)
 }
 
-fn report(result: &Compressed, options: &Options, generates: bool) -> Report {
+fn report(result: &Compressed, options: &Options, generates: bool, is_cpu: bool) -> Report {
     let (layers, left_out, tried) = (result.layers(), result.left_out(), result.tried());
     let (unit, key) =
         if generates { ("tokens/s", "tokens_per_second") } else { ("texts/s", "texts_per_second") };
@@ -152,8 +156,13 @@ fn report(result: &Compressed, options: &Options, generates: bool) -> Report {
         None => "\nnothing was checked: for a model that this command cannot run, see `candle_sparse::tracked`".into(),
     };
     if let Some([before, after]) = result.speeds() {
+        let control = match (generates, is_cpu) {
+            (true, true) => "the source in Candle's dense f32 layers",
+            (false, true) => "the source in our exact layers",
+            _ => "the source in 16 bits",
+        };
         text += &format!(
-            "\nspeed here: {before:.1} -> {after:.1} {unit} ({:.1} times the source in this program)",
+            "\nspeed here: {before:.1} -> {after:.1} {unit} ({:.1} times {control})",
             after / before
         );
         json["speed"] = json!({ key: {"before": before, "after": after} });

@@ -1,8 +1,8 @@
 //! The ways to multiply by tiles, and their launches.
 
 mod gemm;
-mod narrow_stream;
 mod panels;
+mod quantized_stream;
 mod stream;
 mod warpgroups;
 mod warps;
@@ -13,7 +13,7 @@ use super::gpu::{Argument, Chip, GRID_HEIGHT, Gpu, Grid, ROWS, shared_layout};
 use super::tiles::Tiles;
 use candle_core::Result;
 pub(super) use {
-    gemm::Gemm, narrow_stream::NarrowStream, panels::Panels, stream::Stream,
+    gemm::Gemm, panels::Panels, quantized_stream::QuantizedStream, stream::Stream,
     warpgroups::Warpgroups, warps::Warps,
 };
 
@@ -27,8 +27,8 @@ const INTERLEAVED_ROWS: usize = 4;
 pub enum Plan {
     /// `kernels/tile_stream.cu` or `kernels/block_stream.cu`.
     Stream(Stream),
-    /// `kernels/narrow_stream.cu`.
-    NarrowStream(NarrowStream),
+    /// `kernels/quantized_stream.cu`.
+    QuantizedStream(QuantizedStream),
     /// `kernels/tile_mma.cuh`.
     Warps(Warps),
     /// `kernels/tile_panel.cu`, on Hopper.
@@ -44,8 +44,8 @@ pub enum Plan {
 impl Plan {
     pub(super) fn can_run(&self, tiles: &Tiles, tokens: usize, chip: Chip) -> bool {
         match self {
-            Self::Stream(_) | Self::Panels(_) if tiles.format.is_narrow() => false,
-            Self::NarrowStream(plan) => plan.can_run(tiles, tokens, chip),
+            Self::Stream(_) | Self::Panels(_) if tiles.format.is_quantized() => false,
+            Self::QuantizedStream(plan) => plan.can_run(tiles, tokens, chip),
             Self::Stream(plan) => plan.can_run(tiles, tokens, chip),
             Self::Warps(plan) => plan.can_run(tiles, tokens, chip),
             Self::Panels(plan) => plan.can_run(tiles, chip),
@@ -62,7 +62,7 @@ impl Plan {
         unsafe {
             match self {
                 Self::Stream(plan) => plan.run(gpu, tiles, io),
-                Self::NarrowStream(plan) => plan.run(gpu, tiles, io),
+                Self::QuantizedStream(plan) => plan.run(gpu, tiles, io),
                 Self::Panels(plan) => plan.run(gpu, tiles, io),
                 Self::Warps(plan) => in_tile_order(gpu, tiles, io, |io| plan.run(gpu, tiles, io)),
                 Self::Warpgroups(plan) => {

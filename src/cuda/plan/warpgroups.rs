@@ -8,8 +8,8 @@ use crate::cuda::gpu::{Chip, Gpu, Grid, Source, shared_layout, source};
 use crate::cuda::tiles::{BAND, Tiles};
 use candle_core::Result;
 
-/// For exact values, and for narrow ones.
-static KERNELS: [Source; 2] = [source!("tile_wgmma"), source!("narrow_wgmma")];
+/// For exact values, and for quantised ones.
+static KERNELS: [Source; 2] = [source!("tile_wgmma"), source!("quantized_wgmma")];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Warpgroups {
@@ -148,7 +148,7 @@ impl Warpgroups {
         // SAFETY: the caller's.
         unsafe {
             gpu.launch(
-                &KERNELS[usize::from(tiles.format.is_narrow())],
+                &KERNELS[usize::from(tiles.format.is_quantized())],
                 kernel_name("wgmma", tiles, tokens),
                 grid,
                 &[&tiles.view, io, &schedule, &x, &weights],

@@ -6,8 +6,8 @@ use crate::cuda::gpu::{Chip, GRID_HEIGHT, Gpu, Grid, Source, source};
 use crate::cuda::tiles::Tiles;
 use candle_core::Result;
 
-/// For exact values, and for narrow ones.
-static KERNELS: [Source; 2] = [source!("tile_mma"), source!("narrow_mma")];
+/// For exact values, and for quantised ones.
+static KERNELS: [Source; 2] = [source!("tile_mma"), source!("quantized_mma")];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Warps {
@@ -43,7 +43,7 @@ impl Warps {
         // SAFETY: the caller's.
         unsafe {
             gpu.launch(
-                &KERNELS[usize::from(tiles.format.is_narrow())],
+                &KERNELS[usize::from(tiles.format.is_quantized())],
                 kernel_name("mma", tiles, self.tokens),
                 grid,
                 &[&tiles.view, io],

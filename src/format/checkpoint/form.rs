@@ -17,6 +17,7 @@ use super::weight::{Values, Weight};
 use super::window::Window;
 use crate::element::Float;
 use crate::error::{Result, ensure, fail};
+use crate::format::Stored;
 use crate::format::{Bitmask, Host, Mask, first_non_finite};
 use safetensors::Dtype;
 use std::collections::{BTreeMap, BTreeSet};
@@ -191,7 +192,7 @@ impl Form {
             host.check_finite()?;
             Ok(Weight {
                 shape,
-                values: Values::Sparse(host, float_of(dtype).unwrap_or(Float::F32)),
+                values: Values::Matrix(Stored::Exact(host), float_of(dtype).unwrap_or(Float::F32)),
             })
         };
         match &self.storage {
@@ -223,7 +224,10 @@ impl Form {
             }
             Storage::Levels(start) => {
                 let header = Header::read(source, start)?;
-                let values = Values::Rounded(levels::read(source, start, &header)?, header.float);
+                let values = Values::Matrix(
+                    Stored::Levels(levels::read(source, start, &header)?),
+                    header.float,
+                );
                 Ok(Weight { shape: header.shape, values })
             }
         }
@@ -304,10 +308,15 @@ impl Form {
             Storage::Bitmask(start) => {
                 let (values, _, mask) = read_bitmask(source, start, Some(window))?;
                 let part = Host::at_mask(mask.into(), values.floats()?);
-                part.check_finite().map(|()| Values::Sparse(part, float))?
+                part.check_finite().map(|()| Values::Matrix(Stored::Exact(part), float))?
             }
-            Storage::Levels(start) => Values::Rounded(
-                levels::read_window(source, start, &Header::read(source, start)?, window)?,
+            Storage::Levels(start) => Values::Matrix(
+                Stored::Levels(levels::read_window(
+                    source,
+                    start,
+                    &Header::read(source, start)?,
+                    window,
+                )?),
                 float,
             ),
         };

@@ -5,6 +5,7 @@ use super::weight::{Values, Weight};
 use super::window::Window;
 use crate::element::Float;
 use crate::error::{Result, ensure, fail};
+use crate::format::Stored;
 use crate::format::text::Settings;
 use crate::format::{Bitmask, GROUP_UNIT, Host, Mask, Rounded, Scales, padded_to};
 use crate::precision::Bits;
@@ -225,7 +226,10 @@ impl Scaling {
                 .collect();
             let matrix = Rounded::new(bits, mask, levels, Scales { group, values, inputs: None })?;
             matrix.check_range(float)?;
-            Ok(Weight { shape: vec![dims.0, dims.1], values: Values::Rounded(matrix, float) })
+            Ok(Weight {
+                shape: vec![dims.0, dims.1],
+                values: Values::Matrix(Stored::Levels(matrix), float),
+            })
         };
         let mut values = match numbers {
             Numbers::Whole(levels) => {
@@ -317,7 +321,7 @@ fn widened(values: &[f32], dims: (usize, usize), float: Float, is_sparse: bool) 
         (Host::Bitmask(Bitmask::from_dense(values, dims, None)?), vec![dims.0, dims.1]);
     host.check_finite()?;
     Ok(match is_sparse {
-        true => Weight { shape, values: Values::Sparse(host, float) },
+        true => Weight { shape, values: Values::Matrix(Stored::Exact(host), float) },
         false => Weight::dense(Raw::of_floats(values, float, shape)),
     })
 }

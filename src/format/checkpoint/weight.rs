@@ -3,26 +3,18 @@
 use super::raw::Raw;
 use crate::element::Float;
 use crate::error::Result;
-use crate::format::{Host, Rounded};
-#[cfg(feature = "burn")]
-use {
-    super::raw::{as_matrix, float_of},
-    crate::{
-        error::ensure,
-        format::{Bitmask, Stored},
-    },
-};
+use crate::format::Stored;
 
 pub struct Weight {
     pub shape: Vec<usize>,
     pub values: Values,
 }
 
-/// The sparse kinds are finite, and have all sizes of the shape but its last as their rows.
 pub enum Values {
+    /// Any tensor, as its file has it.
     Dense(Raw),
-    Sparse(Host, Float),
-    Rounded(Rounded, Float),
+    /// It is finite, and has all sizes of the shape but its last as its rows. The file names this type for it.
+    Matrix(Stored, Float),
 }
 
 impl Weight {
@@ -34,30 +26,25 @@ impl Weight {
     pub fn into_raw(self) -> Result<Raw> {
         Ok(match self.values {
             Values::Dense(raw) => raw,
-            Values::Sparse(host, float) => Raw::of_floats(&host.to_dense()?, float, self.shape),
-            Values::Rounded(matrix, float) => Raw::of_floats(&matrix.to_dense(), float, self.shape),
+            Values::Matrix(matrix, float) => Raw::of_floats(&matrix.to_dense()?, float, self.shape),
         })
     }
 
     /// Its non-zeros or its levels.
     #[cfg(feature = "burn")]
     pub fn into_stored(self) -> Result<Stored> {
-        match self.values {
-            Values::Dense(raw) => {
-                ensure!(
-                    float_of(raw.dtype).is_some(),
-                    "values of {:?}: expected f32, f16 or bf16",
-                    raw.dtype
-                );
-                let host = Host::Bitmask(Bitmask::from_dense(
-                    &raw.floats()?,
-                    as_matrix(&raw.shape),
-                    None,
-                )?);
-                host.check_finite().map(|()| Stored::Exact(host))
-            }
-            Values::Sparse(host, _) => Ok(Stored::Exact(host)),
-            Values::Rounded(matrix, _) => Ok(Stored::Levels(matrix)),
-        }
+        use super::raw::{as_matrix, float_of};
+        use crate::format::{Bitmask, Host};
+        let raw = match self.values {
+            Values::Dense(raw) => raw,
+            Values::Matrix(matrix, _) => return Ok(matrix),
+        };
+        crate::error::ensure!(
+            float_of(raw.dtype).is_some(),
+            "values of {:?}: expected f32, f16 or bf16",
+            raw.dtype
+        );
+        let host = Host::Bitmask(Bitmask::from_dense(&raw.floats()?, as_matrix(&raw.shape), None)?);
+        host.check_finite().map(|()| Stored::Exact(host))
     }
 }

@@ -28,7 +28,7 @@ enum Values {
     /// For f32 on the CPU it stays in the 16 bits of its file, which loses nothing.
     Exact(Tensor),
     /// Dense int8, whose one packed copy gives both rows and products.
-    Narrow(SparseMatrix),
+    Quantized(SparseMatrix),
 }
 
 /// How the builder's own weight is stored, if it is.
@@ -70,7 +70,7 @@ impl Table {
             .then(|| load([dims.0, dims.1], false, &request, vb))
             .transpose()?
         {
-            Some(Loaded::Levels(levels, ..)) if levels.bits() == Bits::Eight => Values::Narrow(
+            Some(Loaded::Levels(levels, ..)) if levels.bits() == Bits::Eight => Values::Quantized(
                 SparseMatrix::from_rounded(&levels.with_all_entries()?, dtype, vb.device())?,
             ),
             Some(other) => {
@@ -93,7 +93,7 @@ impl Table {
         let Some((registry, name)) = Request::about(vb).tracker else { return };
         let served = match &self.values {
             Values::Exact(values) => Served::Tensor(values.clone()),
-            Values::Narrow(matrix) => Served::Levels(matrix.clone()),
+            Values::Quantized(matrix) => Served::Levels(matrix.clone()),
         };
         registry.set(format!("{}weight", start_of(&name)), served);
     }
@@ -105,7 +105,7 @@ impl Table {
             |dense: &Tensor| dense.index_select(&Tensor::new(&*listed, dense.device())?, 0);
         let rows = match &self.values {
             Values::Exact(values) => rows_of(values)?,
-            Values::Narrow(matrix) => match matrix.held().look_up(&listed, self.dims.1)? {
+            Values::Quantized(matrix) => match matrix.held().look_up(&listed, self.dims.1)? {
                 Some(rows) => rows,
                 // A matrix of a few columns fits a sparser structure too.
                 None => rows_of(&matrix.to_dense()?)?,
@@ -117,7 +117,7 @@ impl Table {
     pub fn device(&self) -> &Device {
         match &self.values {
             Values::Exact(values) => values.device(),
-            Values::Narrow(matrix) => matrix.device(),
+            Values::Quantized(matrix) => matrix.device(),
         }
     }
 
@@ -131,7 +131,7 @@ impl Table {
     fn to_dense(&self) -> Result<Tensor> {
         match &self.values {
             Values::Exact(values) => Ok(values.clone()),
-            Values::Narrow(matrix) => matrix.to_dense(),
+            Values::Quantized(matrix) => matrix.to_dense(),
         }
     }
 
@@ -143,7 +143,7 @@ impl Table {
             );
             let levels = crate::ops::round(values, Bits::Eight)?.with_all_entries()?;
             self.values =
-                Values::Narrow(SparseMatrix::from_rounded(&levels, self.dtype, self.device())?);
+                Values::Quantized(SparseMatrix::from_rounded(&levels, self.dtype, self.device())?);
         }
         Ok(())
     }
@@ -151,7 +151,7 @@ impl Table {
     pub fn size_in_bytes(&self) -> usize {
         match &self.values {
             Values::Exact(values) => bytes_of(values),
-            Values::Narrow(matrix) => matrix.size_in_bytes(),
+            Values::Quantized(matrix) => matrix.size_in_bytes(),
         }
     }
 }
@@ -224,7 +224,7 @@ impl Head {
         let logits = match self {
             Self::Layer(layer) => layer.forward(x),
             Self::Tied(table) | Self::Own(table) => match &table.values {
-                Values::Narrow(matrix) => matrix.linear(x, None),
+                Values::Quantized(matrix) => matrix.linear(x, None),
                 Values::Exact(values) if values.dtype() != x.dtype() => {
                     widening::multiply(x, values)
                 }

@@ -45,16 +45,11 @@ fn named(sizes: &Sizes) -> [(&'static str, usize); 7] {
 }
 
 /// The most tokens that a step can take, by an estimate of the memory of both models and of the activations.
-fn batch_tokens(
-    student: &Checkpoint,
-    sizes: &Sizes,
-    generates: bool,
-    dtype: DType,
-    device: &Device,
-) -> Result<usize> {
-    let in_blocks = student.layers()?.into_iter().filter(|layer| layer.name().contains("layer"));
-    let weights: usize = in_blocks.map(|layer| layer.dims().0 * layer.dims().1).sum();
-    let (widths, table) = (weights / sizes.hidden, sizes.vocabulary * sizes.hidden);
+fn batch_tokens(sizes: &Sizes, generates: bool, dtype: DType, device: &Device) -> Result<usize> {
+    let attention = 2 * (sizes.heads + sizes.key_heads) * sizes.head_size;
+    // An MLP has at most three layers.
+    let widths = sizes.blocks * (attention + 3 * sizes.intermediate);
+    let (weights, table) = (widths * sizes.hidden, sizes.vocabulary * sizes.hidden);
     let fixed = weights * (memory::BYTES_A_WEIGHT + 6) + 4 * table * dtype.size_in_bytes();
     let of_token = 2 * (widths + 8 * sizes.blocks * sizes.hidden) * dtype.size_in_bytes();
     memory::check(fixed + LEAST_BATCH_TOKENS * of_token, device)?;
@@ -93,7 +88,7 @@ impl Models {
         }
         // Gradients would underflow in f16.
         let dtype = if device.is_cpu() { DType::F32 } else { DType::BF16 };
-        let batch_tokens = batch_tokens(student, &config.sizes, generates, dtype, device)?;
+        let batch_tokens = batch_tokens(&config.sizes, generates, dtype, device)?;
         let ((vb, layers), whole) =
             (crate::tracked(student.var_builder(dtype, device)), Pattern::DENSE);
         // Our CPU kernels are faster than Candle's, and keep a file's 16 bits.

@@ -1,4 +1,4 @@
-//! The vector layer for whole numbers: each narrow kernel is written once over [`Bytes`].
+//! The vector layer for whole numbers: each quantised kernel is written once over [`Bytes`].
 
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;

@@ -1,4 +1,4 @@
-// y = x W' for the regular narrow formats and few tokens. A tile is so few bytes that x would outweigh
+// y = x W' for the regular quantised formats and few tokens. A tile is so few bytes that x would outweigh
 // it, so each warp multiplies STRIPS strips by the x that it loads, and waits for no other warp.
 //
 //              warp 0     warp 1     warp 0            a stage of a warp's ring in shared memory:
@@ -7,10 +7,10 @@
 //
 // A turn may reach into the next strip or past the last, where tiles follow too. Their x is zero.
 #include "mma.cuh"
-#include "tiles/narrow.cuh"
+#include "tiles/quantized.cuh"
 
 // The tiles of a strip in a stage, the stages of a ring, and how many of those are in flight. The plan in
-// src/cuda/plan/narrow_stream.rs has the same table.
+// src/cuda/plan/quantized_stream.rs has the same table.
 struct Pipeline {
   int depth, stages, ahead;
 };

@@ -1,4 +1,4 @@
-//! The values of a narrow matrix, whatever its structure: a stream of levels, and their scales.
+//! The values of a quantised matrix, whatever its structure: a stream of levels, and their scales.
 //!
 //! ```text
 //! levels  int8  [vector][64]       signed
@@ -13,6 +13,11 @@ use crate::element::{Element, Float, with_element};
 use crate::format::{InputScales, Rounded, Scales};
 use crate::precision::Bits;
 use rayon::prelude::*;
+
+/// Structures pad their columns to a multiple of this.
+pub const BLOCK: usize = 32;
+/// How many bytes ahead of its reads the kernel for few tokens asks for memory.
+pub const LOOKAHEAD: usize = 2048;
 
 /// Zeroed vectors of bytes, at whole cache lines.
 pub fn lines(count: usize) -> Vec<Line> {

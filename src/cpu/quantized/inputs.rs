@@ -4,7 +4,7 @@
 //! a panel   levels  [columns / 16][width][16]    grids  [chunk][width]
 //! ```
 
-use super::kernel::BLOCK;
+use super::values::BLOCK;
 use crate::cpu::panels::{GemmArgs, Scratch};
 use crate::cpu::simd::LANES;
 use crate::cpu::simd::bytes::{Bytes, on_bytes};

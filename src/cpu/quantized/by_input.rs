@@ -7,8 +7,7 @@
 //! Interleaving the vectors of four inputs gives one dense step for each of four slabs. The outputs
 //! within a vector are in the order that undoes that.
 
-use super::kernel::BLOCK;
-use super::values::{Levels, nibbles};
+use super::values::{BLOCK, Levels, nibbles};
 use crate::cpu::simd::bytes::{Bytes, VECTOR};
 use crate::cpu::simd::{LANES, prefetch};
 use crate::format::{Band, Rounded};

@@ -1,4 +1,4 @@
-// Tiles of int8, int4 and FP8, which widen to 16 bits in registers. The host packs them: src/cuda/narrow.rs.
+// Tiles of int8, int4 and FP8, which widen to 16 bits in registers. The host packs them: src/cuda/quantized.rs.
 //
 //   regular  [levels: planes of up to 16 bytes a lane][2:4: a word of places a lane][int4: 8 words of scales]
 //   bitmap   [a mask a lane][int4: 8 x 2 words of scales][the entries of lane 0, of lane 1, ...][8 spare bytes]
@@ -73,7 +73,7 @@ template <class Level, bool SPARSE> struct Regular : FormatDefaults {
 
 // Quad q is registers 2q and 2q + 1, low halves first. Bit q % 4 + 4e + 16(q / 4) of the mask says
 // whether its e-th value is stored, so that one product turns a quad's bits into a byte selector.
-template <class Level> struct NarrowBitmap : FormatDefaults {
+template <class Level> struct QuantizedBitmap : FormatDefaults {
   static constexpr int BITS = Level::BITS;
   static constexpr bool SCALED = BITS == 8;
 
@@ -103,10 +103,10 @@ using DenseFp8 = Regular<Fp8, false>;
 using TwoFourInt8 = Regular<Int8, true>;
 using TwoFourInt4 = Regular<Int4, true>;
 using TwoFourFp8 = Regular<Fp8, true>;
-using BitmapInt8 = NarrowBitmap<Int8>;
-using BitmapInt4 = NarrowBitmap<Int4>;
-using BitmapFp8 = NarrowBitmap<Fp8>;
+using BitmapInt8 = QuantizedBitmap<Int8>;
+using BitmapInt4 = QuantizedBitmap<Int4>;
+using BitmapFp8 = QuantizedBitmap<Fp8>;
 
 #define EACH_REGULAR_FORMAT(DEFINE) \
   DEFINE(DenseInt8) DEFINE(DenseInt4) DEFINE(DenseFp8) DEFINE(TwoFourInt8) DEFINE(TwoFourInt4) DEFINE(TwoFourFp8)
-#define EACH_NARROW_FORMAT(DEFINE) EACH_REGULAR_FORMAT(DEFINE) DEFINE(BitmapInt8) DEFINE(BitmapInt4) DEFINE(BitmapFp8)
+#define EACH_QUANTIZED_FORMAT(DEFINE) EACH_REGULAR_FORMAT(DEFINE) DEFINE(BitmapInt8) DEFINE(BitmapInt4) DEFINE(BitmapFp8)

@@ -1,4 +1,4 @@
-//! Packs levels into the tiles of `kernels/tiles/narrow.cuh` on the host, and unpacks them.
+//! Packs levels into the tiles of `kernels/tiles/quantized.cuh` on the host, and unpacks them.
 
 use super::format::{Format, TILE_COLS, TILE_ROWS};
 use crate::element::Float;
@@ -195,7 +195,7 @@ impl Packed {
         let (capacity, mut table) =
             (16 * sizes.iter().flatten().copied().max().unwrap_or(0) as usize, Vec::new());
         if slots.is_some() {
-            // `kernels/narrow_stream.cu` may read one tile past the last.
+            // `kernels/quantized_stream.cu` may read one tile past the last.
             strips.push(strips[0][..capacity / 4].to_vec());
         } else {
             table.push(0);

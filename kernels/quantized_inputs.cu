@@ -1,4 +1,4 @@
-// A narrow layer that skips its small inputs, and so reads only the weights of the others.
+// A quantised layer that skips its small inputs, and so reads only the weights of the others.
 //
 //   levels  [input][band][32 lanes]   a word: 4 outputs of int8 plus 128, or 8 of int4 plus 8, lowest first
 //   scales  int4: [group][outputs, padded to whole bands] in 16 bits;  int8: [outputs] in f32

@@ -8,8 +8,7 @@
 //! A step is one dot product of bytes. A dense one takes four neighbouring inputs. Any other shuffles
 //! its four out of sixteen, by positions of four bits or, for 2:4, by two bits within each four.
 
-use super::kernel::BLOCK;
-use super::values::{Levels, lines};
+use super::values::{BLOCK, Levels, lines};
 use crate::cpu::panels::Line;
 use crate::cpu::simd::LANES;
 use crate::cpu::simd::bytes::VECTOR;

@@ -1,4 +1,4 @@
-//! Narrow layers, each beside its controls: `Linear`, and our dense layer of the same precision.
+//! Quantised layers, each beside its controls: `Linear`, and our dense layer of the same precision.
 
 use crate::Options;
 use crate::limits::bandwidth;

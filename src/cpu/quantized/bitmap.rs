@@ -6,8 +6,7 @@
 //! levels  [slab][used step][the entries]
 //! ```
 
-use super::kernel::{BLOCK, LOOKAHEAD};
-use super::values::{Levels, nibbles};
+use super::values::{BLOCK, LOOKAHEAD, Levels, nibbles};
 use crate::cpu::simd::bytes::{Bytes, VECTOR};
 use crate::cpu::simd::{LANES, prefetch};
 use crate::format::{Band, Rounded, visit_bits};

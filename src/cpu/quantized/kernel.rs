@@ -5,15 +5,11 @@
 //! registers. For more, the slabs are first unpacked to bytes, with their sums.
 
 use super::inputs::Panel;
-use super::values::{SlabScales, nibbles};
+use super::values::{BLOCK, LOOKAHEAD, SlabScales, nibbles};
 use crate::cpu::panels::GemmArgs;
 use crate::cpu::simd::bytes::{Bytes, VECTOR};
 use crate::cpu::simd::{LANES, Lanes, prefetch};
 
-/// Structures pad their columns to a multiple of this.
-pub const BLOCK: usize = 32;
-/// How many bytes ahead of its reads the kernel for few tokens asks for memory.
-pub const LOOKAHEAD: usize = 2048;
 pub const ONES: i32 = 0x0101_0101;
 
 /// One slab in a regular structure, with `STEPS` to a block. Positions of 0 bits mean a dense one.

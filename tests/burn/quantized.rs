@@ -1,4 +1,4 @@
-//! Narrow layers, and the kernels for weights that do not change.
+//! Quantised layers, and the kernels for weights that do not change.
 
 use crate::support::*;
 use burn::module::{ModuleMapper, Param};
@@ -9,7 +9,7 @@ use candle_sparse::Precision::{self, Exact, Fp8, Int4, Int8};
 use candle_sparse::burn::{SparseLinear, SparseLinearConfig};
 
 on_every_backend!(
-    narrow_outputs_equal_those_of_their_weights,
+    quantized_outputs_equal_those_of_their_weights,
     weights_that_fit_in_16_bits_give_the_same_products,
     a_record_loads_into_a_layer_of_the_same_recipe,
     gradients_reach_the_input_and_the_bias_alone,
@@ -38,33 +38,33 @@ fn layer(
     exact.unwrap().quantize(precision).unwrap()
 }
 
-/// Flex rounds a narrow layer's inputs, and a GPU does not.
+/// Flex rounds a quantised layer's inputs, and a GPU does not.
 fn tolerance(device: &Device) -> f32 {
     if *device == Device::flex() { 2.5e-2 } else { 1e-5 }
 }
 
-fn narrow_outputs_equal_those_of_their_weights(device: Device) -> Result {
+fn quantized_outputs_equal_those_of_their_weights(device: Device) -> Result {
     for ((pattern, (inputs, outputs, tokens)), precision) in
         CASES.into_iter().flat_map(|case| [(case, Int8), (case, Int4), (case, Fp8)])
     {
-        let [exact, narrow] =
+        let [exact, quantized] =
             [Exact, precision].map(|own| layer(pattern, own, (inputs, outputs), &device));
         let (case, x) =
             ((pattern, precision, inputs), |device: &Device| random([tokens, inputs], 2, device));
-        assert_eq!((narrow.precision(), narrow.nnz()), (precision, exact.nnz()));
+        assert_eq!((quantized.precision(), quantized.nnz()), (precision, exact.nnz()));
         assert_within(
-            &weights(&narrow),
+            &weights(&quantized),
             &weights(&exact),
             if precision == Int8 { 1e-2 } else { 0.1 },
             case,
         );
         assert_eq!(
-            weights(&narrow),
+            weights(&quantized),
             weights(&layer(pattern, precision, (inputs, outputs), &Device::flex()))
         );
-        let expected = on_flex(narrow.to_linear()?).forward(x(&Device::flex()));
+        let expected = on_flex(quantized.to_linear()?).forward(x(&Device::flex()));
         assert_within(
-            &values(narrow.forward(x(&device))),
+            &values(quantized.forward(x(&device))),
             &values(expected),
             tolerance(&device),
             case,
@@ -141,8 +141,8 @@ fn gradients_reach_the_input_and_the_bias_alone(device: Device) -> Result {
 fn a_checkpoint_of_version_2_loads(device: Device) -> Result {
     let load =
         |name| SparseLinear::from_checkpoint(format!("{FIXTURES}/checkpoint-v2"), name, &device);
-    let (narrow, skipping) = (load("a")?, load("b")?);
-    assert_eq!((narrow.precision(), narrow.nnz(), skipping.precision()), (Int8, 8, Int4));
+    let (quantized, skipping) = (load("a")?, load("b")?);
+    assert_eq!((quantized.precision(), quantized.nnz(), skipping.precision()), (Int8, 8, Int4));
     let x = random([3, 70], 2, &device) * Tensor::<2>::from_floats([[2.0], [2.0], [0.01]], &device);
     let all = values(skipping.to_linear()?.forward(x.clone()));
     let got = values(skipping.forward(x.clone()));
@@ -162,6 +162,30 @@ fn a_record_of_version_2_loads() -> Result {
     let levels = [[0, 2, 0, -3, 4, 5, 0, 0, 7, 8], [-2, 0, 3, 0, 0, 1, 0, 8, 0, 1]];
     let by_input = (0..20).map(|at| levels[at % 2][at / 2] as f32 * [1.25, 0.9765625][at % 2]);
     assert_eq!(weights(&loaded), Vec::from_iter(by_input));
+    Ok(())
+}
+
+#[test]
+fn a_record_of_version_3_keeps_its_input_scales() -> Result {
+    let (device, path) = (Device::flex(), format!("{FIXTURES}/burn-record-v3.bpk"));
+    // One input's weights are so small that they would round to zero without a scale.
+    let size = |input: usize| if input == 2 { 1e-4 } else { 1.0 };
+    let expected = Vec::from_iter((0..8 * 32).map(|at| (1 + at % 5) as f32 * size(at / 32)));
+    if !std::path::Path::new(&path).exists() {
+        //TEMP
+        let mut l = dense(8, 32, 0, &device);
+        l.weight = Param::from_tensor(Tensor::from_data(
+            TensorData::new(expected.clone(), [8, 32]),
+            &device,
+        )); //TEMP
+        SparseLinear::prune(&l, &"0".parse()?)?.quantize(Int8)?.save_file(&path)?; //TEMP
+    } //TEMP
+    let fresh = SparseLinearConfig::new(8, 32, "0".parse()?).init(&device)?;
+    let loaded = weights(&fresh.quantize(Int8)?.try_load_file(path)?);
+    assert!(
+        loaded.iter().zip(&expected).all(|(got, own)| (got / own - 1.0).abs() < 0.03),
+        "{loaded:?}"
+    );
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Whole numbers that a weight shows to Burn as a parameter, for its records.
+//! Whole numbers that Burn sees as a parameter of a weight, so that its records hold them.
 
 use super::host::{from_words, words};
 use crate::error::{Result, ensure};
@@ -7,13 +7,13 @@ use burn::tensor::{Device, Int, Shape, Tensor};
 
 pub const CONTAINER: &str = "Struct:SparseWeight";
 
-pub struct Shown<const D: usize> {
+pub struct IntegerParam<const D: usize> {
     name: &'static str,
     count: usize,
     param: Param<Tensor<D, Int>>,
 }
 
-impl<const D: usize> Shown<D> {
+impl<const D: usize> IntegerParam<D> {
     /// `build` runs only if somebody looks, which optimisers do not. Zeros fill its words up to the shape.
     pub fn new(
         (name, id): (&'static str, ParamId),

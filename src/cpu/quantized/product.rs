@@ -1,9 +1,10 @@
-//! Picks the kernel for a narrow product, and deals its slabs out to the threads.
+//! Picks the kernel for a quantised product, and deals its slabs out to the threads.
 
 use super::inputs::{Inputs, Panel};
-use super::kernel::{BLOCK, Coming, ONES, Pass, Slab};
+use super::kernel::{Coming, ONES, Pass, Slab};
+use super::matrix::{Quantized, Structure};
 use super::regular::Regular;
-use super::{Narrow, Structure};
+use super::values::BLOCK;
 use crate::cpu::panels::{GemmArgs, Scratch};
 use crate::cpu::simd::bytes::{Bytes, VECTOR, on_bytes};
 use crate::cpu::simd::{LANES, prefetch};
@@ -57,7 +58,7 @@ impl Unpacked {
     }
 }
 
-impl Narrow {
+impl Quantized {
     fn steps(&self) -> usize {
         if let Structure::Regular(regular) = &self.structure { regular.steps } else { BLOCK / 4 }
     }

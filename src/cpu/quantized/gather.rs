@@ -3,8 +3,8 @@
 //! Eight inputs at a time get a scale, and sweep along their weights into totals in cache. Here the weights
 //! are the unsigned side of the dot product, so that their offset comes out as one number for all outputs.
 
-use super::Narrow;
-use super::kernel::BLOCK;
+use super::matrix::Quantized;
+use super::values::BLOCK;
 use crate::cpu::panels::{GemmArgs, Scratch};
 use crate::cpu::simd::bytes::{Bytes, VECTOR, on_bytes};
 use crate::cpu::simd::{LANES, Lanes, prefetch, vectorized};
@@ -28,7 +28,7 @@ struct Sweep {
     group: usize,
 }
 
-impl Narrow {
+impl Quantized {
     /// Multiplies each token by itself. `stride` is the outputs, padded to whole lines.
     pub(super) fn gather(&self, stride: usize, args: &GemmArgs, threshold: f32) {
         let (blocks, lines) =

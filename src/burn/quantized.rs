@@ -1,9 +1,9 @@
-//! A layer's narrow weights, which are constants. They show themselves to Burn as whole numbers alone,
+//! A layer's quantised weights, which are constants. They show themselves to Burn as whole numbers alone,
 //! which optimisers and casts leave as they are.
 
 use super::host::{as_words, float, mask_from_words, mask_words};
+use super::integers::IntegerParam;
 use super::packed::Packed;
-use super::shown::Shown;
 use crate::error::{Error, Result, ensure, fail};
 use crate::format::{Mask, Rounded, Scales, Stored};
 use crate::precision::{Bits, Precision};
@@ -13,7 +13,7 @@ use burn::tensor::{DType, Device};
 use std::sync::{Arc, LazyLock};
 
 #[derive(Clone)]
-pub struct Narrow {
+pub struct Quantized {
     pub packed: Packed,
     pub bits: Bits,
     /// The levels and the scales that a record has room for.
@@ -30,9 +30,9 @@ pub struct Narrow {
 
 /// `rounding`, `levels` and `scales`, `mask` unless there is room for every weight, and `input_scales`. A record has
 /// the last only if its `rounding` says so.
-type Parts = ([Shown<1>; 3], Option<Shown<2>>, Shown<1>);
+type Parts = ([IntegerParam<1>; 3], Option<IntegerParam<2>>, IntegerParam<1>);
 
-impl Narrow {
+impl Quantized {
     pub fn new(
         matrix: Rounded,
         (capacity, by_input): (usize, bool),
@@ -105,14 +105,16 @@ impl Narrow {
             bytemuck::cast_slice(own.scales().inputs.as_deref().unwrap_or(&[])).to_vec()
         });
         let lists = [
-            Shown::new(("rounding", ids[0]), [2], device, rounding),
-            Shown::new(("levels", ids[1]), [level_words], device, levels),
-            Shown::new(("scales", ids[2]), [self.scale_capacity], device, scales),
+            IntegerParam::new(("rounding", ids[0]), [2], device, rounding),
+            IntegerParam::new(("levels", ids[1]), [level_words], device, levels),
+            IntegerParam::new(("scales", ids[2]), [self.scale_capacity], device, scales),
         ];
         (
             lists,
-            has_mask.then(|| Shown::new(("mask", ids[3]), [rows, cols.div_ceil(32)], device, mask)),
-            Shown::new(("input_scales", ids[4]), [cols], device, inputs),
+            has_mask.then(|| {
+                IntegerParam::new(("mask", ids[3]), [rows, cols.div_ceil(32)], device, mask)
+            }),
+            IntegerParam::new(("input_scales", ids[4]), [cols], device, inputs),
         )
     }
 
@@ -169,8 +171,8 @@ impl Narrow {
         if self.has_input_scales {
             inputs = inputs.map(mapper);
         }
-        if !lists.iter().chain([&inputs]).any(Shown::was_touched)
-            && !mask.iter().any(Shown::was_touched)
+        if !lists.iter().chain([&inputs]).any(IntegerParam::was_touched)
+            && !mask.iter().any(IntegerParam::was_touched)
         {
             return self;
         }
@@ -178,7 +180,7 @@ impl Narrow {
             lists[0].id(),
             lists[1].id(),
             lists[2].id(),
-            mask.as_ref().map_or(self.ids[3], Shown::id),
+            mask.as_ref().map_or(self.ids[3], IntegerParam::id),
             inputs.id(),
         ];
         let parts = (lists, mask, inputs);

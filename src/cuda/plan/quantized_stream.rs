@@ -1,4 +1,4 @@
-//! Launches `kernels/narrow_stream.cu`.
+//! Launches `kernels/quantized_stream.cu`.
 
 use super::kernel_name;
 use crate::cuda::dense::Operands;
@@ -7,16 +7,16 @@ use crate::cuda::gpu::{Chip, Gpu, Grid, Source, source};
 use crate::cuda::tiles::Tiles;
 use candle_core::Result;
 
-static KERNELS: Source = source!("narrow_stream");
+static KERNELS: Source = source!("quantized_stream");
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct NarrowStream {
+pub struct QuantizedStream {
     /// Of each warp: 1, 2 or 4.
     pub(in crate::cuda) strips: usize,
     pub(in crate::cuda) warps: usize,
 }
 
-impl NarrowStream {
+impl QuantizedStream {
     /// The tiles of a strip in one stage, and the stages, as the kernel has them.
     pub(in crate::cuda) fn pipeline(tiles: &Tiles, tokens: usize) -> (usize, usize) {
         match (tiles.format, tokens) {
@@ -27,7 +27,7 @@ impl NarrowStream {
     }
 
     pub(super) fn can_run(&self, tiles: &Tiles, tokens: usize, chip: Chip) -> bool {
-        tiles.format.is_narrow()
+        tiles.format.is_quantized()
             && tiles.format.is_regular()
             && tokens <= 32
             && (self.strips..=if self.strips == 4 || tokens > 16 { 8 } else { 16 })

@@ -1,37 +1,28 @@
 //! Packed matrices of int8 and int4, and the table that picks their structure.
 
-mod bitmap;
-mod by_input;
-mod gather;
-mod inputs;
-mod kernel;
-mod product;
-mod regular;
-mod values;
-
-use super::simd::{LANES, bytes::VECTOR};
+use super::bitmap::Bitmap;
+use super::by_input::ByInput;
+use super::regular::Regular;
+use super::values::{BLOCK, Levels, SlabScales};
+use crate::cpu::simd::{LANES, bytes::VECTOR};
 use crate::error::Result;
 use crate::format::Rounded;
-use bitmap::Bitmap;
-use by_input::ByInput;
-use regular::Regular;
-use values::{Levels, SlabScales};
 
 #[derive(Clone)]
-enum Structure {
+pub(super) enum Structure {
     Regular(Regular),
     Bitmap(Bitmap),
     ByInput(ByInput),
 }
 
 #[derive(Clone)]
-pub struct Narrow {
-    structure: Structure,
-    levels: Levels,
-    scales: SlabScales,
+pub struct Quantized {
+    pub(super) structure: Structure,
+    pub(super) levels: Levels,
+    pub(super) scales: SlabScales,
 }
 
-impl Narrow {
+impl Quantized {
     /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
     pub fn new(matrix: &Rounded, by_input: bool) -> Self {
         let (structure, stream) = if by_input {
@@ -71,8 +62,7 @@ impl Narrow {
         };
         let mut rows = Vec::with_capacity(ids.len() * cols);
         for row in ids.iter().map(|&id| id as usize) {
-            let first =
-                row / LANES * LANES * cols.next_multiple_of(kernel::BLOCK) + row % LANES * 4;
+            let first = row / LANES * LANES * cols.next_multiple_of(BLOCK) + row % LANES * 4;
             for (group, left) in (0..cols).step_by(self.scales.group).enumerate() {
                 let (scale, columns) =
                     (self.scales.at(row, group), left..cols.min(left + self.scales.group));

@@ -12,20 +12,20 @@ use candle_sparse::{
 on_every_device!(
     a_stored_threshold_spares_a_token_that_would_lose_nearly_all,
     rounding_keeps_the_structure,
-    narrow_layouts_at_every_batch_size,
-    narrow_layers_at_real_sizes,
-    narrow_layers_on_extreme_inputs,
-    narrow_layers_skip_inputs,
-    narrow_layers_pass_gradients,
+    quantized_layouts_at_every_batch_size,
+    quantized_layers_at_real_sizes,
+    quantized_layers_on_extreme_inputs,
+    quantized_layers_skip_inputs,
+    quantized_layers_pass_gradients,
     builders_compose,
     fitting_beats_rounding_to_nearest,
 );
 
-const NARROW: [Precision; 2] = [Precision::Int8, Precision::Int4];
+const QUANTIZED: [Precision; 2] = [Precision::Int8, Precision::Int4];
 const KINDS: [&str; 8] = ["0", "2:4", "8:16", "4:16", "0.5", "0.9", "0.997", "block:16x16:0.75"];
 
 fn recipes(patterns: &[&'static str]) -> impl Iterator<Item = (&'static str, Precision, DType)> {
-    let all = patterns.iter().flat_map(|&pattern| NARROW.map(|values| (pattern, values)));
+    let all = patterns.iter().flat_map(|&pattern| QUANTIZED.map(|values| (pattern, values)));
     all.zip(DTYPES.into_iter().cycle()).map(|((pattern, values), dtype)| (pattern, values, dtype))
 }
 
@@ -75,13 +75,13 @@ fn rounding_keeps_the_structure(device: &Device) -> Result<()> {
     for (pattern, precision, dtype) in recipes(&KINDS) {
         let (case, dims) = ((pattern, precision, dtype), (130, 1093));
         let matrix = SparseMatrix::random(dims, &pattern.parse()?, -1.0..1.0, 0, dtype, device)?;
-        let narrow = matrix.quantize(precision)?;
+        let quantized = matrix.quantize(precision)?;
         assert_eq!(
-            (narrow.precision(), narrow.nnz(), narrow.dtype()),
+            (quantized.precision(), quantized.nnz(), quantized.dtype()),
             (precision, matrix.nnz(), dtype)
         );
-        assert_eq!(narrow.detect_pattern()?, matrix.detect_pattern()?, "{case:?}");
-        let (before, after) = (matrix.to_dense()?, narrow.to_dense()?);
+        assert_eq!(quantized.detect_pattern()?, matrix.detect_pattern()?, "{case:?}");
+        let (before, after) = (matrix.to_dense()?, quantized.to_dense()?);
         let half_step = if precision == Precision::Int8 { 1.0 / 254.0 } else { 1.0 / 14.0 };
         for (before, after) in values(&before)?.into_iter().zip(values(&after)?) {
             assert!(
@@ -89,13 +89,17 @@ fn rounding_keeps_the_structure(device: &Device) -> Result<()> {
                 "{case:?}"
             );
         }
-        assert_same(&narrow.to_device(&Device::Cpu)?.to_device(device)?.to_dense()?, &after, case);
-        assert_same(&narrow.quantize(Precision::Exact)?.to_dense()?, &after, case);
-        assert_same(&narrow.t()?.to_dense()?, &after.t()?, case);
+        assert_same(
+            &quantized.to_device(&Device::Cpu)?.to_device(device)?.to_dense()?,
+            &after,
+            case,
+        );
+        assert_same(&quantized.quantize(Precision::Exact)?.to_dense()?, &after, case);
+        assert_same(&quantized.t()?.to_dense()?, &after.t()?, case);
         for (dim, start, stays) in
             [(0, 7, true), (1, 32, true), (1, 5, precision == Precision::Int8)]
         {
-            let part = narrow.narrow(dim, start, 123)?;
+            let part = quantized.narrow(dim, start, 123)?;
             assert_same(&part.to_dense()?, &after.narrow(dim, start, 123)?, case);
             assert!(!stays || part.precision() == precision, "{case:?}");
         }
@@ -122,7 +126,7 @@ fn rounding_keeps_the_structure(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn narrow_layouts_at_every_batch_size(device: &Device) -> Result<()> {
+fn quantized_layouts_at_every_batch_size(device: &Device) -> Result<()> {
     for (index, recipe) in recipes(&KINDS).enumerate() {
         let dims = [(83, 1093), (80, 576), (1, 1), (33, 31), (131, 200)][index % 5];
         for dims in [dims, (35, 459)] {
@@ -142,7 +146,7 @@ fn narrow_layouts_at_every_batch_size(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn narrow_layers_at_real_sizes(device: &Device) -> Result<()> {
+fn quantized_layers_at_real_sizes(device: &Device) -> Result<()> {
     let shapes: &[_] =
         if device.is_cpu() { &[(1536, 576)] } else { &[(14336, 4096), (1024, 14336)] };
     for (&dims, (pattern, values, _)) in shapes
@@ -168,7 +172,7 @@ fn narrow_layers_at_real_sizes(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn narrow_layers_on_extreme_inputs(device: &Device) -> Result<()> {
+fn quantized_layers_on_extreme_inputs(device: &Device) -> Result<()> {
     for (pattern, precision, dtype) in recipes(&["0", "2:4", "4:16", "0.5"]) {
         // Weights and inputs at the ends of their levels, in long runs of one sign.
         let signs = Tensor::from_iter(
@@ -223,7 +227,7 @@ fn narrow_layers_on_extreme_inputs(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn narrow_layers_skip_inputs(device: &Device) -> Result<()> {
+fn quantized_layers_skip_inputs(device: &Device) -> Result<()> {
     let rng = &mut seeded(5);
     for ((_, precision, dtype), dims) in recipes(&["0"; 3]).zip([
         (203, 1093),
@@ -274,7 +278,7 @@ fn narrow_layers_skip_inputs(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn narrow_layers_pass_gradients(device: &Device) -> Result<()> {
+fn quantized_layers_pass_gradients(device: &Device) -> Result<()> {
     for recipe in recipes(&["2:4", "0.5"]) {
         let (layer, rng) = (layer((70, 130), recipe, device)?, &mut seeded(6));
         let weight = layer.weight().to_dense()?;
