@@ -5,7 +5,7 @@ use super::host::{Transposed, float, tokens_of};
 use super::swap::Linear;
 use super::walk::map_layers;
 use crate::element::Float;
-use crate::error::{Result, ensure, in_layer};
+use crate::error::{Result, ensure};
 use crate::fit::{
     Call, Dense, Group, HostMatrix, Member, Method, Movement, Passes, Recipe, Report,
 };
@@ -90,7 +90,7 @@ pub fn calibrate_module<M: Module, const D: usize>(
     let calls = Arc::new(Mutex::new(Vec::new()));
     let before = run_on(Version::Original, &|layer| {
         let calls = calls.clone();
-        Some(Arc::new(move |x| {
+        Some(Arc::new(move |x, _| {
             let call = call_of(layer, x);
             locked(&calls).push(call);
             Ok(())
@@ -182,6 +182,13 @@ impl Chosen {
     fn layer(&self, version: Version) -> Linear {
         let fitted = locked(&self.fitted).clone().filter(|_| version == Version::Latest);
         fitted.map_or_else(|| self.original.clone(), |fitted| fitted.0.into())
+    }
+
+    fn by_magnitude(&self) -> Result<()> {
+        let Subject { weight, float, recipe, .. } = self.subject()?;
+        let matrix = super::host::by_magnitude(&weight.values(), self.dims, &recipe, float)?;
+        let error = output_error(&weight, &matrix, None)?;
+        self.settle(matrix, error, 0.0)
     }
 }
 
