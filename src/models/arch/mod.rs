@@ -2,6 +2,7 @@
 
 mod bert;
 mod llama;
+mod modernbert;
 
 #[cfg(feature = "embed")]
 use super::parts::classifier::{Classifier, Scored};
@@ -24,6 +25,11 @@ pub const ROWS: &[Row] = &[
     Row { model_type: "camembert", read: bert::read, tokenizer: Usual("CamembertTokenizer") },
     Row { model_type: "distilbert", read: bert::read, tokenizer: Usual("DistilBertTokenizer") },
     Row { model_type: "mpnet", read: bert::read, tokenizer: Usual("MPNetTokenizer") },
+    Row {
+        model_type: "modernbert",
+        read: modernbert::read,
+        tokenizer: Always("TokenizersBackend"),
+    },
 ];
 
 /// A model's sizes, and how its parts are loaded.
