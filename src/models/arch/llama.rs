@@ -151,4 +151,10 @@ impl Architecture for Llama {
     fn ties_head(&self) -> Option<bool> {
         Some(self.is_tied)
     }
+
+    /// Its largest activations can overflow f16.
+    #[cfg(feature = "embed")]
+    fn half_type(&self) -> candle_core::DType {
+        candle_core::DType::BF16
+    }
 }

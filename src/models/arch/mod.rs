@@ -79,6 +79,12 @@ pub trait Architecture: std::fmt::Debug + Send + Sync {
         &[]
     }
 
+    /// The type in which it embeds on a GPU. bf16 would cost most embeddings their fourth digit.
+    #[cfg(feature = "embed")]
+    fn half_type(&self) -> candle_core::DType {
+        candle_core::DType::F16
+    }
+
     #[cfg(feature = "embed")]
     fn classifier(&self, _: &VarBuilder, _: &Sizes, _: Scored) -> Result<Classifier> {
         crate::error::fail!("a decoder: expected a cross-encoder, with its classification head")

@@ -1,15 +1,16 @@
 //! From texts to vectors.
 
 use super::encoder::Encoder;
-use super::modules::{Pooling, Stage};
+use super::modules::{Mode, Pooling, Stage};
 use super::reader::Reader;
 use crate::error::ensure;
 use candle_core::{DType, Device, Result, Tensor};
 use std::path::Path;
 
-/// An encoder that embeds texts as sentence-transformers does with its folder: by its pooling, its `Dense`
+/// A model that embeds texts as sentence-transformers does with its folder: by its pooling, its `Dense`
 /// and `Normalize` modules, its prompts and its limit on the length. A plain encoder gives the mean of
-/// its tokens. It runs in f32 on the CPU, and in f16 on a GPU. It needs the feature `embed`.
+/// its tokens, and a plain language model its last token. It runs in f32 on the CPU, and in 16 bits on a GPU.
+/// It needs the feature `embed`.
 ///
 /// ```no_run
 /// use candle_sparse::models::Embedder;
@@ -29,7 +30,7 @@ impl Embedder {
     /// Loads a folder, dense or compressed.
     ///
     /// # Errors
-    /// If it holds no encoder of [`Bert`](crate::models::Bert)'s kinds with a tokenizer, or has other modules.
+    /// If it holds no model of [`Config`](crate::models::Config)'s architectures with a tokenizer, or has other modules.
     pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<Self> {
         let reader = Reader::open(folder.as_ref())?;
         let class = reader.folder.class();
@@ -49,7 +50,15 @@ impl Embedder {
             class == "Pooling" || !reader.folder.is_described,
             "{class} after the transformer: expected Pooling"
         );
-        let pooling = Pooling::load(first.map(|module| &*module.1), reader.config.sizes.hidden)?;
+        let (hidden, keys) =
+            (reader.config.sizes.hidden, reader.checkpoint.settings("config.json")?);
+        let pooling = match (first, keys["architectures"][0].as_str()) {
+            (Some((_, folder)), _) => Pooling::load(folder, hidden)?,
+            (None, Some(class)) if class.ends_with("ForCausalLM") => {
+                Pooling::of(Mode::Lasttoken, hidden)
+            }
+            (None, _) => Pooling::of(Mode::Mean, hidden),
+        };
         let mut width = pooling.outputs();
         let stages = modules
             .map(|(class, folder)| Stage::load(class, folder, &mut width))

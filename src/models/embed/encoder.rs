@@ -24,8 +24,8 @@ pub struct Encoder {
 
 impl Encoder {
     pub fn load(reader: Reader, device: &Device) -> Result<Self> {
-        // bf16 would cost the embeddings their fourth digit.
-        let dtype = if device.is_cpu() { DType::F32 } else { DType::F16 };
+        let dtype =
+            if device.is_cpu() { DType::F32 } else { reader.config.architecture.half_type() };
         let vb = reader.checkpoint.var_builder(dtype, device);
         let model =
             Transformer::load(&vb, &reader.config, |own| own.with_joined_projections()?.packed())?;
@@ -92,7 +92,7 @@ impl Encoder {
         }
         ensure!(
             crate::format::first_non_finite(&all).is_none(),
-            "the model's states are not finite: check its weights, or on a GPU, where it runs in f16, try the CPU"
+            "the model's states are not finite: check its weights, or on a GPU, where it runs in 16 bits, try the CPU"
         );
         Ok((all, cut))
     }

@@ -42,14 +42,10 @@ impl Pooling {
         Self { modes: vec![mode], width, includes_prompt: true }
     }
 
-    /// Without a folder, the mean.
-    pub fn load(folder: Option<&Path>, width: usize) -> Result<Self> {
-        let path = folder.map(|folder| folder.join("config.json"));
-        ensure!(
-            path.as_ref().is_none_or(|path| path.exists()),
-            "{path:?} is missing: expected the config of the Pooling module"
-        );
-        let config = path.map(|path| Settings::read(&path)).transpose()?.unwrap_or_default();
+    pub fn load(folder: &Path, width: usize) -> Result<Self> {
+        let path = folder.join("config.json");
+        ensure!(path.exists(), "{path:?} is missing: expected the config of the Pooling module");
+        let config = Settings::read(&path)?;
         let flagged =
             FLAGS.into_iter().filter(|(flag, _)| config.is_set(&format!("pooling_mode_{flag}")));
         let modes =

@@ -32,7 +32,7 @@ impl Reader {
     pub(crate) fn of(folder: Folder) -> Result<Self> {
         let checkpoint = Checkpoint::open(&folder.transformer)?;
         let config = Config::from_checkpoint(&checkpoint)?;
-        ensure!(!config.is_decoder(), "a decoder: expected an encoder, such as BERT");
+
         let mut tokenizer = Tokenizer::open(&folder.transformer)?;
         if folder.settings.get_or("do_lower_case", false)? {
             tokenizer.lower_case()?;
