@@ -3,7 +3,7 @@
 use crate::checkpoints::contents;
 use crate::command::Workplace;
 use crate::embedding;
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::process::Stdio;
 
 fn recipes(place: &Workplace, model: &str) -> Vec<[Value; 4]> {
@@ -168,4 +168,36 @@ fn mistakes_are_refused_before_any_training() {
         place.refuses(&format!("{line} dense"), &["MB of memory"]);
     }
     assert!(!place.path("out").exists());
+}
+
+#[test]
+fn modernbert_and_a_decoder_that_embeds_are_pruned_recovered_and_run() {
+    for (base, words) in
+        [("modernbert", ["a", "b", "c", "fur"]), ("decoder", ["w4", "w5", "w6", "w7"])]
+    {
+        let place = Workplace::new("llama");
+        std::fs::remove_dir_all(place.path("dense")).unwrap();
+        crate::settings::write(base, &place.path("dense")).unwrap();
+        let module = |kind, path| json!({"type": format!("sentence_transformers.models.{kind}"), "path": path});
+        place.write(
+            "dense/modules.json",
+            json!([module("Transformer", ""), module("Pooling", "pool")]).to_string(),
+        );
+        std::fs::create_dir(place.path("dense/pool")).unwrap();
+        place.write("dense/pool/config.json", json!({"pooling_mode": "lasttoken"}).to_string());
+        let line =
+            |at: usize| [0, 2, 4, 6].map(|shift| words[(at * 37) >> shift & 3]).join(" ") + "\n";
+        place.write("text.txt", (0..256).map(line).collect::<String>());
+        let report = place
+            .json("prune dense --pattern 2:4 --values int8 --calibration text.txt --output pruned");
+        assert!(report["agreement"].as_f64() > Some(0.2), "{report}");
+        let report =
+            place.json("recover pruned --teacher dense --text text.txt --steps 40 --output out");
+        assert!(report["loss"].as_f64() < report["loss_before"].as_f64(), "{report}");
+        place.json("embed out --text text.txt --output vectors.npy");
+        assert_eq!(
+            candle_core::Tensor::read_npy(place.path("vectors.npy")).unwrap().dims(),
+            [256, 16]
+        );
+    }
 }
