@@ -126,7 +126,8 @@ impl Loaded {
                 && let (1.., cols @ 1..) = dense.weight().dims2()?
             {
                 with_floats(dense.weight(), |weights| {
-                    Ok(sizes.get_or_insert_with(|| ColumnSizes::new(cols)).add(weights))
+                    sizes.get_or_insert_with(|| ColumnSizes::new(cols)).add(weights);
+                    Ok(())
                 })?;
             }
         }

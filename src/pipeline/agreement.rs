@@ -160,9 +160,8 @@ impl Reference {
             return retrieval::neighbours(&embedder, &lines, listener);
         }
         let best = |logits: Tensor, axis: usize| logits.argmax(axis)?.to_vec1::<u32>();
-        let of_group: Box<dyn Fn(&[&str]) -> Result<Vec<u32>>> = if let Task::Tag | Task::Extract =
-            self.task
-        {
+        type Answers<'a> = Box<dyn Fn(&[&str]) -> Result<Vec<u32>> + 'a>;
+        let of_group: Answers = if let Task::Tag | Task::Extract = self.task {
             let (reader, tags) = (
                 { limit }.try_fold(Reader::open(folder)?, Reader::with_max_tokens)?,
                 self.task == Task::Tag,

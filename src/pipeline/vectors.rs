@@ -48,7 +48,9 @@ impl Vectors {
                 .default_dtype()
                 .shape(&[self.rows as u64, width as u64]);
             drop(options.writer(&mut header).begin_nd()?);
-            header.pop();
+            // Candle's reader takes no comma after the last size.
+            let text = String::from_utf8_lossy(&header.split_off(10)).replace(", )", ")");
+            header.extend(text.trim_end().bytes());
             header[8..10].copy_from_slice(&(HEADER_BYTES as u16 - 10).to_le_bytes());
         } else {
             let tensor = TensorInfo {

@@ -171,15 +171,6 @@ fn a_record_of_version_3_keeps_its_input_scales() -> Result {
     // One input's weights are so small that they would round to zero without a scale.
     let size = |input: usize| if input == 2 { 1e-4 } else { 1.0 };
     let expected = Vec::from_iter((0..8 * 32).map(|at| (1 + at % 5) as f32 * size(at / 32)));
-    if !std::path::Path::new(&path).exists() {
-        //TEMP
-        let mut l = dense(8, 32, 0, &device);
-        l.weight = Param::from_tensor(Tensor::from_data(
-            TensorData::new(expected.clone(), [8, 32]),
-            &device,
-        )); //TEMP
-        SparseLinear::prune(&l, &"0".parse()?)?.quantize(Int8)?.save_file(&path)?; //TEMP
-    } //TEMP
     let fresh = SparseLinearConfig::new(8, 32, "0".parse()?).init(&device)?;
     let loaded = weights(&fresh.quantize(Int8)?.try_load_file(path)?);
     assert!(

@@ -108,10 +108,11 @@ fn version_1_is_read_and_written() -> Result<()> {
     assert_eq!(layer.bias().unwrap().to_vec1::<f32>()?, [0.25, -1.0]);
     assert_eq!(checkpoint.layers()?[0].pattern(), Some("2:4".parse()?));
     CheckpointWriter::new(&checkpoint, folder.path(), false)?.finish()?;
-    assert_eq!(
-        contents(folder.path())["model.safetensors"],
-        contents(&version_1())["model.safetensors"]
-    );
+    // The header gains the config's checksum, before all that the fixture has.
+    let [written, fixture] =
+        [folder.path(), &version_1()].map(|path| contents(path)["model.safetensors"].clone());
+    let rest = &fixture[8 + r#"{"__metadata__":{"#.len()..];
+    assert!(written.ends_with(rest));
     Ok(())
 }
 
@@ -169,9 +170,9 @@ fn damaged_and_newer_checkpoints_are_refused() -> Result<()> {
     std::fs::write(&path, &bytes[..bytes.len() - 1])?;
     assert_error(load(), &["model.safetensors"]);
     let at = bytes.windows(11).position(|text| text == b"version\":\"1").unwrap();
-    bytes[at + 10] = b'3';
+    bytes[at + 10] = b'4';
     std::fs::write(&path, bytes)?;
-    assert_error(load(), &["version \"3\"", "Update"]);
+    assert_error(load(), &["version \"4\"", "Update"]);
     std::fs::write(
         folder.path().join("model.safetensors.index.json"),
         r#"{"weight_map": {"a": "../other.safetensors"}}"#,

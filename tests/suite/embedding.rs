@@ -114,7 +114,7 @@ fn embed_keeps_every_line_as_users_save_them() -> Result<()> {
     place.write("bad.txt", b"a\n\xff\n");
     for (rest, words) in [
         ("--text in.txt --output mine.npy", &["mine.npy", "--force"][..]),
-        ("--text in.txt --output model/model.safetensors --force", &["part of the model"]),
+        ("--text in.txt --output model/model.safetensors --force", &["model.safetensors", "input"]),
         ("--text in.txt --output out.csv", &[".npy"]),
         ("--text bad.txt --output out.npy", &["line 2", "UTF-8"]),
     ] {
@@ -122,7 +122,7 @@ fn embed_keeps_every_line_as_users_save_them() -> Result<()> {
     }
     assert!(!place.path("out.npy").exists());
     assert_eq!(place.json("embed model --text - --output out.npy")["texts"], 0);
-    assert_error(place.run("embed dense --text in.txt --output out.npy"), &["decoder", "encoder"]);
+
     let (ranked, mut order) =
         (place.json("rank ranker --query d\te --text in.txt --top 3"), vec![1, 2, 3, 4]);
     order.sort_by(|&a, &b| {

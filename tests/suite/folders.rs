@@ -46,6 +46,7 @@ fn everything_but_weights_is_carried() -> Result<()> {
     let left =
         ["pytorch_model.bin", "onnx/model.onnx", ".git/HEAD", "checkpoint-5/model.safetensors"];
     carried.iter().chain(&left).try_for_each(|name| write(&input, name))?;
+    fs::write(input.join("modules.json"), r#"[{"path": "2_Dense"}]"#)?;
     let output = input.join("pruned");
     prune(&input, &output, "0.5")?;
     prune(&input, &output, "0.6")?;

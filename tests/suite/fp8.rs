@@ -12,11 +12,17 @@ on_every_device!(
 );
 
 fn levels_are_those_of_e4m3(device: &Device) -> Result<()> {
-    // Every bf16 up to the largest level, which has the ties too. Each row ends in that, so its scale is one.
+    // Every bf16 up to the largest level, which has the ties too. Each row has that, so its scale is one.
     let sizes = (1..=0x43e0u32).map(|bits| f32::from_bits(bits << 16)).filter(|&size| size > 1e-4);
     let mut all: Vec<_> = sizes.flat_map(|size| [size, -size]).collect();
     all.resize(all.len().next_multiple_of(63), 1.0);
-    let rows = Vec::from_iter(all.chunks(63).map(|row| [row, &[448.0]].concat()));
+    // All columns get values of every size, so that the inputs need no scales.
+    let count = all.len() / 63;
+    let rows = Vec::from_iter((0..count).map(|index| {
+        let mut row = Vec::from_iter(all[index..].iter().step_by(count).copied().chain([448.0]));
+        row.rotate_left(index % 64);
+        row
+    }));
     let weight = Tensor::new(rows, &Device::Cpu)?;
     let expected = weight.to_dtype(DType::F8E4M3)?.to_dtype(DType::F32)?;
     for dtype in DTYPES {

@@ -227,7 +227,7 @@ fn bad_configs_and_tokens_are_refused() -> Result<()> {
         &["gptq", "bf16"],
     );
     assert_error(changed("num_attention_heads", 0.into()), &["num_attention_heads is 0"]);
-    assert_error(Bert::load(tiny.builder(&Device::Cpu), &tiny.config()?), &["Llama", "BERT"]);
+    assert_error(Bert::load(tiny.builder(&Device::Cpu), &tiny.config()?), &["llama", "BERT"]);
     let model = Llama::load(tiny.builder(&Device::Cpu), &tiny.config()?)?;
     assert_error(model.loss(&[1, 50]), &["token 50", "below 50"]);
     assert_error(model.loss(&[1; 129]), &["129", "128"]);

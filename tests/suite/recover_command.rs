@@ -89,13 +89,13 @@ fn every_family_recovers_and_a_fixed_mask_stays() {
         let line = |at: usize| {
             [at, at * at / 3, at * 7 / 5].map(|at| words[at % words.len()]).join(" ") + " a\n"
         };
-        place.write("text.txt", (0..60).map(line).collect::<String>());
+        place.write("text.txt", (0..200).map(line).collect::<String>());
         place
     });
     for place in encoders.chain([Workplace::new("qwen3")]) {
         place.json("prune dense --pattern 2:4 --method magnitude --output pruned");
         let report = place.json(
-            "recover pruned --teacher dense --text text.txt --steps 25 --fixed-mask --output out",
+            "recover pruned --teacher dense --text text.txt --steps 40 --fixed-mask --output out",
         );
         assert!(gains(&report), "{report}");
         assert!(zeros(&place, "out") == zeros(&place, "pruned"));

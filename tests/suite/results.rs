@@ -71,7 +71,8 @@ fn a_layer_that_lacks_any_part_is_refused() -> Result<()> {
         let whole = safetensors::load(&path, &Device::Cpu)?;
         let parts = Vec::from_iter(whole.keys().filter(|name| name.contains("0.mlp.up_proj.")));
         assert!(parts.len() >= least);
-        for part in parts {
+        // compressed-tensors has a form without offsets, which say nothing that the mask does not.
+        for part in parts.into_iter().filter(|name| !name.ends_with("row_offsets")) {
             let mut rest = whole.clone();
             rest.remove(part);
             safetensors::save(&rest, &path)?;

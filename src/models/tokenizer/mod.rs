@@ -40,11 +40,13 @@ pub struct Tokenizer {
     folder: PathBuf,
 }
 
-fn class_of(settings: &Settings, config: &Settings) -> Result<Class> {
+fn class_of(folder: &Path, settings: &Settings) -> Result<Class> {
+    let config = &Settings::read(&folder.join(CONFIG_FILE))?;
     let stated = settings.get::<String>("tokenizer_class")?.or(config.get("tokenizer_class")?);
     let name = match (row_of(config).map(|row| row.tokenizer), stated.as_deref()) {
         (Some(Always(name)), _) | (_, Some(name)) | (Some(Usual(name)), _) => name,
-        (None, None) => "TokenizersBackend",
+        (None, None) if folder.join("tokenizer.json").exists() => "TokenizersBackend",
+        (None, None) => "BertTokenizer",
     };
     let unknown = || {
         settings
@@ -91,7 +93,7 @@ impl Tokenizer {
             "{} has an auto_map, which names code of its own: expected one of transformers' tokenizers",
             settings.name
         );
-        let class = class_of(&settings, &Settings::read(&folder.join(CONFIG_FILE))?)?;
+        let class = class_of(folder, &settings)?;
         let stored = stored(folder, class)?;
         let inputs = settings.get::<Vec<String>>("model_input_names")?;
         let has_types = inputs.map_or(class == Class::Bert, |inputs| {
