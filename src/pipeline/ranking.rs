@@ -24,7 +24,7 @@ results! {
     pub struct RankedText {
         /// Its number, from 1.
         line: usize,
-        /// The model's score or, of two labels, the likelihood of the second.
+        /// The model's logit or, of two labels, the likelihood of the second.
         score: f32,
         /// The line itself.
         text: String,
@@ -70,7 +70,7 @@ impl Ranking {
         );
         let (start, mut cut, mut numbers, mut results) = (Instant::now(), 0, 1.., Vec::new());
         let texts = in_blocks(lines, BLOCK_LINES, ("ranking texts", &mut listener), |block| {
-            let (scores, more) = ranker.score(query, block)?;
+            let (scores, more) = ranker.logits(Some(query), block)?;
             let scores = if labels == 2 { candle_nn::ops::softmax(&scores, 1)? } else { scores };
             for ((scores, &text), line) in
                 scores.to_vec2::<f32>()?.into_iter().zip(block).zip(&mut numbers)

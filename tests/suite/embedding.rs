@@ -114,7 +114,7 @@ fn embed_keeps_every_line_as_users_save_them() -> Result<()> {
     place.write("bad.txt", b"a\n\xff\n");
     for (rest, words) in [
         ("--text in.txt --output mine.npy", &["mine.npy", "--force"][..]),
-        ("--text in.txt --output model/model.safetensors --force", &["model.safetensors", "input"]),
+        ("--text in.txt --output model/model.safetensors --force", &["a part of it"]),
         ("--text in.txt --output out.csv", &[".npy"]),
         ("--text bad.txt --output out.npy", &["line 2", "UTF-8"]),
     ] {
@@ -128,6 +128,12 @@ fn embed_keeps_every_line_as_users_save_them() -> Result<()> {
     order.sort_by(|&a, &b| {
         case["scores"][b - 1].as_f64().partial_cmp(&case["scores"][a - 1].as_f64()).unwrap()
     });
+    let [logit, score] = [&ranked["results"][0]["score"], &case["scores"][order[0] - 1]]
+        .map(|own| own.as_f64().unwrap());
+    assert!(
+        (1.0 / (1.0 + (-logit).exp()) - score).abs() < 1e-3,
+        "{logit} is not the logit of {score}"
+    );
     assert_eq!(
         json!(Vec::from_iter(
             ranked["results"].as_array().unwrap().iter().map(|result| &result["line"])
