@@ -69,7 +69,17 @@ fn median(mut values: Vec<f64>) -> f64 {
 pub fn print(options: &Options, device: &Device) -> Result<()> {
     let mut kinds = vec!["0", "2:4", "0.5", BY_THRESHOLD, BY_TOP_K];
     if device.is_cpu() {
-        kinds.splice(2..2, ["8:16", "4:16"]);
+        kinds.splice(
+            2..2,
+            [
+                "8:16",
+                "4:16",
+                "block:16x4:0.5",
+                "block:16x4:0.75",
+                "block:32x64:0.5",
+                "block:32x64:0.75",
+            ],
+        );
     }
     let recipes: Vec<_> = [Precision::Int8, Precision::Int4]
         .into_iter()

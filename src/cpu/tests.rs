@@ -93,20 +93,36 @@ fn assert_within_rounding(got: &[f32], x: &[f32], weights: &[f32], cols: usize, 
 
 #[test]
 fn quantized_layouts_equal_the_dense_product() {
-    let patterns = ["0", "2:4", "8:16", "4:16", "0.5", "0.97", "block:16x16:0.75", "by input"];
+    let patterns = [
+        "0",
+        "2:4",
+        "8:16",
+        "4:16",
+        "0.5",
+        "0.97",
+        "block:16x16:0.75",
+        "block:16x4:0.5",
+        "block:32x64:0.6",
+        "by input",
+    ];
     let values =
         [(Bits::Eight, None), (Bits::Four, None), (Bits::Four, Some(32)), (Bits::Four, Some(192))];
-    for (pattern, (bits, group)) in patterns.into_iter().flat_map(|p| values.map(|v| (p, v))) {
-        let (dims @ (_, cols), by_input) = ((131, 333), pattern == "by input");
+    let cases = patterns.into_iter().flat_map(|p| values.map(|v| (p, v)));
+    for ((pattern, (bits, group)), dims) in
+        cases.flat_map(|case| [(case, (131, 333)), (case, (70, 320))])
+    {
+        let (cols, by_input) = (dims.1, pattern == "by input");
         let host = match by_input {
             true => rounded(dims, "0", bits, group).with_all_entries().unwrap(),
             false => rounded(dims, pattern, bits, group),
         };
         let (matrix, weights) = (Matrix::quantized(&host, by_input), host.to_dense());
         assert!(matrix.to_rounded().unwrap().unwrap() == host, "{pattern}, {bits:?}");
-        for tokens in [1, 2, 3, 7, 13, 23] {
+        for tokens in [1, 2, 3, 7, 13, 41, 83] {
             let threshold = if by_input { 0.5 } else { 0.0 };
             let mut x = random((tokens, cols), "0", Float::F32);
+            // These tokens get a scale for each chunk, and the others one for all.
+            x.chunks_mut(cols).skip(1).step_by(3).for_each(|token| token[5] = 40.0);
             for set in InstructionSet::available() {
                 let got = set.scope(|| matrix.multiply_above(&x, None, threshold)).unwrap();
                 let kept: Vec<_> =
@@ -185,6 +201,42 @@ fn dense_weights_equal_the_dense_product_whole_and_gathered() {
                 gather_product(&by_input, rows, tokens, |token| kept.row(token), None).unwrap()
             });
         });
+    }
+}
+
+#[test]
+fn attention_that_may_round_stays_near_the_exact_one() {
+    use super::attention::{Attention, Bias, Heads};
+    use crate::format::{Geometry, Window};
+    let windows = [Window::ALL, Window::new(None, Some(0)), Window::new(Some(9), Some(4))];
+    let sizes = [(16, 16, 32), (45, 45, 64), (33, 150, 96), (70, 21, 32)];
+    for (window, (queries, keys, size)) in windows.into_iter().flat_map(|w| sizes.map(|s| (w, s))) {
+        let geometry =
+            Geometry { texts: 2, heads: 4, key_heads: 2, size, queries, keys, scale: 0.5, window };
+        let q = random((2 * queries, 4 * size), "0", Float::F32);
+        let (k, v) = (
+            random((2 * keys, 2 * size), "0", Float::F32),
+            random((4 * keys, size), "0", Float::F32),
+        );
+        let heads = |values, tokens, heads| Heads {
+            values,
+            strides: [tokens * heads * size, size, heads * size],
+        };
+        let (table, width) =
+            (random((4, queries + keys - 1), "0", Float::F32), (queries + keys - 1) as isize);
+        let relative = Bias { values: &table, first: keys - 1, strides: [0, width, 1, -1] };
+        for bias in
+            [None, Some(relative), Some(Bias { first: 0, strides: [width, 0, 0, 1], ..relative })]
+        {
+            let (queries, keys, values) =
+                (heads(&q, queries, 4), heads(&k, keys, 2), heads(&v, keys, 2));
+            let exact =
+                Attention { geometry, queries, keys, values, starts: None, bias, may_round: false };
+            let (expected, got) =
+                (exact.run().unwrap(), Attention { may_round: true, ..exact }.run().unwrap());
+            assert!(got.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 0.01), "{geometry:?}");
+            assert_on_every_set(&expected, geometry, || exact.run().unwrap());
+        }
     }
 }
 

@@ -2,14 +2,14 @@
 
 use super::linear::Linear;
 use super::loaded::Loaded;
-use super::registry::LayerForm;
+use super::registry::{LayerForm, Served};
 use super::request::{Origin, Request, requesting};
 use crate::error::{ensure, in_layer};
 use crate::format::checkpoint::levels::Threshold;
 use crate::format::checkpoint::{Form, Tensors, check_version_tensor};
 use crate::io::tensors::BuilderTensors;
 use candle_core::Result;
-use candle_nn::VarBuilder;
+use candle_nn::{Embedding, VarBuilder};
 
 /// Loads a layer with a bias, as `candle_nn::linear` does. See [`linear_b`].
 pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
@@ -30,6 +30,24 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 /// the layer.
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
     joined(in_dim, &[(out_dim, vb)], bias).map(|mut layers| layers.remove(0))
+}
+
+/// Loads a table of `count` vectors, as `candle_nn::embedding` does. One that the checkpoint holds compressed, as
+/// `prune --values` leaves a model's words, is expanded.
+///
+/// # Errors
+/// As [`linear_b`].
+pub fn embedding(count: usize, size: usize, vb: VarBuilder) -> Result<Embedding> {
+    let request = Request::about(&vb);
+    if !is_packed(form_of(&request, &vb)?.as_ref(), &request) {
+        return candle_nn::embedding(count, size, vb);
+    }
+    let table =
+        load([count, size], false, &request, &vb)?.packed(&vb)?.try_weight()?.contiguous()?;
+    if let Some((registry, name)) = &request.tracker {
+        registry.set(format!("{}weight", start_of(name)), Served::Tensor(table.clone()));
+    }
+    Ok(Embedding::new(table, size))
 }
 
 /// Loads layers that share their input. Quantised ones of one kind become one, which has all their outputs.
@@ -108,6 +126,22 @@ pub(crate) fn load(
         layer.requested(threshold, request, (vb.dtype(), vb.device()))
     };
     stored.and_then(requested).map_err(in_layer(&prefix))
+}
+
+/// How the builder's own weight is stored, if it is.
+pub(crate) fn form_of(request: &Request, vb: &VarBuilder) -> Result<Option<Form>> {
+    match &request.origin {
+        Some(origin) => origin.checkpoint.form(&format!("{}weight", start_of(&origin.layer))),
+        None => {
+            Ok(Form::of(&BuilderTensors::new(vb), &format!("{}weight", start_of(&vb.prefix())))?)
+        }
+    }
+}
+
+/// Whether the weight is compressed, and to be loaded so.
+pub(crate) fn is_packed(form: Option<&Form>, request: &Request) -> bool {
+    form.is_some_and(|form| !form.is_plain())
+        && request.origin.as_ref().is_none_or(|origin| origin.packs)
 }
 
 /// The start of the names of a layer's tensors.

@@ -32,6 +32,6 @@ mod training;
 pub use activation::Activation;
 pub use attention::{flash_attn, flash_attn_varlen, flash_attn_windowed};
 pub use linear::Linear;
-pub use load::{linear, linear_b, linear_no_bias};
+pub use load::{embedding, linear, linear_b, linear_no_bias};
 pub use norms::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use request::with_sparse_inputs;

@@ -3,8 +3,9 @@
 use super::agreement::{HELD_OUT_LINES, HeldOut, Texts};
 use super::event::{Listener, task, warn};
 use super::windows::{self, MOST_TOKENS, marked};
-use super::{devices::activation_dtype, lines, task::Task};
+use super::{devices::activation_dtype, lines, recipe::Recipe, task::Task};
 use crate::Pattern;
+use crate::calibrate::Method;
 use crate::error::{ensure, fail};
 use crate::io::Checkpoint;
 use crate::models::embed::Reader;
@@ -29,28 +30,52 @@ pub struct Sampling<'a> {
     pub windows: Option<usize>,
     pub window: Option<usize>,
     pub seed: u64,
-    /// Whether any layer is fitted to the text. Otherwise it serves only the check.
-    pub is_fitted: bool,
-    pub removes_weights: bool,
+    pub purpose: Purpose,
+}
+
+/// What the text serves. Each needs more of it than the one before.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    /// No layer is fitted to it.
+    Check,
+    /// Only the size of each input is taken from it.
+    Balance,
+    Values,
+    Mask,
+}
+
+impl Purpose {
+    pub fn of(recipe: &Recipe, method: Method) -> Self {
+        match method {
+            Method::Magnitude if recipe.skipped() == 0.0 => Self::Check,
+            _ if recipe.removes_weights() => Self::Mask,
+            Method::Wanda if recipe.skipped() == 0.0 => Self::Balance,
+            _ => Self::Values,
+        }
+    }
 }
 
 impl Sampling<'_> {
+    fn is_fitted(&self) -> bool {
+        self.purpose > Purpose::Check
+    }
+
     pub fn samples(&self, device: &Device, listener: Listener) -> Result<Samples> {
-        if !self.is_fitted && self.file.is_none() {
+        if !self.is_fitted() && self.file.is_none() {
             return Ok(Samples::default());
         }
         let samples = Task::of(self.folder).and_then(|task| match task {
             Task::Generate => self.in_windows(device, listener),
             _ => self.by_lines(listener),
         });
-        let samples = if self.is_fitted { samples? } else { samples.unwrap_or_default() };
+        let samples = if self.is_fitted() { samples? } else { samples.unwrap_or_default() };
         warn_if_repetitive(&samples.fitted.concat(), listener);
         Ok(samples)
     }
 
     /// Reads the file as `embed` does.
     fn by_lines(&self, listener: Listener) -> Result<Samples> {
-        const USUAL_TOKENS: usize = 1 << 17;
+        let usual: usize = if self.purpose == Purpose::Balance { 1 << 13 } else { 1 << 17 };
         let Some(path) = self.file else {
             fail!(
                 "an encoder cannot write its own calibration: expected --calibration FILE, or --method magnitude"
@@ -61,8 +86,8 @@ impl Sampling<'_> {
             .into_iter()
             .try_fold(Reader::open(self.folder)?, Reader::with_max_tokens)?;
         let (mut lines, mut fitted, mut total) = (lines::texts(path)?, Vec::new(), 0);
-        while self.is_fitted
-            && self.windows.map_or(total < USUAL_TOKENS, |count| fitted.len() < count)
+        while self.is_fitted()
+            && self.windows.map_or(total < usual, |count| fitted.len() < count)
             && let Some(line) = lines.next()
         {
             fitted.push(reader.tokens(&line?)?);
@@ -73,8 +98,8 @@ impl Sampling<'_> {
                 fitted.len()
             );
         }
-        ensure!(total > 0 || !self.is_fitted, "{path:?} has no text: expected one a line");
-        if (1..USUAL_TOKENS / 32).contains(&total) {
+        ensure!(total > 0 || !self.is_fitted(), "{path:?} has no text: expected one a line");
+        if (1..usual / 32).contains(&total) {
             let count = fitted.len();
             warn(
                 listener,
@@ -95,10 +120,14 @@ impl Sampling<'_> {
         const HELD_OUT_TOKENS: usize = 2048;
         let checkpoint = Checkpoint::open(self.folder)?;
         let config = Config::from_checkpoint(&checkpoint)?;
-        // A model's own text is less even than prose, and choosing a mask on it takes twice as much.
-        let usual = if self.file.is_none() && self.removes_weights { 64 } else { 32 };
+        let (usual, window) = match self.purpose {
+            Purpose::Balance => (16, self.window.or(Some(config.context().min(64)))),
+            // A model's own text is less even than prose, and choosing a mask on it takes twice as much.
+            Purpose::Mask if self.file.is_none() => (64, self.window),
+            _ => (32, self.window),
+        };
         let (count, length) =
-            windows::sizes(self.windows.unwrap_or(usual), self.window, config.context())?;
+            windows::sizes(self.windows.unwrap_or(usual), window, config.context())?;
         // A model can write its own text without a tokenizer.
         let has_tokenizer =
             self.file.is_some() || checkpoint.folder().join("tokenizer.json").exists();
@@ -106,7 +135,7 @@ impl Sampling<'_> {
         let start = tokenizer
             .as_ref()
             .map_or(Ok(Vec::new()), |tokenizer| windows::start_tokens(tokenizer, length))?;
-        let (inner, count) = (length - start.len(), if self.is_fitted { count } else { 0 });
+        let (inner, count) = (length - start.len(), if self.is_fitted() { count } else { 0 });
         let held_out = |tokens: &[u32], inner, origin| {
             (!tokens.is_empty())
                 .then(|| HeldOut { texts: Texts::Windows(marked(tokens, &start, inner)), origin })

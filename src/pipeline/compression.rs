@@ -1,7 +1,7 @@
 //! Compresses a model's folder, by a recipe or by the agreement that it must keep.
 
 use super::agreement::{Agreement, HeldOut, Reference};
-use super::calibration::Sampling;
+use super::calibration::{Purpose, Sampling};
 use super::event::{Event, Listener, task, warn};
 use super::macros::{results, settings};
 use super::{recipe::Recipe, speed::speed, task::Task};
@@ -23,7 +23,8 @@ settings! {
     pub struct Compression {
         /// In place of a recipe: tries a few, times each here, and saves the fastest whose agreement is at least this.
         with_min_agreement => min_agreement: f64,
-        /// [`Method::Refit`] unless set.
+        /// Unless set, it is [`Method::Refit`]. Dense int8 then takes [`Method::Wanda`], which only balances its inputs,
+        /// on a little text, or [`Method::Magnitude`] where there is none.
         with_method => method: Method,
         /// A file of text like that which the model will see. Without it, a decoder writes its own. Any other model
         /// takes one text a line.
@@ -87,6 +88,8 @@ results! {
     pub struct Compressed {
         /// The given recipe, or the one that was chosen.
         recipe: Recipe,
+        /// The given method, or the recipe's usual one.
+        method: Method,
         /// In the order of their fits.
         layers: Vec<CompressedLayer>,
         /// Each matrix that stays dense, with a few words on why.
@@ -102,6 +105,13 @@ results! {
         /// If they were timed, the speeds of the source and of the result, as in [`Trial::speed`].
         speeds: Option<[f64; 2]>,
     }
+}
+
+/// A recipe, ready to apply.
+struct Plan {
+    recipe: Recipe,
+    method: Method,
+    pruner: Pruner,
 }
 
 /// One run, with what its recipes share.
@@ -132,10 +142,21 @@ impl Compression {
     ) -> Result<Compressed> {
         let (model, output, listener): (_, _, Listener) =
             (model.as_ref(), output.as_ref(), &mut listener);
-        let (source, method) = (Checkpoint::open(model)?, self.method.unwrap_or_default());
+        let source = Checkpoint::open(model)?;
+        let has_text =
+            self.calibration.is_some() || Task::of(model).is_ok_and(|task| task == Task::Generate);
+        let method = |recipe: &Recipe| match self.method {
+            Some(method) => method,
+            None if !recipe.is_dense_int8() => Method::default(),
+            None if has_text => Method::Wanda,
+            None => Method::Magnitude,
+        };
         let filters =
             [&self.include, &self.exclude].map(|globs| globs.as_deref().unwrap_or_default());
-        let plan = |recipe: Recipe| Ok((recipe.pruner(&source, method, filters)?, recipe));
+        let plan = |recipe: Recipe| {
+            let method = method(&recipe);
+            Ok(Plan { pruner: recipe.pruner(&source, method, filters)?, recipe, method })
+        };
         let plans =
             self.recipes(model, device)?.into_iter().map(plan).collect::<Result<Vec<_>>>()?;
         let writer = CheckpointWriter::new(&source, output, self.force == Some(true))?;
@@ -145,9 +166,11 @@ impl Compression {
             windows: self.windows,
             window: self.window,
             seed: self.seed.unwrap_or(0),
-            is_fitted: method != Method::Magnitude
-                || plans.iter().any(|plan| plan.1.skipped() > 0.0),
-            removes_weights: plans.iter().any(|plan| plan.1.removes_weights()),
+            purpose: plans
+                .iter()
+                .map(|plan| Purpose::of(&plan.recipe, plan.method))
+                .max()
+                .unwrap_or(Purpose::Check),
         };
         let samples = sampling.samples(device, listener)?;
         let job = Job { settings: self, model, source, device, calibration: samples.fitted };
@@ -227,7 +250,7 @@ impl Job<'_> {
     fn fastest_that_holds(
         &self,
         least: f64,
-        plans: &[(Pruner, Recipe)],
+        plans: &[Plan],
         reference: &Reference,
         output: &Path,
         listener: Listener,
@@ -240,7 +263,7 @@ impl Job<'_> {
                 self.write(plan, CheckpointWriter::new(&self.source, &folder, false)?, listener)?;
             let (agreement, speed) =
                 (reference.agreement(&folder, listener)?, speed(&folder, reference, self.device)?);
-            listener(Event::Note(&format!("{}: agreement {:.3}", plan.1, agreement.share)));
+            listener(Event::Note(&format!("{}: agreement {:.3}", plan.recipe, agreement.share)));
             let trial = Trial {
                 recipe: result.recipe(),
                 bytes: result.bytes_after,
@@ -274,7 +297,7 @@ impl Job<'_> {
 
     fn write(
         &self,
-        (pruner, recipe): &(Pruner, Recipe),
+        Plan { recipe, method, pruner }: &Plan,
         mut writer: CheckpointWriter,
         listener: Listener,
     ) -> Result<Compressed> {
@@ -305,6 +328,7 @@ impl Job<'_> {
         pruner.run_on_texts(&self.calibration, recipe.skipped(), self.device, each)?;
         Ok(Compressed {
             recipe: recipe.clone(),
+            method: *method,
             layers,
             left_out: pruner.left_out()?,
             bytes_before: self.source.size_in_bytes(),

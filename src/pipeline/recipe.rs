@@ -1,6 +1,7 @@
 //! Which layers a compression changes, and to what.
 
 use crate::calibrate::Method;
+use crate::cpu::InstructionSet;
 use crate::error::{Error, ensure, fail};
 use crate::io::Checkpoint;
 use crate::models::Pruner;
@@ -96,8 +97,22 @@ impl Recipe {
         self.patterns.iter().any(|rule| rule.value.sparsity() > 0.0)
     }
 
+    /// Whether it only rounds to int8, which gains nothing from a long fit.
+    pub(super) fn is_dense_int8(&self) -> bool {
+        let is_int8 = |rule: &Rule<Precision>| rule.value == Precision::Int8;
+        !self.removes_weights()
+            && self.skipped() == 0.0
+            && !self.values.is_empty()
+            && self.values.iter().all(is_int8)
+    }
+
     /// The recipes that pay for a kind of model on a device, the mildest first.
     pub(super) fn candidates(generates: bool, is_cpu: bool) -> Result<Vec<Self>> {
+        let blocks = if InstructionSet::current().has_tiles() {
+            "block:32x64:0.5"
+        } else {
+            "block:16x4:0.5"
+        };
         let rows: &[_] = match (generates, is_cpu) {
             (true, true) => &[
                 ("0", "int8", None),
@@ -105,7 +120,12 @@ impl Recipe {
                 ("0", "int4", Some(0.25)),
                 ("2:4", "int4", None),
             ],
-            (false, true) => &[("0", "int8", None), ("8:16", "int8", None), ("4:16", "int8", None)],
+            (false, true) => &[
+                ("0", "int8", None),
+                ("8:16", "int8", None),
+                ("4:16", "int8", None),
+                (blocks, "int8", None),
+            ],
             (true, false) => &[
                 ("0", "int8", None),
                 ("0", "int4", None),
@@ -141,8 +161,10 @@ impl Recipe {
             "--skip-inputs with --values fp8: expected exact, int8 or int4"
         );
         let of_head = first_match(&self.values, "lm_head");
-        let pruner = Pruner::new(checkpoint, &Pattern::DENSE, method)?
-            .with_precision(of_head.unwrap_or_default());
+        // Layers that are included by name are all that is chosen.
+        let of_vocabulary = of_head.filter(|_| filters[0].is_empty()).unwrap_or_default();
+        let pruner =
+            Pruner::new(checkpoint, &Pattern::DENSE, method)?.with_precision(of_vocabulary);
         let pruner = filtered(pruner, filters)?;
         let (names, globs) = (pruner.chosen(), self.patterns.iter().map(|rule| &rule.glob));
         for glob in globs.chain(self.values.iter().map(|rule| &rule.glob)).flatten() {

@@ -2,6 +2,7 @@
 
 use crate::command::Workplace;
 use crate::support::{assert_same, random, seeded};
+use crate::tiny::VOCABULARY;
 use candle_core::{DType, Device, Result, Tensor, safetensors};
 use candle_sparse::SparseMatrix;
 use serde_json::{Value, json};
@@ -115,7 +116,8 @@ fn an_encoder_has_a_ladder_of_its_own_and_a_killed_runs_trials_go() {
     std::fs::create_dir(place.path(".out.trial-killed")).unwrap();
     let report = place.json("prune dense --calibration text.txt --windows 100 --device cpu --min-agreement 0.5 --output out");
     let tried = report["tried"].as_array().unwrap();
-    assert_eq!(Vec::from_iter(tried.iter().map(|rung| &rung["pattern"])), ["0", "8:16", "4:16"]);
+    let patterns = Vec::from_iter(tried.iter().map(|rung| rung["pattern"].as_str().unwrap()));
+    assert!(matches!(patterns[..], ["0", "8:16", "4:16", "block:16x4:0.5" | "block:32x64:0.5"]));
     assert!(tried.iter().all(|rung| rung["texts_per_second"].as_f64() > Some(0.0)));
     assert!(report["agreement"].as_f64() >= Some(0.5) && !place.path(".out.trial-killed").exists());
 }
@@ -155,8 +157,12 @@ fn fp8_drops_the_thresholds_of_a_model_that_skipped_inputs() {
 fn rounding_a_pruned_model_keeps_its_pattern() {
     let place = Workplace::new("llama");
     place.json("prune dense --pattern 2:4 --method magnitude --output pruned");
-    let report = place.json("prune pruned --values int8 --method magnitude --output rounded");
-    assert_eq!(report["layers"][0]["pattern"], "2:4");
+    for method in ["--method magnitude", ""] {
+        let report =
+            place.json(&format!("prune pruned --values int8 {method} --force --output rounded"));
+        assert_eq!(report["layers"][0]["pattern"], "2:4");
+        assert_eq!(report["layers"][0]["sparsity"], 0.5);
+    }
 }
 
 #[test]
@@ -184,5 +190,58 @@ fn an_input_that_is_nearly_always_skipped_keeps_weights_of_their_usual_size() ->
         .max_all()?
         .to_scalar::<f32>()?;
     assert!(largest < 1.0, "{largest}");
+    Ok(())
+}
+
+#[test]
+fn only_dense_int8_takes_a_quick_method_unless_one_is_named() {
+    for (family, flags, method) in [
+        ("llama", "--values int8", "wanda"),
+        ("llama", "--values int8 --method refit", "refit"),
+        ("llama", "--values int4", "refit"),
+        ("llama", "--values int8 --pattern 2:4", "refit"),
+        ("bert", "--values int8 --calibration text.txt", "wanda"),
+        ("bert", "--values int8", "magnitude"),
+    ] {
+        let line = format!("prune dense {flags} --windows 4 --window 32 --output out");
+        let report = Workplace::new(family).json(&line);
+        assert_eq!(report["method"], method, "{line}");
+        assert!(method == "refit" || report["agreement"].as_f64() > Some(0.85), "{report}");
+    }
+}
+
+#[test]
+fn values_round_an_encoders_words_to_int8_unless_a_filter_names_them() {
+    let place = Workplace::new("bert");
+    for (filter, expected) in [
+        ("", ["int8", "0"]),
+        ("--exclude *word_embeddings", ["exact", "0"]),
+        ("--include *word_embeddings", ["int4", "2:4"]),
+    ] {
+        let recipe = "--pattern 2:4 --values int4 --method magnitude";
+        place.json(&format!("prune dense {recipe} {filter} --force --output out"));
+        let layers = place.json("inspect out")["layers"].clone();
+        let is_table =
+            |layer: &&Value| layer["name"].as_str().unwrap().ends_with("word_embeddings");
+        let table = layers.as_array().unwrap().iter().find(is_table).unwrap();
+        assert_eq!([&table["precision"], &table["pattern"]], expected);
+    }
+}
+
+#[test]
+fn a_model_of_ones_own_loads_a_rounded_table_of_words() -> Result<()> {
+    let (place, cpu) = (Workplace::new("bert"), &Device::Cpu);
+    place.json("prune dense --values int8 --output out");
+    place.run("convert out whole --dense").unwrap();
+    let table = |folder: &str| {
+        let tensors = safetensors::load(place.path(folder).join("model.safetensors"), cpu)?;
+        let vb = candle_nn::VarBuilder::from_tensors(tensors, DType::F32, cpu);
+        let words =
+            candle_sparse::nn::embedding(VOCABULARY, 32, vb.pp("embeddings.word_embeddings"))?;
+        Result::Ok(words.embeddings().clone())
+    };
+    assert_same(&table("out")?, &table("whole")?, "words");
+    let error = (table("out")? - table("dense")?)?.abs()?.max_all()?.to_scalar::<f32>()?;
+    assert!(error > 0.0 && error < table("dense")?.abs()?.max_all()?.to_scalar::<f32>()? / 100.0);
     Ok(())
 }

@@ -54,6 +54,21 @@ fn decoders_recover_on_their_own_text_and_keep_their_recipes() {
 }
 
 #[test]
+fn blocks_in_int8_are_fitted_and_recovered() {
+    for pattern in ["block:16x4:0.5", "block:32x64:0.5"] {
+        let place = Workplace::new("bert");
+        let fitted = place.json(&format!(
+            "prune dense --pattern {pattern} --values int8 --calibration text.txt --output pruned"
+        ));
+        assert_eq!(fitted["layers"][0]["pattern"], pattern);
+        let report =
+            place.json("recover pruned --teacher dense --text text.txt --steps 40 --output out");
+        assert!(report["loss"].as_f64() <= report["loss_before"].as_f64(), "{report}");
+        assert_eq!(recipes(&place, "out"), recipes(&place, "pruned"));
+    }
+}
+
+#[test]
 fn an_encoder_recovers_on_lines_for_a_time() {
     let place = Workplace::new("bert");
     place.json("prune dense --pattern 4:16 --values int8 --method magnitude --output pruned");

@@ -33,9 +33,10 @@ pub struct Options {
     /// The folder to write.
     #[arg(long, value_name = "DIR")]
     output: PathBuf,
-    /// magnitude, wanda, sparsegpt or refit.
-    #[arg(long, value_name = "M", default_value_t)]
-    method: Method,
+    /// magnitude, wanda, sparsegpt or refit. The default is refit, or wanda for dense int8, which gains nothing
+    /// from a long fit.
+    #[arg(long, value_name = "M")]
+    method: Option<Method>,
     /// UTF-8 text like that which the model will see. Without it, a decoder writes its own. An encoder
     /// takes one text a line.
     #[arg(long, value_name = "FILE")]
@@ -115,7 +116,7 @@ fn report(result: &Compressed, options: &Options, generates: bool, is_cpu: bool)
         format!("{} -> {} ({})", bytes(from), bytes(to), percent(to as f64 / from as f64))
     };
     let mut json = json!(result.recipe());
-    (json["method"], json["layers"]) = (options.method.to_string().into(), json!(layers));
+    (json["method"], json["layers"]) = (result.method().to_string().into(), json!(layers));
     (json["bytes_before"], json["bytes_after"]) =
         (result.bytes_before().into(), result.bytes_after().into());
     json["left_out"] =

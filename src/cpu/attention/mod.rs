@@ -1,7 +1,9 @@
-//! Attention in tiles of keys with a running softmax, so that memory is linear in the tokens.
+//! Attention whose memory is linear in the tokens.
 
+mod many;
 mod operands;
 mod single;
+#[cfg(target_arch = "x86_64")]
 mod tiles;
 
 use super::simd::InstructionSet;
@@ -23,10 +25,11 @@ impl<T: Element> Attention<'_, T> {
         let y = Shared::new(result.as_mut_ptr());
         // SAFETY: the result has room for every query, and either kernel stores them all.
         unsafe {
-            if geometry.queries <= MOST_SINGLE {
-                single::run(self, set, y)
-            } else {
-                tiles::run(self, set, y)
+            match geometry.queries {
+                ..=MOST_SINGLE => single::run(self, set, y),
+                #[cfg(target_arch = "x86_64")]
+                _ if set.has_tiles() && tiles::suits(self) => tiles::run(self, y),
+                _ => many::run(self, set, y),
             }
             result.set_len(count);
         }

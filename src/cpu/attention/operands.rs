@@ -52,6 +52,9 @@ pub struct Attention<'a, T> {
     /// With these, the strides between texts are zero.
     pub starts: Option<&'a Starts>,
     pub bias: Option<Bias<'a>>,
+    /// Whether its products may be in bf16.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    pub may_round: bool,
 }
 
 impl<T> Attention<'_, T> {

@@ -1,260 +1,306 @@
-//! The kernel for many queries, which lie in the lanes. The softmax then needs no sum across a vector, and
-//! keys and values are broadcast from where they are.
+//! The kernel on AMX, which rounds queries, keys, values and weights to bf16. Its sums and its softmax are in f32.
 //!
 //! ```text
-//! scores [key][queries]  =  keys [key][size] x queries [size][queries]
-//! sums  [size][queries] +=  values [key][size], transposed, x scores
+//! scores [32 queries][keys]  =  queries [32][size] x keys [16 keys][size / 2][16][2]
+//! sums   [32 queries][size]  =  weights [32][keys] x values [keys / 2][size][2]
 //! ```
+//!
+//! A task packs one head's keys and values, and takes its queries past them 32 at a time.
 
-use super::operands::{Attention, Bias};
-use crate::cpu::math::exp2;
-use crate::cpu::panels::{Scratch, with_constant};
-use crate::cpu::simd::{InstructionSet, LANES, Lanes, vectorized};
+use super::operands::Attention;
+use crate::cpu::panels::Scratch;
+use crate::cpu::simd::amx::{TILE, Tiles};
+use crate::cpu::simd::{LANES, Lanes, avx512::Avx512, bytes::VECTOR};
 use crate::cpu::threads::{self, Shared};
-use crate::element::{Element, Float};
+use crate::element::Element;
+use std::arch::x86_64::*;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-/// The keys of one tile.
-const KEYS: usize = 64;
+/// The side of four tiles of sums, and the numbers in a row of a tile of bf16.
+const SIDE: usize = 2 * LANES;
+
+/// Whether it takes this problem, and has enough queries to pay for packing the keys.
+pub fn suits<T>(problem: &Attention<T>) -> bool {
+    let Attention { geometry, bias, may_round, .. } = problem;
+    *may_round
+        && geometry.queries >= LANES
+        && geometry.size.is_multiple_of(SIDE)
+        && bias.is_none_or(|bias| bias.strides[3].abs() == 1)
+}
 
 /// # Safety
-/// `y` has room for the result.
-pub unsafe fn run<T: Element>(problem: &Attention<T>, set: InstructionSet, y: Shared<f32>) {
-    let (geometry, widest) = (problem.geometry, if set.registers() >= 32 { 3 } else { 1 });
-    let mut tiles = Vec::new();
-    for text in 0..geometry.texts {
-        let count = problem.text(text).0[0].len();
-        let (vectors, parts) = (count.div_ceil(LANES), count.div_ceil(widest * LANES));
-        // The last queries see the most keys, so they go first.
-        let edge = |part: usize| (part * vectors / parts * LANES).min(count);
-        tiles.extend((0..parts).rev().map(|part| (text, edge(part)..edge(part + 1))));
-    }
-    // Each head goes through all its tiles in turn, while its keys are in L2.
-    threads::run(tiles.len() * geometry.heads, |task| {
-        let (head, (text, queries)) = (task / tiles.len(), tiles[task % tiles.len()].clone());
-        with_constant!(queries.len().div_ceil(LANES), [1, 2, 3], VECTORS => {
-            // SAFETY: the caller's, and no other task has these queries of this head.
-            vectorized!(set, V => unsafe {
-                const ROWS: usize = if V::REGISTERS >= 32 { 8 } else { 4 };
-                if VECTORS == 1 || V::REGISTERS >= 32 {
-                    attend::<V, T, ROWS, VECTORS, { VECTORS * LANES }>(problem, (text, head), queries, y)
-                }
-            })
-        });
+/// The problem suits, the processor has tiles, and `y` has room for the result.
+pub unsafe fn run<T: Element>(problem: &Attention<T>, y: Shared<f32>) {
+    let (geometry, threads) = (problem.geometry, threads::count());
+    let heads = geometry.texts * geometry.heads;
+    let parts = (4 * (threads - 1)).div_ceil(heads).clamp(1, geometry.queries.div_ceil(SIDE));
+    threads::run(heads * parts, |task| {
+        let place = (task / parts / geometry.heads, task / parts % geometry.heads);
+        // SAFETY: the caller's, and no other task has these queries of this head.
+        unsafe {
+            Tiles::with(
+                #[inline(always)]
+                |tiles| attend(tiles, problem, place, (task % parts, parts), y),
+            )
+        }
     });
 }
 
-/// Adds, to each row of sums, its numbers times the `depth` rows of `panel`.
+/// Thirty-two numbers as bf16.
 #[inline(always)]
-unsafe fn multiply<V: Lanes, const ROWS: usize, const VECTORS: usize>(
-    sums: &mut [[V; VECTORS]; ROWS],
-    (numbers, step): ([*const f32; ROWS], usize),
-    (panel, depth): (*const f32, usize),
+unsafe fn narrowed(low: Avx512, high: Avx512) -> Avx512 {
+    // SAFETY: the caller's.
+    unsafe { Avx512(std::mem::transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(high.0, low.0))) }
+}
+
+/// The lanes of the sixteen keys from `first` that lie in a range.
+#[inline(always)]
+fn lanes_in(keys: &Range<usize>, first: usize) -> u16 {
+    let below = |key: usize| ((1u32 << key.saturating_sub(first).min(LANES)) - 1) as u16;
+    below(keys.end) & !below(keys.start)
+}
+
+/// The product of `[32][32 × depth]` and two operands of `depth` tiles. Each comes with the bytes between its rows.
+#[inline(always)]
+unsafe fn multiply(
+    tiles: &Tiles,
+    (left, left_stride): (*const f32, usize),
+    (right, right_stride): ([*const f32; 2], usize),
+    depth: usize,
+    (to, stride): (*mut f32, usize),
+) {
+    let (left, right, to) =
+        (left.cast::<u8>(), right.map(|tile| tile.cast::<u8>()), to.cast::<u8>());
+    // SAFETY: the caller's.
+    unsafe {
+        tiles.zero_sums();
+        for step in 0..depth {
+            tiles.load::<4>(left.add(step * VECTOR), left_stride);
+            tiles.load::<6>(right[0].add(step * LANES * right_stride), right_stride);
+            tiles.dot_halves::<0, 4, 6>();
+            tiles.load::<7>(right[1].add(step * LANES * right_stride), right_stride);
+            tiles.dot_halves::<1, 4, 7>();
+            tiles.load::<5>(left.add(LANES * left_stride + step * VECTOR), left_stride);
+            tiles.dot_halves::<2, 5, 6>();
+            tiles.dot_halves::<3, 5, 7>();
+        }
+        tiles.store_sums(to, stride);
+    }
+}
+
+/// Writes the keys and the values of a range that starts at a multiple of 32, with zeros up to the next.
+#[inline(always)]
+unsafe fn pack<T: Element>(
+    [keys, values]: [(*const T, usize); 2],
+    range: Range<usize>,
+    size: usize,
+    [to_keys, to_values]: [*mut f32; 2],
 ) {
     // SAFETY: the caller's.
     unsafe {
-        for at in 0..depth {
-            let mut vectors = [V::splat(0.0); VECTORS];
-            for (index, vector) in vectors.iter_mut().enumerate() {
-                *vector = V::load(panel.add((at * VECTORS + index) * LANES));
-            }
-            for (sums, numbers) in sums.iter_mut().zip(numbers) {
-                let number = V::splat(*numbers.add(at * step));
-                for (sum, &vector) in sums.iter_mut().zip(&vectors) {
-                    *sum = sum.add_product(number, vector);
+        macro_rules! load {
+            ($from:ident, $key:expr, $at:expr) => {
+                if $key < range.end {
+                    Avx512::load($from.0.add($key * $from.1 + $at))
+                } else {
+                    Avx512::splat(0.0)
+                }
+            };
+        }
+        let end = range.end.next_multiple_of(SIDE);
+        for first in (range.start..end).step_by(LANES) {
+            for left in (0..size).step_by(SIDE) {
+                let mut block = [Avx512::splat(0.0); LANES];
+                for (lane, row) in block.iter_mut().enumerate() {
+                    *row = narrowed(
+                        load!(keys, first + lane, left),
+                        load!(keys, first + lane, left + LANES),
+                    );
+                }
+                for (pair, column) in Avx512::transpose(block).into_iter().enumerate() {
+                    column.store(to_keys.add((first * size + left * LANES) / 2 + pair * LANES));
                 }
             }
         }
-    }
-}
-
-#[inline(always)]
-unsafe fn store<V: Lanes, const ROWS: usize, const VECTORS: usize>(
-    block: [[V; VECTORS]; ROWS],
-    to: *mut f32,
-) {
-    for (row, sums) in block.iter().enumerate() {
-        for (vector, sum) in sums.iter().enumerate() {
-            // SAFETY: the caller's.
-            unsafe { sum.store(to.add((row * VECTORS + vector) * LANES)) };
+        let order: [u16; SIDE] = const {
+            let (mut order, mut at) = ([0; SIDE], 0);
+            while at < SIDE {
+                order[at] = (at / 2 + at % 2 * LANES) as u16;
+                at += 1;
+            }
+            order
+        };
+        for key in (range.start..end).step_by(2) {
+            for left in (0..size).step_by(LANES) {
+                let both = _mm512_castps_si512(
+                    narrowed(load!(values, key, left), load!(values, key + 1, left)).0,
+                );
+                let pairs =
+                    _mm512_permutexvar_epi16(_mm512_loadu_si512(order.as_ptr().cast()), both);
+                _mm512_storeu_si512(to_values.add(key / 2 * size + left).cast(), pairs);
+            }
         }
     }
 }
 
-/// Some tokens of a head as f32: where they are, or else in `spare`.
+/// `2^x` to 1e-4 of its value in some lanes. The others are zero, as are those below -100.
 #[inline(always)]
-unsafe fn widened<V: Lanes, T: Element>(
-    (first, stride): (*const T, usize),
-    tokens: Range<usize>,
-    size: usize,
-    spare: *mut f32,
-) -> (*const f32, usize) {
+unsafe fn exp2(x: __m512, lanes: u16) -> Avx512 {
     // SAFETY: the caller's.
     unsafe {
-        if T::FLOAT == Float::F32 {
-            return (first.add(tokens.start * stride).cast(), stride);
+        let fraction = Avx512(_mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x));
+        let mut near_one = Avx512::splat(0.078_024_52);
+        for coefficient in [0.226_067_16, 0.695_833_56, 0.999_925_2] {
+            near_one = Avx512::splat(coefficient).add_product(near_one, fraction);
         }
-        for (place, token) in tokens.enumerate() {
-            let (from, to) = (first.add(token * stride), spare.add(place * size));
-            for at in (0..size / LANES).map(|vector| vector * LANES) {
-                V::load(from.add(at)).store(to.add(at));
-            }
-            for at in size / LANES * LANES..size {
-                *to.add(at) = (*from.add(at)).widen();
-            }
-        }
-        (spare, size)
+        let counts = _mm512_mask_cmp_ps_mask::<_CMP_NLT_UQ>(lanes, x, _mm512_set1_ps(-100.0));
+        Avx512(_mm512_maskz_scalef_ps(counts, near_one.0, x))
     }
 }
 
+/// Turns a query's scores for the keys of `span` into weights, in bf16 and in their place, and gives their sum.
+/// `bias` is that of key zero, with its stride.
 #[inline(always)]
-fn add_bias(bias: &Bias, place: [usize; 4], scores: &mut [f32]) {
-    let first = bias.index(place);
-    match bias.strides[2] {
-        0 => scores.iter_mut().for_each(|score| *score += LOG2_E * bias.values[first]),
-        1 => scores
-            .iter_mut()
-            .zip(&bias.values[first..])
-            .for_each(|(score, bias)| *score += LOG2_E * bias),
-        stride => {
-            for (lane, score) in scores.iter_mut().enumerate() {
-                *score += LOG2_E * bias.values[first.wrapping_add_signed(lane as isize * stride)];
+unsafe fn weigh(
+    scores: *mut f32,
+    (span, seen): (Range<usize>, Range<usize>),
+    bias: Option<(*const f32, isize)>,
+) -> f32 {
+    let whole = seen.start.next_multiple_of(SIDE)..seen.end / SIDE * SIDE;
+    let lanes_at = |first: usize| {
+        if whole.contains(&first) {
+            [!0; 2]
+        } else {
+            [first, first + LANES].map(|first| lanes_in(&seen, first))
+        }
+    };
+    // SAFETY: the caller's. The bias is read only for keys that are seen.
+    unsafe {
+        let (mut most, backwards) = (
+            [_mm512_set1_ps(f32::MIN); 2],
+            _mm512_set_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15),
+        );
+        for first in span.clone().step_by(SIDE) {
+            for (half, lanes) in lanes_at(first).into_iter().enumerate() {
+                let key = first + half * LANES;
+                let mut own = Avx512::load(scores.add(key - span.start));
+                if let Some((bias, stride)) = bias {
+                    let added = match stride {
+                        1 => _mm512_maskz_loadu_ps(lanes, bias.wrapping_add(key)),
+                        _ => {
+                            let mirrored = if lanes == !0 { lanes } else { lanes.reverse_bits() };
+                            _mm512_permutexvar_ps(
+                                backwards,
+                                _mm512_maskz_loadu_ps(mirrored, bias.wrapping_sub(key + LANES - 1)),
+                            )
+                        }
+                    };
+                    own = own.add_product(Avx512(added), Avx512::splat(LOG2_E));
+                    own.store(scores.add(key - span.start));
+                }
+                most[half] = _mm512_mask_max_ps(most[half], lanes, own.0, most[half]);
             }
         }
+        let (highest, mut total) = (
+            _mm512_set1_ps(_mm512_reduce_max_ps(_mm512_max_ps(most[0], most[1]))),
+            Avx512::splat(0.0),
+        );
+        for first in span.clone().step_by(SIDE) {
+            let (at, lanes) = (first - span.start, lanes_at(first));
+            let low = exp2(_mm512_sub_ps(_mm512_loadu_ps(scores.add(at)), highest), lanes[0]);
+            let high =
+                exp2(_mm512_sub_ps(_mm512_loadu_ps(scores.add(at + LANES)), highest), lanes[1]);
+            total = total.add(low.add(high));
+            narrowed(low, high).store(scores.add(at / 2));
+        }
+        total.sum()
     }
 }
 
+/// Of every `parts` blocks of 32 queries, it takes the one at `part`, so that a causal text is shared evenly.
 #[inline(always)]
-unsafe fn attend<
-    V: Lanes,
-    T: Element,
-    const ROWS: usize,
-    const VECTORS: usize,
-    const WIDTH: usize,
->(
+unsafe fn attend<T: Element>(
+    tiles: &Tiles,
     problem: &Attention<T>,
     (text, head): (usize, usize),
-    own: Range<usize>,
+    (part, parts): (usize, usize),
     y: Shared<f32>,
 ) {
     let (geometry, size, ([all_queries, all_keys], first_row)) =
         (problem.geometry, problem.geometry.size, problem.text(text));
-    let (lengths, padded) = ((all_queries.len(), all_keys.len()), size.next_multiple_of(LANES));
-    let key_head = (text, head / (geometry.heads / geometry.key_heads));
+    let (lengths, key_head) =
+        ((all_queries.len(), all_keys.len()), (text, head / (geometry.heads / geometry.key_heads)));
     let (queries, query_stride) = problem.queries.tokens((text, head), all_queries, size);
-    let (keys, values) = (
-        problem.keys.tokens(key_head, all_keys.clone(), size),
-        problem.values.tokens(key_head, all_keys, size),
-    );
-    let mut scratch = Scratch::for_weights((2 * padded + KEYS) * WIDTH + KEYS * size);
-    let (panel, rest) = scratch.floats().split_at_mut(padded * WIDTH);
-    let (sums, rest) = rest.split_at_mut(padded * WIDTH);
-    let (scores, spare) = rest.split_at_mut(KEYS * WIDTH);
-    let (scores, spare) = (scores.as_chunks_mut::<WIDTH>().0, spare.as_mut_ptr());
-    let (mut highest, mut totals) = ([f32::MIN; WIDTH], [0f32; WIDTH]);
-    let (seen, window) = (geometry.window.keys_of(own.clone(), lengths), geometry.window);
-    let seen_by_all = window.keys_of(own.end - 1..own.end, lengths).start
-        ..window.keys_of(own.start..own.start + 1, lengths).end;
-    sums.fill(0.0);
-    // SAFETY: `tokens` checked the queries, keys and values, and the scratch space is padded to whole vectors.
+    let operands =
+        [problem.keys, problem.values].map(|heads| heads.tokens(key_head, all_keys.clone(), size));
+    let span_of = |queries: Range<usize>| {
+        let seen = geometry.window.keys_of(queries, lengths);
+        seen.start / SIDE * SIDE..seen.end
+    };
+    // An odd number of lines keeps the rows of a tile out of each other's sets in the cache.
+    let (padded, width) =
+        (lengths.1.next_multiple_of(SIDE), lengths.1.next_multiple_of(SIDE) + LANES);
+    let mut scratch = Scratch::for_weights(padded * size + SIDE * (width + size / 2 + SIDE));
+    let keys = scratch.floats().as_mut_ptr();
+    // SAFETY: `tokens` checked the queries, keys and values, and the scratch space is padded to whole tiles.
     unsafe {
-        let unit = V::splat(geometry.scale * LOG2_E);
-        for vector in 0..VECTORS {
-            for left in (0..size).step_by(LANES) {
-                let mut block = [unit; LANES];
-                for (lane, row) in block.iter_mut().enumerate() {
-                    let query = (own.start + vector * LANES + lane).min(own.end - 1);
-                    *row = V::load_first(
-                        queries.add(query * query_stride + left),
-                        LANES.min(size - left),
+        let (values, scores) = (keys.add(padded * size / 2), keys.add(padded * size));
+        let (block, sums) = (scores.add(SIDE * width), scores.add(SIDE * (width + size / 2)));
+        pack(operands, span_of(0..lengths.0), size, [keys, values]);
+        for first in (part * SIDE..lengths.0).step_by(parts * SIDE) {
+            let (own, unit) =
+                (first..lengths.0.min(first + SIDE), Avx512::splat(geometry.scale * LOG2_E));
+            for (place, query) in own.clone().enumerate() {
+                for left in (0..size).step_by(SIDE) {
+                    let from = queries.add(query * query_stride + left);
+                    narrowed(Avx512::load(from).mul(unit), Avx512::load(from.add(LANES)).mul(unit))
+                        .store(block.add((place * size + left) / 2));
+                }
+            }
+            let (span, mut totals) = (span_of(own.clone()), [0.0; SIDE]);
+            for key in span.clone().step_by(SIDE) {
+                let halves =
+                    [key, key + LANES].map(|key| keys.wrapping_add(key * size / 2).cast_const());
+                multiply(
+                    tiles,
+                    (block, 2 * size),
+                    (halves, TILE / LANES),
+                    size / SIDE,
+                    (scores.add(key - span.start), 4 * width),
+                );
+            }
+            for (place, query) in own.clone().enumerate() {
+                let seen = geometry.window.keys_of(query..query + 1, lengths);
+                let bias = problem.bias.filter(|_| !seen.is_empty()).map(|bias| {
+                    let ends =
+                        [seen.start, seen.end - 1].map(|key| bias.index([text, head, query, key]));
+                    assert!(ends[0].max(ends[1]) < bias.values.len());
+                    (
+                        bias.values.as_ptr().wrapping_add(bias.index([text, head, query, 0])),
+                        bias.strides[3],
                     )
-                    .mul(unit);
-                }
-                for (at, column) in V::transpose(block).into_iter().enumerate() {
-                    column.store(panel.as_mut_ptr().add((left + at) * WIDTH + vector * LANES));
-                }
+                });
+                totals[place] = weigh(scores.add(place * width), (span.clone(), seen), bias);
             }
-        }
-        for first in seen.clone().step_by(KEYS) {
-            let (tile, count) = (first..seen.end.min(first + KEYS), KEYS.min(seen.end - first));
-            let (rows, stride) = widened::<V, T>(keys, tile.clone(), size, spare);
-            for top in (0..count).step_by(ROWS) {
-                let mut block = [[V::splat(0.0); VECTORS]; ROWS];
-                let numbers =
-                    std::array::from_fn(|row| rows.add((top + row).min(count - 1) * stride));
-                multiply(&mut block, (numbers, 1), (panel.as_ptr(), size));
-                store(block, scores.as_mut_ptr().add(top).cast());
-            }
-            let before = highest;
-            for (scores, key) in scores.iter_mut().zip(tile.clone()) {
-                if let Some(bias) = &problem.bias {
-                    add_bias(bias, [text, head, own.start, key], &mut scores[..own.len()]);
-                }
-                if !seen_by_all.contains(&key) {
-                    // How far the key lies after the first query.
-                    let ahead = (key + lengths.0) as i32 - (own.start + lengths.1) as i32;
-                    for (lane, score) in (0..).zip(scores.iter_mut()) {
-                        let is_seen = (ahead - lane <= window.after as i32)
-                            & (lane - ahead <= window.before as i32);
-                        *score = if is_seen { *score } else { f32::NEG_INFINITY };
+            let scales = totals.map(|total| if total == 0.0 { 0.0 } else { 1.0 / total });
+            for left in (0..size).step_by(SIDE) {
+                let halves = [left, left + LANES]
+                    .map(|left| values.wrapping_add(span.start / 2 * size + left).cast_const());
+                multiply(
+                    tiles,
+                    (scores, 4 * width),
+                    (halves, 4 * size),
+                    span.len().div_ceil(SIDE),
+                    (sums, 4 * SIDE),
+                );
+                for (place, query) in own.clone().enumerate() {
+                    let to = y.at(((first_row + query) * geometry.heads + head) * size + left);
+                    for at in [0, LANES] {
+                        Avx512::load(sums.add(place * SIDE + at))
+                            .mul(Avx512::splat(scales[place]))
+                            .store(to.add(at));
                     }
-                }
-            }
-            let mut most = [[V::splat(0.0); VECTORS]];
-            for (vector, most) in most[0].iter_mut().enumerate() {
-                *most = V::load(before.as_ptr().add(vector * LANES));
-            }
-            for scores in &scores[..count] {
-                for (vector, most) in most[0].iter_mut().enumerate() {
-                    *most = V::load(scores.as_ptr().add(vector * LANES)).max(*most);
-                }
-            }
-            store(most, highest.as_mut_ptr());
-            let mut fading = [0.0; WIDTH];
-            for lane in 0..WIDTH {
-                fading[lane] = exp2::<V>(before[lane] - highest[lane]);
-                totals[lane] *= fading[lane];
-            }
-            for scores in &mut scores[..count] {
-                for lane in 0..WIDTH {
-                    scores[lane] = exp2::<V>(scores[lane] - highest[lane]);
-                    totals[lane] += scores[lane];
-                }
-            }
-            let (rows, stride) = widened::<V, T>(values, tile, size, spare);
-            for top in (0..size).step_by(ROWS) {
-                let (mut block, stored) =
-                    ([[V::splat(0.0); VECTORS]; ROWS], sums.as_mut_ptr().add(top * WIDTH));
-                for (row, sums) in block.iter_mut().enumerate() {
-                    for (vector, sum) in sums.iter_mut().enumerate() {
-                        *sum = V::load(stored.add(row * WIDTH + vector * LANES))
-                            .mul(V::load(fading.as_ptr().add(vector * LANES)));
-                    }
-                }
-                let numbers = std::array::from_fn(|row| rows.add((top + row).min(size - 1)));
-                multiply(&mut block, (numbers, stride), (scores.as_ptr().cast(), count));
-                store(block, stored);
-            }
-        }
-        for total in &mut totals {
-            *total = if *total == 0.0 { 0.0 } else { 1.0 / *total };
-        }
-        for vector in 0..VECTORS {
-            let scale = V::load(totals.as_ptr().add(vector * LANES));
-            for left in (0..size).step_by(LANES) {
-                let mut block = [scale; LANES];
-                for (at, column) in block.iter_mut().enumerate() {
-                    *column =
-                        V::load(sums.as_ptr().add((left + at) * WIDTH + vector * LANES)).mul(scale);
-                }
-                for (row, query) in
-                    V::transpose(block).into_iter().zip(own.start + vector * LANES..own.end)
-                {
-                    row.store_first(
-                        y.at(((first_row + query) * geometry.heads + head) * size + left),
-                        LANES.min(size - left),
-                    );
                 }
             }
         }

@@ -47,7 +47,7 @@ impl ByInput {
         }
     }
 
-    /// Writes the dense steps of the four or eight slabs in a line of each input, `apart` bytes apart.
+    /// Writes so many dense steps of the four or eight slabs in a line of each input, `apart` bytes apart.
     ///
     /// # Safety
     /// The line exists, `to` has room, and `B`'s instruction set is there.
@@ -55,11 +55,11 @@ impl ByInput {
     pub unsafe fn transpose<B: Bytes>(
         &self,
         levels: &Levels,
-        line: usize,
+        (line, steps): (usize, usize),
         (to, apart): (*mut u8, usize),
     ) {
         let row_bytes = self.stride * levels.bits.count() / 8;
-        for step in 0..apart / VECTOR {
+        for step in 0..steps {
             let first = levels.address(0).wrapping_add(4 * step * row_bytes + line * VECTOR);
             // SAFETY: the caller's.
             unsafe {

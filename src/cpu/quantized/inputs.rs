@@ -1,66 +1,168 @@
-//! Rounds x to bytes: each chunk of a token's columns gets a scale, and a level that stands for zero.
+//! Rounds x to bytes, with a scale and a level that stands for zero. A token whose values are of about one size has
+//! one such grid, so that its sums stay whole numbers to the end. Any other has a grid for each chunk of its columns.
 //!
 //! ```text
-//! a panel   levels  [columns / 16][width][16]    grids  [chunk][width]
+//! a panel   levels  [columns / unit][width][unit]    grids  [chunk][width]
 //! ```
 
-use super::values::BLOCK;
 use crate::cpu::panels::{GemmArgs, Scratch};
-use crate::cpu::simd::LANES;
 use crate::cpu::simd::bytes::{Bytes, on_bytes};
+use crate::cpu::simd::{LANES, Lanes};
 use crate::cpu::threads::{self, Shared};
 use crate::precision::Bits;
 use std::ops::Range;
 
-const LONGEST_CHUNK: usize = 8 * BLOCK;
+/// The sums of longer rows could overflow.
+const LONGEST_EVEN_ROW: usize = 1 << 15;
+/// A token is even if its span is at most so many of its mean magnitudes, with eight bits and with seven. A Gaussian
+/// one has 8 or 9.
+const WIDEST_SPAN: [f32; 2] = [20.0, 14.0];
+pub const WIDEST_PANEL: usize = 16;
 
-/// An input is `(level - zero) × scale`.
+/// An input is `(level + offset) × scale`.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Grid {
     pub scale: f32,
-    pub zero: i32,
+    pub offset: f32,
 }
 
-/// To the nearest whole number, in the low bits.
-#[inline(always)]
-fn whole(value: f32) -> u32 {
-    (value + 12_582_912.0).to_bits()
-}
+/// A sum with this has the nearest whole number in its low bits.
+const ROUNDER: f32 = 12_582_912.0;
 
 impl Grid {
     /// Spreads the levels that `B` allows beside these weights from the lowest value to the highest,
     /// with zero among them. Values that are not finite give such a scale.
     #[inline(always)]
-    fn around<B: Bytes>(values: &[[f32; LANES]], weights: Bits) -> Self {
+    fn between<B: Bytes>(lowest: f32, highest: f32, weights: Bits) -> Self {
         // An even number puts both ends of a symmetric span on levels, so that the errors of inputs that saturate
         // do not all have one sign. The level that is left takes an end that rounds outwards.
         let steps = if B::SATURATES && weights == Bits::Eight { 126.0 } else { 254.0 };
-        // As whole numbers the bits are in the order of the magnitudes, with NaN last.
-        let (mut above, mut below) = (0i32, 1u32 << 31);
-        for value in values.as_flattened() {
-            (above, below) = (above.max(value.to_bits() as i32), below.max(value.to_bits()));
-        }
-        let (highest, lowest) = (f32::from_bits(above as u32), f32::from_bits(below));
         let scale = highest * (1.0 / steps) - lowest * (1.0 / steps) + f32::MIN_POSITIVE;
-        Self { scale, zero: i32::from(whole(-lowest * (1.0 / scale)) as u8) + B::LOWEST_INPUT }
+        let zero = (-lowest * (1.0 / scale) + ROUNDER).to_bits() as u8;
+        Self { scale, offset: -((i32::from(zero) + B::LOWEST_INPUT) as f32) }
     }
 
+    /// For a whole token, if it is even.
     #[inline(always)]
-    fn round(self, inverse: f32, values: &[f32; LANES]) -> [u8; LANES] {
-        let mut levels = [0; LANES];
-        for (level, value) in levels.iter_mut().zip(values) {
-            *level = whole(value * inverse).wrapping_add(self.zero as u32) as u8;
-        }
-        levels
+    unsafe fn of_token<B: Bytes>(token: Values, weights: Bits) -> Option<Self> {
+        // SAFETY: the caller's.
+        let (lowest, highest, sizes) = unsafe { token.span::<B::Floats>() };
+        let widest = WIDEST_SPAN[usize::from(B::SATURATES && weights == Bits::Eight)];
+        // SAFETY: the caller's.
+        let mean = unsafe { sizes.sum() } / token.x.len() as f32;
+        ((highest - lowest) * SHRINK <= widest * mean)
+            .then_some(Self::between::<B>(lowest, highest, weights))
     }
 }
 
+/// Keeps a sum of magnitudes finite.
+const SHRINK: f32 = 1.0 / LONGEST_EVEN_ROW as f32;
+
+/// Some neighbouring inputs of a token, and their scales.
+#[derive(Clone, Copy)]
+struct Values<'a> {
+    x: &'a [f32],
+    scales: Option<&'a [f32]>,
+}
+
+impl<'a> Values<'a> {
+    #[inline(always)]
+    fn of(
+        args: &GemmArgs<'a>,
+        rounding: &Rounding<'a>,
+        token: usize,
+        columns: Range<usize>,
+    ) -> Self {
+        Self {
+            x: &args.x[token * args.cols..][columns.clone()],
+            scales: rounding.scales.map(|all| &all[columns]),
+        }
+    }
+
+    /// Gives `each` every sixteen of the scaled values, with their place. Zeros fill the last sixteen up.
+    #[inline(always)]
+    unsafe fn visit<V: Lanes>(self, mut each: impl FnMut(usize, V)) {
+        let (x, whole) = (self.x.as_ptr(), self.x.len() / LANES * LANES);
+        // SAFETY: the caller has `V`'s instruction set, and there is a scale for each value.
+        unsafe {
+            let mut at = 0;
+            while at < whole {
+                let values = V::load(x.add(at));
+                each(
+                    at,
+                    if let Some(scales) = self.scales {
+                        values.mul(V::load(scales.as_ptr().add(at)))
+                    } else {
+                        values
+                    },
+                );
+                at += LANES;
+            }
+            if let count @ 1.. = self.x.len() - whole {
+                let values = V::load_first(x.add(at), count);
+                each(
+                    at,
+                    if let Some(scales) = self.scales {
+                        values.mul(V::load_first(scales.as_ptr().add(at), count))
+                    } else {
+                        values
+                    },
+                );
+            }
+        }
+    }
+
+    /// The lowest and the highest, with zero between them, and the shrunk sums of the magnitudes. The highest is NaN
+    /// if a value is not finite.
+    #[inline(always)]
+    unsafe fn span<V: Lanes>(self) -> (f32, f32, V) {
+        // SAFETY: the caller's.
+        unsafe {
+            let [mut below, mut above, mut sizes] = [V::splat(0.0); 3];
+            self.visit(
+                #[inline(always)]
+                |_, values: V| {
+                    let negated = values.mul(V::splat(-1.0));
+                    (below, above) = (negated.max(below), values.max(above));
+                    sizes = sizes.add_product(values.max(negated), V::splat(SHRINK));
+                },
+            );
+            (-below.peak(), above.add_product(sizes, V::splat(0.0)).peak(), sizes)
+        }
+    }
+}
+
+/// How a kernel wants its inputs.
+pub struct Rounding<'a> {
+    /// Rising. Tokens are cut into panels of the widest, and the rest goes into the narrowest that holds it.
+    pub widths: &'a [usize],
+    /// How many of a token's levels lie together: 4, 16 or 64.
+    pub unit: usize,
+    pub chunk: usize,
+    /// Whether it gains from tokens with one grid.
+    pub takes_even: bool,
+    /// Of the weights.
+    pub bits: Bits,
+    pub scales: Option<&'a [f32]>,
+}
+
+/// Its padding holds stale bytes: those columns meet weights of zero, and those tokens' sums are not stored.
 pub struct Panel {
-    pub tokens: Range<usize>,
+    pub tokens: [u16; WIDEST_PANEL],
+    pub count: usize,
     pub width: usize,
+    /// Whether each token has one grid.
+    pub is_even: bool,
     pub levels: Shared<u8>,
     pub grids: Shared<Grid>,
+}
+
+impl Panel {
+    #[inline(always)]
+    pub fn tokens(&self) -> impl Iterator<Item = usize> {
+        self.tokens[..self.count].iter().map(|&token| token.into())
+    }
 }
 
 pub struct Inputs {
@@ -68,34 +170,54 @@ pub struct Inputs {
     _memory: Scratch,
 }
 
+/// Calls `each` with every index below `count`, on the threads.
+fn in_tasks(count: usize, cycles: usize, each: impl Fn(Range<usize>) + Sync) {
+    let step = threads::items_per_task(count, cycles);
+    threads::run(count.div_ceil(step), |task| each(task * step..count.min((task + 1) * step)));
+}
+
 impl Inputs {
-    /// Cuts the tokens into panels of the widest of the rising `widths`, and the rest into the narrowest
-    /// that holds it. Padding tokens hold stale bytes, and their sums are not stored.
-    pub fn new(
-        args: &GemmArgs,
-        widths: &[usize],
-        chunk: usize,
-        bits: Bits,
-        scales: Option<&[f32]>,
-    ) -> Self {
-        let (widest, chunks) = (widths[widths.len() - 1], args.cols.div_ceil(chunk));
-        let token_bytes = chunks * (chunk + size_of::<Grid>());
-        let mut memory =
-            Scratch::for_inputs(args.tokens.next_multiple_of(widest) * token_bytes / 4);
-        let start = memory.floats().as_mut_ptr().cast::<u8>();
-        let place = |first: usize| {
-            let tokens = first..args.tokens.min(first + widest);
-            let width = widths[widths.partition_point(|&width| width < tokens.len())];
-            let levels = start.wrapping_add(first * token_bytes);
-            let grids = Shared::new(levels.wrapping_add(width * chunks * chunk).cast());
-            Panel { tokens, width, levels: Shared::new(levels), grids }
-        };
-        let panels: Vec<_> = (0..args.tokens).step_by(widest).map(place).collect();
-        let group = threads::items_per_task(panels.len(), widest * args.cols / 3);
-        threads::run(panels.len().div_ceil(group), |task| {
-            for panel in panels.iter().skip(task * group).take(group) {
+    /// Even tokens get panels of their own, so that no token's result depends on the others.
+    pub fn new(args: &GemmArgs, rounding: &Rounding) -> Self {
+        let (&Rounding { widths, chunk, .. }, cols) = (rounding, args.cols);
+        let mut even = vec![None; args.tokens];
+        if rounding.takes_even && cols <= LONGEST_EVEN_ROW {
+            let places = Shared::new(even.as_mut_ptr());
+            in_tasks(args.tokens, cols / 8, |tokens| {
+                // SAFETY: each task has tokens of its own.
+                on_bytes!(args.set, B => for token in tokens {
+                    unsafe { *places.at(token) = Grid::of_token::<B>(Values::of(args, rounding, token, 0..cols), rounding.bits) }
+                })
+            });
+        }
+        let (widest, chunks) = (widths[widths.len() - 1], cols.div_ceil(chunk));
+        let panel_bytes = (widest * chunks * (chunk + size_of::<Grid>())).next_multiple_of(64);
+        let mut memory = Scratch::for_inputs((args.tokens.div_ceil(widest) + 1) * panel_bytes / 4);
+        let (start, mut panels) = (memory.floats().as_mut_ptr().cast::<u8>(), Vec::new());
+        for is_even in [true, false] {
+            let mut left =
+                (0..args.tokens).filter(|&token| even[token].is_some() == is_even).peekable();
+            while left.peek().is_some() {
+                let mut tokens = [0; WIDEST_PANEL];
+                let places = tokens[..widest].iter_mut().zip(&mut left);
+                let count = places.map(|(place, token)| *place = token as u16).count();
+                let width = widths[widths.partition_point(|&width| width < count)];
+                let levels = start.wrapping_add(panels.len() * panel_bytes);
+                let grids = Shared::new(levels.wrapping_add(width * chunks * chunk).cast());
+                panels.push(Panel {
+                    tokens,
+                    count,
+                    width,
+                    is_even,
+                    levels: Shared::new(levels),
+                    grids,
+                });
+            }
+        }
+        in_tasks(panels.len(), widest * cols / 3, |own| {
+            for panel in &panels[own] {
                 // SAFETY: the memory has room for the panel, which no other task has.
-                on_bytes!(args.set, B => unsafe { fill::<B>(args, panel, chunk, bits, scales) });
+                on_bytes!(args.set, B => unsafe { fill::<B>(args, panel, rounding, &even) });
             }
         });
         Self { panels, _memory: memory }
@@ -106,55 +228,47 @@ impl Inputs {
 unsafe fn fill<B: Bytes>(
     args: &GemmArgs,
     panel: &Panel,
-    chunk: usize,
-    bits: Bits,
-    scales: Option<&[f32]>,
+    rounding: &Rounding,
+    even: &[Option<Grid>],
 ) {
-    let mut padded = [0.0; LONGEST_CHUNK];
+    let (width, unit) = (panel.width, rounding.unit);
+    let chunk = if panel.is_even { args.cols } else { rounding.chunk };
     for (index, first) in (0..args.cols).step_by(chunk).enumerate() {
-        let count = chunk.min(args.cols - first);
-        let (values, scales) = (
-            |token: usize| &args.x[token * args.cols + first..][..count],
-            scales.map(|scales| &scales[first..]),
-        );
+        let values = |token| Values::of(args, rounding, token, first..args.cols.min(first + chunk));
         // SAFETY: the caller's.
         unsafe {
             // All grids come first, so that their long chains of latency overlap.
-            let grids =
-                std::slice::from_raw_parts_mut(panel.grids.at(index * panel.width), panel.width);
-            grids.fill(Grid::default());
-            for (grid, token) in grids.iter_mut().zip(panel.tokens.clone()) {
-                *grid = Grid::around::<B>(in_blocks(values(token), scales, &mut padded), bits);
+            let grids = std::slice::from_raw_parts_mut(panel.grids.at(index * width), width);
+            grids[panel.count..].fill(Grid::default());
+            for (grid, token) in grids.iter_mut().zip(panel.tokens()) {
+                *grid = match even[token] {
+                    Some(grid) => grid,
+                    None => {
+                        let (lowest, highest, _) = values(token).span::<B::Floats>();
+                        Grid::between::<B>(lowest, highest, rounding.bits)
+                    }
+                };
             }
-            for (place, (&grid, token)) in grids.iter().zip(panel.tokens.clone()).enumerate() {
-                let (inverse, to, width) = (1.0 / grid.scale, panel.levels, panel.width);
-                for (at, values) in
-                    (first / LANES..).zip(in_blocks(values(token), scales, &mut padded))
-                {
-                    *to.at((at * width + place) * LANES).cast() = grid.round(inverse, values);
-                }
+            for (place, (&grid, token)) in grids.iter().zip(panel.tokens()).enumerate() {
+                let (inverse, shift) =
+                    (B::Floats::splat(1.0 / grid.scale), B::Floats::splat(ROUNDER - grid.offset));
+                let start = panel.levels.at(first * width + place * unit);
+                values(token).visit(
+                    #[inline(always)]
+                    |at, values| {
+                        let (levels, within) =
+                            (shift.add_product(values, inverse).low_bytes(), at & (unit - 1));
+                        let to = start.add((at - within) * width + within);
+                        if unit >= LANES {
+                            *to.cast() = levels;
+                        } else {
+                            for (step, four) in levels.as_chunks::<4>().0.iter().enumerate() {
+                                *to.add(4 * step * width).cast() = *four;
+                            }
+                        }
+                    },
+                );
             }
         }
     }
-}
-
-/// Values times their scales, in whole blocks: where they are, or else in `padded`, whose rest is zero.
-#[inline(always)]
-fn in_blocks<'a>(
-    values: &'a [f32],
-    scales: Option<&[f32]>,
-    padded: &'a mut [f32],
-) -> &'a [[f32; LANES]] {
-    match scales {
-        None if values.len().is_multiple_of(BLOCK) => return values.as_chunks().0,
-        None => padded[..values.len()].copy_from_slice(values),
-        Some(scales) => {
-            for ((to, value), scale) in padded.iter_mut().zip(values).zip(scales) {
-                *to = value * scale;
-            }
-        }
-    }
-    let end = values.len().next_multiple_of(BLOCK);
-    padded[values.len()..end].fill(0.0);
-    padded[..end].as_chunks().0
 }

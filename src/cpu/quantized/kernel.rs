@@ -1,23 +1,21 @@
 //! The product of a few slabs and one panel, with outputs in the lanes.
 //!
 //! A chunk of columns is summed in whole numbers, and then joins the totals as
-//! `(Σ level × weight - zero × Σ weight) × scale`. Few tokens read the packed weights and decode them in
+//! `(Σ level × weight + offset × Σ weight) × scale`. Few tokens read the packed weights and decode them in
 //! registers. For more, the slabs are first unpacked to bytes, with their sums.
 
 use super::inputs::Panel;
-use super::values::{BLOCK, LOOKAHEAD, SlabScales, nibbles};
+use super::values::{BLOCK, LOOKAHEAD, ONES, SlabScales, nibbles};
 use crate::cpu::panels::GemmArgs;
 use crate::cpu::simd::bytes::{Bytes, VECTOR};
 use crate::cpu::simd::{LANES, Lanes, prefetch};
-
-pub const ONES: i32 = 0x0101_0101;
 
 /// One slab in a regular structure, with `STEPS` to a block. Positions of 0 bits mean a dense one.
 #[derive(Clone, Copy)]
 pub struct Slab<const STEPS: usize, const LEVEL_BITS: usize, const POSITION_BITS: usize> {
     pub levels: *const u8,
     pub positions: *const u8,
-    /// Where it is unpacked: minus the sum of each chunk's weights.
+    /// Where it is unpacked: the sum of each chunk's weights as floats, or of all for an even panel.
     pub sums: *const u8,
 }
 
@@ -91,11 +89,13 @@ unsafe fn add_weights<B: Bytes, const LEVEL_BITS: usize>(sums: B, weights: B) ->
     }
 }
 
-/// Minus the sum of each lane, from what `add_weights` left.
+/// The sum of each lane, from what `add_weights` left.
 #[inline(always)]
-unsafe fn negated_sums<B: Bytes, const LEVEL_BITS: usize>(sums: B) -> B {
+unsafe fn whole_sums<B: Bytes, const LEVEL_BITS: usize>(sums: B) -> B::Floats {
     // SAFETY: the caller's.
-    unsafe { if LEVEL_BITS == 4 { B::splat(0).dot(B::splat(ONES), sums) } else { sums }.negated() }
+    unsafe {
+        if LEVEL_BITS == 4 { B::splat(0).dot(B::splat(ONES), sums) } else { sums }.to_floats()
+    }
 }
 
 /// What all passes of one product share.
@@ -109,16 +109,16 @@ pub struct Pass<'a> {
 pub struct Coming {
     pub next: *const u8,
     pub end: *const u8,
-    pub lines_a_chunk: usize,
+    /// For every sixteen blocks that are multiplied.
+    pub pace: usize,
 }
 
 impl Coming {
-    pub const NOTHING: Self =
-        Self { next: std::ptr::null(), end: std::ptr::null(), lines_a_chunk: 0 };
+    pub const NOTHING: Self = Self { next: std::ptr::null(), end: std::ptr::null(), pace: 0 };
 
     #[inline(always)]
-    fn request(&mut self) {
-        for _ in 0..if self.next < self.end { self.lines_a_chunk } else { 0 } {
+    fn request(&mut self, blocks: usize) {
+        for _ in 0..if self.next < self.end { (self.pace * blocks).div_ceil(16) } else { 0 } {
             prefetch(self.next);
             self.next = self.next.wrapping_add(VECTOR);
         }
@@ -148,12 +148,13 @@ impl Pass<'_> {
     ) {
         let (mut x, mut grids) = (panel.levels.at(0), panel.grids.at(0));
         let (mut left, is_grouped) = (self.args.cols.div_ceil(BLOCK), self.scales.groups > 1);
+        let chunk_blocks = if panel.is_even { left } else { self.chunk_blocks };
         let (mut chunk, mut group, mut into_group) = (0, 0, 0);
         // SAFETY: the caller's. The slabs and the panel are padded to whole blocks.
         unsafe {
             // A zero that the compiler can see would become a call of `memset`.
             let mut memory = [[B::Floats::splat(std::hint::black_box(0.0)); SLABS]; WIDTH];
-            for token in panel.tokens.clone() {
+            for token in panel.tokens() {
                 for index in indices {
                     let first = self.args.y.at(token * self.args.rows + index * LANES);
                     prefetch(first);
@@ -165,7 +166,7 @@ impl Pass<'_> {
             while left > 0 {
                 let (mut sums, mut of_weights) =
                     ([[B::splat(0); SLABS]; WIDTH], [B::splat(0); SLABS]);
-                let blocks = self.chunk_blocks.min(left);
+                let blocks = chunk_blocks.min(left);
                 // A loop of unknown length is not unrolled, which would cost the wide panels their registers.
                 let (rounds, each) = if UNPACKED && WIDTH > 4 { (1, blocks) } else { (blocks, 1) };
                 for _ in 0..rounds {
@@ -204,11 +205,11 @@ impl Pass<'_> {
                     }
                     x = x.add(each * BLOCK * WIDTH);
                 }
-                let mut scales = [B::Floats::splat(1.0); SLABS];
+                let [mut scales, mut weight_sums] = [[B::Floats::splat(1.0); SLABS]; 2];
                 for s in 0..SLABS {
-                    of_weights[s] = match UNPACKED {
-                        true => B::load(slabs[s].sums.add(chunk * VECTOR)),
-                        false => negated_sums::<B, LEVEL_BITS>(of_weights[s]),
+                    weight_sums[s] = match UNPACKED {
+                        true => B::Floats::load(slabs[s].sums.add(chunk * VECTOR).cast::<f32>()),
+                        false => whole_sums::<B, LEVEL_BITS>(of_weights[s]),
                     };
                     if is_grouped {
                         scales[s] = self.scales.load(indices[s], group);
@@ -219,11 +220,12 @@ impl Pass<'_> {
                     ($scale:ident, $s:ident => $factor:expr) => {
                         for token in 0..WIDTH {
                             let grid = *grids.add(token);
-                            let (zero, $scale) =
-                                (B::splat(grid.zero), B::Floats::splat(grid.scale));
+                            let (offset, $scale) =
+                                (B::Floats::splat(grid.offset), B::Floats::splat(grid.scale));
                             for $s in 0..SLABS {
-                                let sum =
-                                    sums[token][$s].add_multiple(of_weights[$s], zero).to_floats();
+                                let sum = sums[token][$s]
+                                    .to_floats()
+                                    .add_product(weight_sums[$s], offset);
                                 totals[token][$s] = totals[token][$s].add_product(sum, $factor);
                             }
                         }
@@ -235,11 +237,11 @@ impl Pass<'_> {
                     join!(scale, s => scale)
                 }
                 if UNPACKED {
-                    coming.request();
+                    coming.request(blocks);
                 }
                 (left, chunk, grids) =
-                    (left.saturating_sub(self.chunk_blocks), chunk + 1, grids.add(WIDTH));
-                into_group += self.chunk_blocks * BLOCK;
+                    (left.saturating_sub(chunk_blocks), chunk + 1, grids.add(WIDTH));
+                into_group += chunk_blocks * BLOCK;
                 if into_group == self.scales.group {
                     (group, into_group) = (group + 1, 0);
                 }
@@ -250,7 +252,7 @@ impl Pass<'_> {
                 } else {
                     self.scales.load(indices[s], 0)
                 };
-                for (token, totals) in panel.tokens.clone().zip(totals.iter()) {
+                for (token, totals) in panel.tokens().zip(totals.iter()) {
                     self.args.store(token, indices[s] * LANES, totals[s].mul(scale));
                 }
             }

@@ -1,17 +1,25 @@
 //! Packed matrices of int8 and int4, and the table that picks their structure.
 
 use super::bitmap::Bitmap;
+use super::blocks::Blocks;
 use super::by_input::ByInput;
 use super::regular::Regular;
-use super::values::{BLOCK, Levels, SlabScales};
-use crate::cpu::simd::{LANES, bytes::VECTOR};
+use super::values::{BLOCK, Levels, SlabScales, lines};
+use crate::cpu::panels::Line;
+use crate::cpu::simd::{
+    LANES,
+    bytes::{Bytes, VECTOR},
+};
 use crate::error::Result;
 use crate::format::Rounded;
+use rayon::prelude::*;
+use std::ops::Range;
 
 #[derive(Clone)]
 pub(super) enum Structure {
     Regular(Regular),
     Bitmap(Bitmap),
+    Blocks(Blocks),
     ByInput(ByInput),
 }
 
@@ -20,6 +28,8 @@ pub struct Quantized {
     pub(super) structure: Structure,
     pub(super) levels: Levels,
     pub(super) scales: SlabScales,
+    /// The sum of each row's levels.
+    pub(super) row_sums: Vec<Line>,
 }
 
 impl Quantized {
@@ -30,11 +40,20 @@ impl Quantized {
             (Structure::ByInput(structure), stream)
         } else if let Some((structure, stream)) = Regular::new(matrix) {
             (Structure::Regular(structure), stream)
+        } else if let Some((structure, stream)) = Blocks::new(matrix) {
+            (Structure::Blocks(structure), stream)
         } else {
             let (structure, stream) = Bitmap::new(matrix);
             (Structure::Bitmap(structure), stream)
         };
+        let ((rows, cols), levels) = (matrix.dims(), matrix.levels());
+        let mut row_sums = lines(rows.div_ceil(LANES));
+        let sums: &mut [f32] = bytemuck::cast_slice_mut(&mut row_sums);
+        sums.par_iter_mut().zip(levels.par_chunks(cols.max(1))).for_each(|(sum, row)| {
+            *sum = row.iter().map(|&level| i64::from(level)).sum::<i64>() as f32
+        });
         Self {
+            row_sums,
             structure,
             levels: Levels::new(matrix.bits(), &stream),
             scales: SlabScales::new(matrix, by_input),
@@ -42,17 +61,81 @@ impl Quantized {
     }
 
     pub fn to_rounded(&self, dims: (usize, usize)) -> Result<Rounded> {
-        let holes = if let Structure::Regular(regular) = &self.structure {
-            &regular.holes[..]
-        } else {
-            &[]
+        let holes = match &self.structure {
+            Structure::Regular(Regular { holes, .. }) | Structure::Blocks(Blocks { holes, .. }) => {
+                &holes[..]
+            }
+            _ => &[],
         };
         let (levels, values) = (&self.levels, (self.levels.bits, self.scales.unpacked(dims.0)));
         Rounded::unpacked(values, dims, holes, |slab, band| match &self.structure {
             Structure::Regular(structure) => structure.unpack(levels, slab, band),
             Structure::Bitmap(structure) => structure.unpack(levels, slab, band),
+            Structure::Blocks(structure) => structure.unpack(levels, slab, band),
             Structure::ByInput(structure) => structure.unpack(levels, dims.1, slab, band),
         })
+    }
+
+    /// How many slabs are expanded at once.
+    pub(super) fn slabs_together(&self) -> usize {
+        if let Structure::ByInput(_) = self.structure {
+            4 * 8 / self.levels.bits.count()
+        } else {
+            2
+        }
+    }
+
+    /// Where a slab's levels start. It need not exist.
+    #[inline(always)]
+    pub(super) fn address_of(&self, slab: usize) -> *const u8 {
+        self.levels.address(match &self.structure {
+            Structure::Regular(regular) => slab * regular.blocks * regular.steps * VECTOR,
+            Structure::Bitmap(bitmap) => bitmap.first_level(slab),
+            Structure::Blocks(blocks) => blocks.start(slab) * VECTOR,
+            Structure::ByInput(_) => 0,
+        })
+    }
+
+    /// Writes the dense `steps` of some slabs, `apart` bytes apart.
+    ///
+    /// # Safety
+    /// The slabs are those that go together, `to` has room for all such, and `spare` for one and four vectors more.
+    /// `B`'s instruction set is there.
+    #[inline(always)]
+    pub(super) unsafe fn expand<B: Bytes>(
+        &self,
+        slabs: Range<usize>,
+        steps: usize,
+        (to, apart): (*mut u8, usize),
+        spare: *mut u8,
+    ) {
+        // SAFETY: the caller's.
+        unsafe {
+            for (place, slab) in slabs.enumerate() {
+                let own = to.add(place * apart);
+                match &self.structure {
+                    Structure::Regular(_) => unreachable!("each kernel unpacks it in its own way"),
+                    Structure::Bitmap(bitmap) => bitmap.expand::<B>(&self.levels, slab, own, spare),
+                    Structure::Blocks(blocks) => {
+                        own.write_bytes(0, steps * VECTOR);
+                        for index in blocks.start(slab)..blocks.start(slab + 1) {
+                            self.levels.widen::<B>(
+                                index,
+                                1,
+                                own.add(usize::from(blocks.steps[index]) * VECTOR),
+                            );
+                        }
+                    }
+                    Structure::ByInput(structure) => {
+                        return structure.transpose::<B>(
+                            &self.levels,
+                            (slab / self.slabs_together(), steps),
+                            (to, apart),
+                        );
+                    }
+                }
+            }
+        }
     }
 
     /// The rows at some ids, if it is dense.
@@ -81,8 +164,12 @@ impl Quantized {
         let structure = match &self.structure {
             Structure::Regular(structure) => structure.size_in_bytes(),
             Structure::Bitmap(structure) => structure.size_in_bytes(),
+            Structure::Blocks(structure) => structure.size_in_bytes(),
             Structure::ByInput(_) => 0,
         };
-        structure + self.levels.size_in_bytes() + self.scales.size_in_bytes()
+        structure
+            + size_of_val(&self.row_sums[..])
+            + self.levels.size_in_bytes()
+            + self.scales.size_in_bytes()
     }
 }

@@ -1,6 +1,8 @@
 //! Matrices of int8 and int4, and their kernels.
 
 mod bitmap;
+mod block_kernel;
+mod blocks;
 mod by_input;
 mod gather;
 mod inputs;
@@ -8,6 +10,10 @@ mod kernel;
 mod matrix;
 mod product;
 mod regular;
+#[cfg(target_arch = "x86_64")]
+mod scatter;
+#[cfg(target_arch = "x86_64")]
+mod tiles;
 mod values;
 
 pub use matrix::Quantized;

@@ -1,13 +1,13 @@
 //! Picks the kernel for a quantised product, and deals its slabs out to the threads.
 
-use super::inputs::{Inputs, Panel};
-use super::kernel::{Coming, ONES, Pass, Slab};
+use super::inputs::{Inputs, Panel, Rounding};
+use super::kernel::{Coming, Pass, Slab};
 use super::matrix::{Quantized, Structure};
-use super::regular::Regular;
-use super::values::BLOCK;
-use crate::cpu::panels::{GemmArgs, Scratch};
+use super::regular::{Regular, with_regular};
+use super::values::{BLOCK, ONES};
+use crate::cpu::panels::{GemmArgs, Line, Scratch};
 use crate::cpu::simd::bytes::{Bytes, VECTOR, on_bytes};
-use crate::cpu::simd::{LANES, prefetch};
+use crate::cpu::simd::{LANES, Lanes, prefetch};
 use crate::cpu::threads;
 use crate::precision::Bits;
 use std::ops::Range;
@@ -15,25 +15,6 @@ use std::ops::Range;
 /// Up to this many tokens read the packed weights.
 const MOST_STREAMED: usize = 2;
 const STREAM_BYTES: usize = 512 << 10;
-
-/// Evaluates an expression with constants bound to a regular structure's parameters.
-macro_rules! with_regular {
-    ($regular:expr, $bits:expr, $steps:ident, $levels:ident, $positions:ident => $body:expr) => {
-        with_regular!(@among ($regular.steps, $bits.count(), $regular.position_bits), $steps, $levels, $positions => $body;
-            (8, 8, 0), (8, 4, 0), (4, 8, 2), (4, 4, 2), (4, 8, 4), (4, 4, 4), (2, 8, 4), (2, 4, 4))
-    };
-    (@among $key:expr, $steps:ident, $levels:ident, $positions:ident => $body:expr; $(($s:literal, $l:literal, $p:literal)),+) => {
-        match $key {
-            $(($s, $l, $p) => {
-                const $steps: usize = $s;
-                const $levels: usize = $l;
-                const $positions: usize = $p;
-                $body
-            })+
-            other => unreachable!("no structure is {other:?}"),
-        }
-    };
-}
 
 /// Some slabs as bytes, in a thread's scratch space.
 struct Unpacked {
@@ -46,7 +27,7 @@ struct Unpacked {
 }
 
 impl Unpacked {
-    /// Part 0 is the levels, 1 the positions and 2 the sums.
+    /// Part 0 is the levels, 1 the positions and 2 the sums: of the whole slab, and then of each chunk.
     #[inline(always)]
     fn part(&self, part: usize, slab: usize) -> *mut u8 {
         self.start.wrapping_add((part * self.slabs + slab) * self.apart)
@@ -59,7 +40,7 @@ impl Unpacked {
 }
 
 impl Quantized {
-    fn steps(&self) -> usize {
+    pub(super) fn steps(&self) -> usize {
         if let Structure::Regular(regular) = &self.structure { regular.steps } else { BLOCK / 4 }
     }
 
@@ -103,6 +84,13 @@ impl Quantized {
     }
 
     fn multiply_all(&self, args: &GemmArgs) {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(chunk) = self.chunk_in_tiles(args) {
+            return self.multiply_in_tiles(args, chunk);
+        }
+        if let Structure::Blocks(blocks) = &self.structure {
+            return blocks.multiply(&self.levels, &self.scales, args);
+        }
         let (is_roomy, saturates) = on_bytes!(args.set, B => (B::IS_ROOMY, B::SATURATES));
         let streamed = match &self.structure {
             Structure::Regular(regular) if args.tokens <= MOST_STREAMED => Some(regular),
@@ -114,13 +102,12 @@ impl Quantized {
             None => &[1, 4],
         };
         let (chunk, slabs) = (self.chunk(saturates), args.rows.div_ceil(LANES));
+        let (bits, scales) = (self.levels.bits, self.scales.inputs.as_deref());
+        let takes_even = streamed.is_none() && self.scales.groups == 1;
         let inputs =
-            Inputs::new(args, widths, chunk, self.levels.bits, self.scales.inputs.as_deref());
+            Inputs::new(args, &Rounding { widths, unit: LANES, chunk, takes_even, bits, scales });
         let pass = Pass { args, scales: &self.scales, chunk_blocks: chunk / BLOCK };
-        let together = match self.structure {
-            Structure::ByInput(_) => 4 * 8 / self.levels.bits.count(),
-            _ => 2,
-        };
+        let together = self.slabs_together();
         let cycles = args.cols / BLOCK * self.steps() * (args.tokens + 16) / 2;
         // Each task starts its streams from memory anew, so short ones are not worth their balance.
         let long_enough = (STREAM_BYTES * slabs / self.levels.size_in_bytes())
@@ -144,7 +131,7 @@ impl Quantized {
     }
 
     #[inline(always)]
-    fn slab<const S: usize, const L: usize, const P: usize>(
+    pub(super) fn slab<const S: usize, const L: usize, const P: usize>(
         &self,
         regular: &Regular,
         blocks: usize,
@@ -193,24 +180,21 @@ impl Quantized {
             let levels =
                 if self.has_whole_bytes() { self.levels.address(first * apart) } else { start };
             let unpacked = Unpacked { start, slabs: together, apart, levels };
-            let level = |slab: usize| match &self.structure {
-                Structure::Regular(_) => slab * apart,
-                Structure::Bitmap(bitmap) => bitmap.first_level(slab),
-                Structure::ByInput(_) => 0,
-            };
-            let (next, end) = (
-                self.levels.address(level(slabs.end)),
-                self.levels.address(level(slabs.end + together)),
-            );
-            let chunks = blocks.div_ceil(pass.chunk_blocks) * panels.len();
+            let [next, end] = [0, together].map(|after| self.address_of(slabs.end + after));
             let mut coming = Coming {
                 next,
                 end,
-                lines_a_chunk: ((end as usize - next as usize) / VECTOR).div_ceil(chunks),
+                pace: (16 * (end as usize - next as usize) / VECTOR)
+                    .div_ceil(blocks * panels.len()),
             };
             // SAFETY: the caller's, and the scratch space has room for these slabs.
             unsafe {
-                self.unpack(pass, slabs.clone(), &unpacked);
+                self.unpack(
+                    pass,
+                    slabs.clone(),
+                    &unpacked,
+                    panels.iter().any(|panel| !panel.is_even),
+                );
                 for panel in panels {
                     match steps {
                         8 => multiply_unpacked::<8, 0>(
@@ -237,7 +221,7 @@ impl Quantized {
         }
     }
 
-    unsafe fn unpack(&self, pass: &Pass, slabs: Range<usize>, to: &Unpacked) {
+    unsafe fn unpack(&self, pass: &Pass, slabs: Range<usize>, to: &Unpacked, sums_chunks: bool) {
         let (set, blocks) = (pass.args.set, pass.args.cols.div_ceil(BLOCK));
         let chunk_bytes = pass.chunk_blocks * self.steps() * VECTOR;
         // SAFETY: the caller's.
@@ -261,22 +245,17 @@ impl Quantized {
                         }
                     }
                 }),
-                Structure::Bitmap(bitmap) => {
-                    for (place, index) in slabs.clone().enumerate() {
-                        bitmap.expand::<B>(&self.levels, index, to.part(0, place), to.part(1, 0));
-                    }
-                }
-                Structure::ByInput(structure) => {
-                    structure.transpose::<B>(&self.levels, slabs.start / to.slabs, (to.start, to.apart))
-                }
+                _ => self.expand::<B>(slabs.clone(), to.apart / VECTOR, (to.start, to.apart), to.part(1, 0)),
             }
-            for place in 0..slabs.len() {
-                for (chunk, first) in (0..to.apart).step_by(chunk_bytes).enumerate() {
+            for (place, index) in slabs.enumerate() {
+                let totals = to.part(2, place).cast::<Line>();
+                *totals = self.row_sums[index];
+                for (chunk, first) in (0..if sums_chunks { to.apart } else { 0 }).step_by(chunk_bytes).enumerate() {
                     let mut sums = B::splat(0);
                     for at in (first..to.apart.min(first + chunk_bytes)).step_by(VECTOR) {
                         sums = sums.dot(B::splat(ONES), B::load(to.levels(place).add(at)));
                     }
-                    sums.negated().store(to.part(2, place).add(chunk * VECTOR));
+                    sums.to_floats().store(totals.add(chunk + 1).cast());
                 }
             }
         })
@@ -296,7 +275,8 @@ unsafe fn multiply_unpacked<const S: usize, const P: usize>(
             let indices: [_; SLABS] = std::array::from_fn(|s| (first + s).min(own.end - 1));
             let slab = |index: usize| {
                 let place = index - own.start;
-                Slab { levels: unpacked.levels(place), positions: unpacked.part(1, place), sums: unpacked.part(2, place) }
+                let sums = unpacked.part(2, place).wrapping_add(if panel.is_even { 0 } else { VECTOR });
+                Slab { levels: unpacked.levels(place), positions: unpacked.part(1, place), sums }
             };
             let slabs = (indices.map(slab), indices);
             match panel.width {

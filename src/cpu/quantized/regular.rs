@@ -26,7 +26,7 @@ pub struct Regular {
     pub position_bits: usize,
     pub positions: Vec<Line>,
     pub holes: Vec<u32>,
-    blocks: usize,
+    pub blocks: usize,
 }
 
 impl Regular {
@@ -106,3 +106,23 @@ impl Regular {
         size_of_val(&self.positions[..]) + size_of_val(&self.holes[..])
     }
 }
+
+/// Evaluates an expression with constants bound to a regular structure's parameters.
+macro_rules! with_regular {
+    ($regular:expr, $bits:expr, $steps:ident, $levels:ident, $positions:ident => $body:expr) => {
+        with_regular!(@among ($regular.steps, $bits.count(), $regular.position_bits), $steps, $levels, $positions => $body;
+            (8, 8, 0), (8, 4, 0), (4, 8, 2), (4, 4, 2), (4, 8, 4), (4, 4, 4), (2, 8, 4), (2, 4, 4))
+    };
+    (@among $key:expr, $steps:ident, $levels:ident, $positions:ident => $body:expr; $(($s:literal, $l:literal, $p:literal)),+) => {
+        match $key {
+            $(($s, $l, $p) => {
+                const $steps: usize = $s;
+                const $levels: usize = $l;
+                const $positions: usize = $p;
+                $body
+            })+
+            other => unreachable!("no structure is {other:?}"),
+        }
+    };
+}
+pub(super) use with_regular;

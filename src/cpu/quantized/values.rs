@@ -18,6 +18,7 @@ use rayon::prelude::*;
 pub const BLOCK: usize = 32;
 /// How many bytes ahead of its reads the kernel for few tokens asks for memory.
 pub const LOOKAHEAD: usize = 2048;
+pub const ONES: i32 = 0x0101_0101;
 
 /// Zeroed vectors of bytes, at whole cache lines.
 pub fn lines(count: usize) -> Vec<Line> {
@@ -65,6 +66,22 @@ impl Levels {
     #[inline(always)]
     pub fn address(&self, index: usize) -> *const u8 {
         self.lines.as_ptr().wrapping_add(index * self.bits.count() / 8 / VECTOR).cast()
+    }
+
+    /// Writes so many vectors of levels, from the one at `first`, as signed bytes.
+    ///
+    /// # Safety
+    /// They exist, `to` has room, and `B`'s instruction set is there.
+    #[inline(always)]
+    pub unsafe fn widen<B: Bytes>(&self, first: usize, count: usize, to: *mut u8) {
+        for (place, index) in (first..first + count).enumerate() {
+            // SAFETY: the caller's.
+            unsafe {
+                let line = B::load(self.address(index * VECTOR));
+                let levels = if self.bits == Bits::Four { nibbles(line, index % 2) } else { line };
+                levels.store(to.add(place * VECTOR));
+            }
+        }
     }
 
     pub fn size_in_bytes(&self) -> usize {

@@ -132,6 +132,29 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn low_bytes(self) -> [u8; LANES] {
+        let picks = _mm256_set1_epi32(0x0c08_0400);
+        let low = _mm256_shuffle_epi8(_mm256_castps_si256(self.0[0]), picks);
+        let both = _mm256_blend_epi32::<0x22>(
+            low,
+            _mm256_shuffle_epi8(_mm256_castps_si256(self.0[1]), picks),
+        );
+        let ordered = _mm256_permutevar8x32_epi32(both, _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0));
+        bytemuck::cast(_mm256_castsi256_si128(ordered))
+    }
+
+    #[inline(always)]
+    unsafe fn peak(self) -> f32 {
+        let sign = _mm256_set1_ps(-0.0);
+        let low = _mm256_castps_si256(_mm256_andnot_ps(sign, self.0[0]));
+        let eight = _mm256_max_epi32(low, _mm256_castps_si256(_mm256_andnot_ps(sign, self.0[1])));
+        let four =
+            _mm_max_epi32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256::<1>(eight));
+        let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0x4e>(four));
+        f32::from_bits(_mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<0xb1>(two))) as u32)
+    }
+
+    #[inline(always)]
     unsafe fn sum(self) -> f32 {
         let eight = _mm256_add_ps(self.0[0], self.0[1]);
         let four = _mm_add_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));

@@ -19,7 +19,7 @@ pub fn enabled<R>(body: impl FnOnce() -> R) -> R {
 }
 
 #[derive(Clone, Copy)]
-pub struct Avx512(pub(super) __m512);
+pub struct Avx512(pub __m512);
 
 #[inline(always)]
 fn first(count: usize) -> u16 {
@@ -94,6 +94,16 @@ impl Lanes for Avx512 {
     #[inline(always)]
     unsafe fn add_product(self, a: Self, b: Self) -> Self {
         Self(_mm512_fmadd_ps(a.0, b.0, self.0))
+    }
+
+    #[inline(always)]
+    unsafe fn low_bytes(self) -> [u8; LANES] {
+        bytemuck::cast(_mm512_cvtepi32_epi8(_mm512_castps_si512(self.0)))
+    }
+
+    #[inline(always)]
+    unsafe fn peak(self) -> f32 {
+        f32::from_bits(_mm512_reduce_max_epu32(_mm512_castps_si512(_mm512_abs_ps(self.0))))
     }
 
     #[inline(always)]

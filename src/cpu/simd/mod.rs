@@ -1,6 +1,8 @@
 //! A thin vector layer: each kernel is written once over [`Lanes`], and compiled for each set.
 
 #[cfg(target_arch = "x86_64")]
+pub mod amx;
+#[cfg(target_arch = "x86_64")]
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
@@ -22,6 +24,12 @@ pub struct InstructionSet(pub(super) Set);
 pub(super) enum Set {
     #[cfg(target_arch = "x86_64")]
     Avx512,
+    /// AVX-512 with the dot product of bytes.
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni,
+    /// That, and tiles.
+    #[cfg(target_arch = "x86_64")]
+    Amx,
     #[cfg(target_arch = "x86_64")]
     Avx2,
     /// AVX2 with the dot product of bytes.
@@ -41,12 +49,18 @@ impl InstructionSet {
     pub fn available() -> Vec<Self> {
         let sets = [
             #[cfg(target_arch = "x86_64")]
-            avx512::detected().then_some(Set::Avx512),
+            amx::detected().then_some(Set::Amx),
+            #[cfg(target_arch = "x86_64")]
+            bytes::avx512::has_vnni().then_some(Set::Avx512Vnni),
+            #[cfg(target_arch = "x86_64")]
+            (avx512::detected() && !bytes::avx512::has_vnni()).then_some(Set::Avx512),
             #[cfg(target_arch = "x86_64")]
             (bytes::avx2::has_vnni() && !avx512::detected()).then_some(Set::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             avx2::detected().then_some(Set::Avx2),
-            // Beside AVX-512 only the tests run it, and AVX2 keeps its place for the benchmarks.
+            // These two are never chosen where they come this late, and AVX2 keeps its place for the benchmarks.
+            #[cfg(target_arch = "x86_64")]
+            bytes::avx512::has_vnni().then_some(Set::Avx512),
             #[cfg(target_arch = "x86_64")]
             (bytes::avx2::has_vnni() && avx512::detected()).then_some(Set::AvxVnni),
             #[cfg(target_arch = "aarch64")]
@@ -69,6 +83,15 @@ impl InstructionSet {
         result
     }
 
+    #[cfg(any(target_arch = "x86_64", feature = "pipeline"))]
+    pub(crate) fn has_tiles(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Amx => true,
+            _ => false,
+        }
+    }
+
     pub(super) fn registers(self) -> usize {
         vectorized!(self, V => V::REGISTERS)
     }
@@ -82,7 +105,7 @@ macro_rules! vectorized {
         let set: simd::InstructionSet = $set;
         match set.0 {
             #[cfg(target_arch = "x86_64")]
-            Set::Avx512 => simd::vectorized!(@on avx512::Avx512, $lanes => $body),
+            Set::Avx512 | Set::Avx512Vnni | Set::Amx => simd::vectorized!(@on avx512::Avx512, $lanes => $body),
             #[cfg(target_arch = "x86_64")]
             Set::Avx2 | Set::AvxVnni => simd::vectorized!(@on avx2::Avx2, $lanes => $body),
             #[cfg(target_arch = "aarch64")]
@@ -145,6 +168,24 @@ pub trait Lanes: Copy {
         // SAFETY: the array has room for all lanes.
         unsafe { self.store(array.as_mut_ptr()) };
         array
+    }
+
+    /// The lowest byte of each lane's bits.
+    #[inline(always)]
+    unsafe fn low_bytes(self) -> [u8; LANES] {
+        // SAFETY: the caller's.
+        unsafe { self.to_array() }.map(|value| value.to_bits() as u8)
+    }
+
+    /// The largest magnitude, or NaN if there is one.
+    #[inline(always)]
+    unsafe fn peak(self) -> f32 {
+        // SAFETY: the caller's. As whole numbers the bits are in the order of the magnitudes, with NaN last.
+        f32::from_bits(
+            unsafe { self.to_array() }
+                .into_iter()
+                .fold(0, |most, own| most.max(own.abs().to_bits())),
+        )
     }
 
     /// Reads only `count` values, at most sixteen. The other lanes are zero.
@@ -247,4 +288,12 @@ pub fn prefetch<T>(address: *const T) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+/// As `prefetch`, into the second cache only.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn prefetch_far<T>(address: *const T) {
+    // SAFETY: as above.
+    unsafe { std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast()) }
 }

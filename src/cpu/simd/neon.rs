@@ -57,6 +57,12 @@ impl Lanes for Neon {
     }
 
     #[inline(always)]
+    unsafe fn low_bytes(self) -> [u8; LANES] {
+        let [a, b, c, d] = self.0.map(|four| vreinterpretq_u8_f32(four));
+        bytemuck::cast(vuzp1q_u8(vuzp1q_u8(a, b), vuzp1q_u8(c, d)))
+    }
+
+    #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
         for (i, four) in self.0.into_iter().enumerate() {
             vst1q_f32(to.add(4 * i), four);

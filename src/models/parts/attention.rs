@@ -76,6 +76,7 @@ impl Attention {
         [q, k, v]: [&Tensor; 3],
         positions: &Positions,
         cache: Option<(&mut LayerCache, Room)>,
+        may_round: bool,
     ) -> Result<Tensor> {
         let size = self.head_size;
         // Unlike `reshape`, `unfold` does not copy a part of a wider tensor.
@@ -95,6 +96,7 @@ impl Attention {
             lengths: positions.lengths.as_ref(),
             bias: positions.bias.as_ref(),
             position: positions.replayed.as_ref(),
+            may_round,
             ..Scores::new((size as f32).sqrt().recip(), self.window)
         };
         let fresh = |q: &Tensor, k: &Tensor| attend([&split(q)?, &split(k)?, &split(v)?], scores);

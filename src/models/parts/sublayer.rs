@@ -2,6 +2,7 @@
 //! one more layer writes it back. Decoders, encoders and calibration all go by this one shape.
 
 use super::attention::{Attention, LayerCache, Positions, Room};
+use crate::Precision;
 use crate::nn::{Linear, linear_b};
 use crate::ops::fused::{self, activate};
 use candle_core::{D, Module, Result, Tensor};
@@ -147,7 +148,12 @@ impl Sublayer {
         cache: Option<(&mut LayerCache, Room)>,
     ) -> Result<Tensor> {
         match (&self.mixer, &self.in_projections.read(input)?[..]) {
-            (Mixer::Attention(attention), [q, k, v]) => attention.mix([q, k, v], positions, cache),
+            (Mixer::Attention(attention), [q, k, v]) => {
+                let rounds = |layer: &Layer| {
+                    matches!(layer.linear.precision(), Precision::Int8 | Precision::Int4)
+                };
+                attention.mix([q, k, v], positions, cache, self.layers().all(rounds))
+            }
             (Mixer::Activation(activation), [only]) => fused::activate_spent(*activation, only),
             (Mixer::Activation(activation), [gate, up]) => activate(*activation, gate, Some(up)),
             _ => unreachable!("each mixer is built with its projections"),

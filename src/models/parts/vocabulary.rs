@@ -1,9 +1,8 @@
 //! The two ends of a model: tokens to vectors, and vectors to logits.
 
 use crate::error::ensure;
-use crate::format::checkpoint::Form;
-use crate::io::tensors::BuilderTensors;
-use crate::nn::load::{load, register, start_of};
+
+use crate::nn::load::{form_of, is_packed, load, register, start_of};
 use crate::nn::loaded::Loaded;
 use crate::nn::registry::Served;
 use crate::nn::request::Request;
@@ -29,22 +28,6 @@ enum Values {
     Exact(Tensor),
     /// Dense int8, whose one packed copy gives both rows and products.
     Quantized(SparseMatrix),
-}
-
-/// How the builder's own weight is stored, if it is.
-fn form_of(request: &Request, vb: &VarBuilder) -> Result<Option<Form>> {
-    match &request.origin {
-        Some(origin) => origin.checkpoint.form(&format!("{}weight", start_of(&origin.layer))),
-        None => {
-            Ok(Form::of(&BuilderTensors::new(vb), &format!("{}weight", start_of(&vb.prefix())))?)
-        }
-    }
-}
-
-/// Whether the weight is compressed, and to be loaded so.
-fn is_packed(form: Option<&Form>, request: &Request) -> bool {
-    form.is_some_and(|form| !form.is_plain())
-        && request.origin.as_ref().is_none_or(|origin| origin.packs)
 }
 
 /// The ids of `[batch, tokens]`. On CUDA an index out of range would end the context, and not give an error.

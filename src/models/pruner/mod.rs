@@ -32,6 +32,8 @@ pub struct Pruner {
     pattern: Pattern,
     method: Method,
     layers: Vec<Candidate>,
+    /// Which of them is an encoder's table of words.
+    words: Option<usize>,
 }
 
 struct Candidate {
@@ -40,13 +42,15 @@ struct Candidate {
     stored: StoredLayer,
     /// Why it is not usually chosen.
     role: Option<&'static str>,
+    /// Whether rounding takes it to int8 with no pattern: a decoder's head, or an encoder's table of words.
+    is_vocabulary: bool,
     is_chosen: bool,
     recipe: Recipe,
 }
 
 impl Candidate {
-    fn is_rounded_head(&self) -> bool {
-        self.is_chosen && self.name == HEAD && self.recipe.bits.is_some()
+    fn is_rounded_vocabulary(&self) -> bool {
+        self.is_chosen && self.is_vocabulary && self.recipe.bits.is_some()
     }
 }
 
@@ -62,6 +66,7 @@ impl Pruner {
             name: name.into(),
             stored: stored.clone(),
             role,
+            is_vocabulary: name == HEAD,
             is_chosen: role.is_none(),
             recipe: Recipe { pattern, bits: None },
         };
@@ -71,6 +76,7 @@ impl Pruner {
             .map(|(layer, role)| candidate(layer.name(), layer, role))
             .collect();
         let config = checkpoint.config().and_then(|text| Config::from_json(&text));
+        let mut words = None;
         match config {
             Err(error) if method != Method::Magnitude => {
                 fail!(
@@ -84,29 +90,36 @@ impl Pruner {
                 for layer in layers.iter_mut().filter(is_head) {
                     (layer.role, layer.is_chosen) = (Some("a head"), false);
                 }
-                if architecture.ties_head() == Some(true)
-                    && layers.iter().all(|own| own.name != HEAD)
-                {
-                    let name = architecture
-                        .words(&checkpoint.var_builder(DType::F32, &Device::Cpu))
-                        .prefix();
-                    let embedding = stored.iter().find(|layer| layer.name() == name);
-                    layers.extend(embedding.map(|layer| candidate(HEAD, layer, Some("a head"))));
+                let name =
+                    architecture.words(&checkpoint.var_builder(DType::F32, &Device::Cpu)).prefix();
+                match (
+                    architecture.ties_head(),
+                    stored.iter().position(|layer| layer.name() == name),
+                ) {
+                    (None, table) => words = table,
+                    (Some(true), Some(table)) if layers.iter().all(|own| own.name != HEAD) => {
+                        layers.push(candidate(HEAD, &stored[table], Some("a head")))
+                    }
+                    _ => {}
                 }
             }
             _ => {}
         }
-        Ok(Self { checkpoint: checkpoint.clone(), pattern, method, layers })
+        Ok(Self { checkpoint: checkpoint.clone(), pattern, method, layers, words })
     }
 
     /// Has the kept weights rounded, as by [`Calibration::compress`](crate::calibrate::Calibration::compress).
     ///
-    /// That also chooses `lm_head`, which is rounded to int8 and not pruned. Where it is tied, the embedding
-    /// is rounded in its place, and comes under its own name.
+    /// That also chooses `lm_head`, or an encoder's table of words if it was not chosen, which is rounded to int8 and
+    /// not pruned. Where a head is tied, the embedding is rounded in its place, and comes under its own name.
     pub fn with_precision(mut self, precision: Precision) -> Self {
         let bits = precision.bits();
-        self.layers.iter_mut().for_each(|layer| layer.recipe.bits = bits);
-        self.choosing(|name, is_chosen| is_chosen || bits.is_some() && name == HEAD)
+        for (index, layer) in self.layers.iter_mut().enumerate() {
+            layer.is_vocabulary |= bits.is_some() && !layer.is_chosen && self.words == Some(index);
+            layer.recipe.bits = bits;
+            layer.is_chosen |= bits.is_some() && layer.is_vocabulary;
+        }
+        self
     }
 
     /// Gives each chosen layer a pattern and a precision of its own. Those that get none are no longer chosen.
@@ -125,15 +138,15 @@ impl Pruner {
         self
     }
 
-    /// Whether the layer of this name is rounded as the head, which a tied embedding is too.
-    fn serves_as_rounded_head(&self, name: &str) -> bool {
-        self.layers.iter().any(|head| head.is_rounded_head() && head.stored.name() == name)
+    /// Whether the layer of this name is a rounded vocabulary, or the embedding that is tied to one.
+    fn serves_as_rounded_vocabulary(&self, name: &str) -> bool {
+        self.layers.iter().any(|head| head.is_rounded_vocabulary() && head.stored.name() == name)
     }
 
     /// The pattern that the weight which [`run`](Self::run) gives under this name follows.
     pub fn pattern_of(&self, name: &str) -> Pattern {
         match self.layers.iter().find(|layer| layer.name == name) {
-            _ if self.serves_as_rounded_head(name) => {
+            _ if self.serves_as_rounded_vocabulary(name) => {
                 Pattern::unstructured(0.0).unwrap_or(self.pattern)
             }
             // Rounding alone leaves the zeros of an earlier pattern.
@@ -160,10 +173,9 @@ impl Pruner {
     /// # Errors
     /// If a tensor is damaged.
     pub fn left_out(&self) -> Result<Vec<(String, &'static str)>> {
-        let unchosen = self
-            .layers
-            .iter()
-            .filter(|layer| !layer.is_chosen && !self.serves_as_rounded_head(layer.stored.name()));
+        let unchosen = self.layers.iter().filter(|layer| {
+            !layer.is_chosen && !self.serves_as_rounded_vocabulary(layer.stored.name())
+        });
         let mut all: Vec<_> = unchosen
             .map(|layer| (layer.name.clone(), layer.role.unwrap_or("not chosen")))
             .collect();
@@ -237,7 +249,8 @@ impl Pruner {
         // A tied embedding that is rounded as the head is not pruned as well.
         let chosen = || {
             self.layers.iter().filter(|layer| {
-                layer.is_chosen && (layer.name == HEAD || !self.serves_as_rounded_head(&layer.name))
+                layer.is_chosen
+                    && (layer.is_vocabulary || !self.serves_as_rounded_vocabulary(&layer.name))
             })
         };
         ensure!(
@@ -249,7 +262,7 @@ impl Pruner {
             "no layer to prune: expected a matrix NAME.weight of f32, f16 or bf16"
         );
         let pending = chosen()
-            .filter(|layer| !layer.is_rounded_head())
+            .filter(|layer| !layer.is_rounded_vocabulary())
             .map(|layer| (layer.name.clone(), (layer.stored.dtype(), layer.recipe)))
             .collect();
         let mut job = Job { skipped: share, method: self.method, pending, sink: &mut each };
@@ -282,7 +295,8 @@ impl Pruner {
                 output_error(&weight.to_dtype(DType::F32)?.reshape(stored.dims())?, &pruned, None)?;
             (job.sink)(name, pruned, error, 0.0)?;
         }
-        for Candidate { name, stored, .. } in chosen().filter(|layer| layer.is_rounded_head()) {
+        for Candidate { name, stored, .. } in chosen().filter(|layer| layer.is_rounded_vocabulary())
+        {
             let weight = self.checkpoint.tensor(&stored.tensor, stored.dtype(), device)?;
             let levels = crate::ops::round(&weight, Bits::Eight).map_err(in_layer(name))?;
             let rounded =

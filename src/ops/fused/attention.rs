@@ -28,7 +28,8 @@ pub fn attend([q, k, v]: [&Tensor; 3], scores: Scores) -> Result<Tensor> {
     if [q, k, v].iter().any(|operand| operand.track_op())
         && Gradient::has_kernels([q, k, v], &scores)
     {
-        let y = attend([&q.detach(), &k.detach(), &v.detach()], scores)?;
+        let y =
+            attend([&q.detach(), &k.detach(), &v.detach()], Scores { may_round: false, ..scores })?;
         let gradient = Gradient { geometry, lengths: scores.lengths.cloned(), bias };
         return derived(y, [q, k, v], move |backward| {
             gradient.of(&backward).map(|all| all.map(Some))
@@ -65,6 +66,7 @@ pub fn attend([q, k, v]: [&Tensor; 3], scores: Scores) -> Result<Tensor> {
                 values: Heads { values: values.slice()?, strides: strides(values.layout) },
                 starts: scores.lengths.map(|lengths| &lengths.starts),
                 bias: bias.transpose()?,
+                may_round: scores.may_round,
             }.run());
             shaped_like(y?, q)
         }

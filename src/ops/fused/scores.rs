@@ -14,11 +14,13 @@ pub struct Scores<'a> {
     /// For a step that is replayed: the position of its query, on the device. Keys past it are absent.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub position: Option<&'a Tensor>,
+    /// Whether the CPU may multiply in bf16, as between layers that round their inputs to bytes.
+    pub may_round: bool,
 }
 
 impl Scores<'_> {
     pub fn new(scale: f32, window: Window) -> Self {
-        Self { scale, window, lengths: None, bias: None, position: None }
+        Self { scale, window, lengths: None, bias: None, position: None, may_round: false }
     }
 }
 

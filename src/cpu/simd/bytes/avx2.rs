@@ -95,16 +95,6 @@ impl<const VNNI: bool> Bytes for Pair<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn negated(self) -> Self {
-        Self(both!(i => _mm256_sub_epi32(_mm256_setzero_si256(), self.0[i])))
-    }
-
-    #[inline(always)]
-    unsafe fn add_multiple(self, sums: Self, level: Self) -> Self {
-        Self(both!(i => _mm256_add_epi32(self.0[i], _mm256_madd_epi16(sums.0[i], level.0[i]))))
-    }
-
-    #[inline(always)]
     unsafe fn to_floats(self) -> Self::Floats {
         Avx2(both!(i => _mm256_cvtepi32_ps(self.0[i])))
     }

@@ -1,4 +1,4 @@
-//! AVX-512 with VNNI: one register.
+//! AVX-512, with or without VNNI: one register.
 //!
 //! SAFETY, for every block here: the contract of [`Bytes`] gives the instructions and the memory.
 #![allow(unsafe_op_in_unsafe_fn)]
@@ -9,17 +9,17 @@ use crate::cpu::simd::avx512::Avx512;
 use std::arch::x86_64::*;
 
 #[inline]
-pub fn detected() -> bool {
-    is_x86_feature_detected!("avx512vnni")
+pub fn has_vnni() -> bool {
+    crate::cpu::simd::avx512::detected() && is_x86_feature_detected!("avx512vnni")
 }
 
 #[target_feature(enable = "avx512vnni,avx512f,avx512bw,avx2,fma,f16c,bmi1,bmi2,popcnt")]
-pub fn enabled<R>(body: impl FnOnce() -> R) -> R {
+pub fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
 #[derive(Clone, Copy)]
-pub struct Vnni(__m512i);
+pub struct Single<const VNNI: bool>(pub __m512i);
 
 /// As assembly, since the kernels are not compiled for VBMI2, which the first chips with VNNI lack.
 #[inline]
@@ -34,9 +34,10 @@ unsafe fn expand_in_place(mask: u64, mut bytes: __m512i) -> __m512i {
     bytes
 }
 
-impl Bytes for Vnni {
+impl<const VNNI: bool> Bytes for Single<VNNI> {
     type Floats = Avx512;
     const IS_ROOMY: bool = true;
+    const SATURATES: bool = !VNNI;
 
     #[inline(always)]
     unsafe fn splat(word: i32) -> Self {
@@ -76,17 +77,11 @@ impl Bytes for Vnni {
 
     #[inline(always)]
     unsafe fn dot(self, inputs: Self, weights: Self) -> Self {
-        Self(_mm512_dpbusd_epi32(self.0, inputs.0, weights.0))
-    }
-
-    #[inline(always)]
-    unsafe fn negated(self) -> Self {
-        Self(_mm512_sub_epi32(_mm512_setzero_si512(), self.0))
-    }
-
-    #[inline(always)]
-    unsafe fn add_multiple(self, sums: Self, level: Self) -> Self {
-        Self(_mm512_dpwssd_epi32(self.0, sums.0, level.0))
+        if VNNI {
+            return Self(_mm512_dpbusd_epi32(self.0, inputs.0, weights.0));
+        }
+        let pairs = _mm512_maddubs_epi16(inputs.0, weights.0);
+        Self(_mm512_add_epi32(self.0, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))))
     }
 
     #[inline(always)]

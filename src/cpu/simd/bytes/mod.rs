@@ -20,15 +20,19 @@ macro_rules! on_bytes {
         let set: simd::InstructionSet = $set;
         match set.0 {
             #[cfg(target_arch = "x86_64")]
-            Set::Avx512 if bytes::avx512::detected() => {
-                bytes::on_bytes!(@on bytes::avx512::enabled, bytes::avx512::Vnni, $bytes => $body)
+            Set::Avx512Vnni | Set::Amx => {
+                bytes::on_bytes!(@on bytes::avx512::with_vnni, bytes::avx512::Single<true>, $bytes => $body)
+            }
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 => {
+                bytes::on_bytes!(@on simd::avx512::enabled, bytes::avx512::Single<false>, $bytes => $body)
             }
             #[cfg(target_arch = "x86_64")]
             Set::AvxVnni => {
                 bytes::on_bytes!(@on bytes::avx2::with_vnni, bytes::avx2::Pair<true>, $bytes => $body)
             }
             #[cfg(target_arch = "x86_64")]
-            Set::Avx512 | Set::Avx2 => {
+            Set::Avx2 => {
                 bytes::on_bytes!(@on simd::avx2::enabled, bytes::avx2::Pair<false>, $bytes => $body)
             }
             #[cfg(target_arch = "aarch64")]
@@ -76,9 +80,6 @@ pub trait Bytes: Copy {
     unsafe fn shuffle(self, positions: Self) -> Self;
     /// Adds to each lane the products of its four inputs and its four signed weights.
     unsafe fn dot(self, inputs: Self, weights: Self) -> Self;
-    unsafe fn negated(self) -> Self;
-    /// `self + sums × level`, for sums that fit 16 bits and one input's level in all lanes.
-    unsafe fn add_multiple(self, sums: Self, level: Self) -> Self;
     unsafe fn to_floats(self) -> Self::Floats;
     /// In each quarter, lane `l` of result `i` gets byte `4i + l` of each of the four.
     unsafe fn interleave(rows: [Self; 4]) -> [Self; 4];

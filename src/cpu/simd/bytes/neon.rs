@@ -96,18 +96,6 @@ impl Bytes for Dot {
     }
 
     #[inline(always)]
-    unsafe fn negated(self) -> Self {
-        Self(from_fn(|i| vreinterpretq_u8_s32(vnegq_s32(self.words(i)))))
-    }
-
-    #[inline(always)]
-    unsafe fn add_multiple(self, sums: Self, level: Self) -> Self {
-        Self(from_fn(|i| {
-            vreinterpretq_u8_s32(vmlaq_s32(self.words(i), sums.words(i), level.words(i)))
-        }))
-    }
-
-    #[inline(always)]
     unsafe fn to_floats(self) -> Self::Floats {
         Neon(from_fn(|i| vcvtq_f32_s32(self.words(i))))
     }

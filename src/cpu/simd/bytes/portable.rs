@@ -72,17 +72,6 @@ impl Bytes for Array {
     }
 
     #[inline(always)]
-    unsafe fn negated(self) -> Self {
-        Self::of_words(self.words().map(|sum| -sum))
-    }
-
-    #[inline(always)]
-    unsafe fn add_multiple(self, sums: Self, level: Self) -> Self {
-        let (own, sums, level) = (self.words(), sums.words(), level.words()[0]);
-        Self::of_words(from_fn(|lane| own[lane] + sums[lane] * level))
-    }
-
-    #[inline(always)]
     unsafe fn to_floats(self) -> Self::Floats {
         Portable(self.words().map(|sum| sum as f32))
     }
