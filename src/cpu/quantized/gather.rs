@@ -1,7 +1,8 @@
 //! The kernel that reads only the weights of a token's large inputs, from a matrix that lies by input.
 //!
-//! Eight inputs at a time get a scale, and sweep along their weights into totals in cache. Here the weights
-//! are the unsigned side of the dot product, so that their offset comes out as one number for all outputs.
+//! Eight inputs at a time sweep along their weights, into whole sums in cache, which are scaled once for each
+//! chunk of columns. Here the weights are the unsigned side of the dot product, so that their offset comes out
+//! as one number for all outputs.
 
 use super::matrix::Quantized;
 use super::values::BLOCK;
@@ -12,19 +13,28 @@ use crate::cpu::threads::{self, Shared};
 use crate::precision::Bits;
 use std::ops::Range;
 
-/// More streams at once would get less from memory, and fewer would pass over the totals more often.
+/// More streams at once would get less from memory, and fewer would pass over the sums more often.
 const INPUTS: usize = 8;
-/// How many lines ahead of its reads the kernel asks for memory.
-const LOOKAHEAD: usize = 8;
-/// The totals of a task's outputs stay in L2. Fewer would cut each input's weights into short runs, past
+/// The most columns that share a scale: one bit of a mask for each.
+const CHUNK: usize = 64;
+/// How many lines of each stream the kernel asks for ahead of its reads.
+const LOOKAHEAD: usize = 16;
+/// The sums of a task's outputs stay in L2. Fewer would cut each input's weights into short runs, past
 /// whose ends the processor fetches the weights of inputs that are skipped.
 const MOST_OUTPUTS: usize = 16384;
 
-/// Inputs that stay, and share their weights' scales. Those that only fill it up are zero.
-struct Sweep {
-    rows: [*const u8; INPUTS],
-    levels: [i8; INPUTS],
+/// The inputs that stay, in whole sweeps for each chunk. Those that only fill one up are zero.
+struct Kept {
+    rows: Vec<*const u8>,
+    levels: Vec<i8>,
+    chunks: Vec<Chunk>,
+}
+
+struct Chunk {
+    sweeps: Range<usize>,
     scale: f32,
+    level_sum: i32,
+    /// That of the weights' scales.
     group: usize,
 }
 
@@ -32,7 +42,7 @@ impl Quantized {
     /// Multiplies each token by itself. `stride` is the outputs, padded to whole lines.
     pub(super) fn gather(&self, stride: usize, args: &GemmArgs, threshold: f32) {
         let (blocks, lines) =
-            (args.cols.div_ceil(2 * BLOCK), stride * self.levels.bits.count() / 8 / VECTOR);
+            (args.cols.div_ceil(CHUNK), stride * self.levels.bits.count() / 8 / VECTOR);
         // Long runs of an input's weights are what memory likes, so the inputs are divided first.
         let parts = threads::count().min(blocks.div_ceil(2)).min(8);
         let bands = threads::count()
@@ -49,13 +59,14 @@ impl Quantized {
                 &args.x[piece / parts * args.cols..][..args.cols],
                 share(piece % parts, parts, blocks),
             );
-            let columns = own.start * 2 * BLOCK..args.cols.min(own.end * 2 * BLOCK);
+            let columns = own.start * CHUNK..args.cols.min(own.end * CHUNK);
+            let (outputs, totals) = ((lines, args.rows), totals.at(piece * stride));
             // SAFETY: each task has its own lines of its own totals.
             on_bytes!(args.set, B => unsafe {
-                let sweeps = self.sweeps::<B>(stride, x, columns, threshold);
+                let kept = self.kept::<B>(stride, x, columns, threshold);
                 match self.levels.bits {
-                    Bits::Eight | Bits::Fp8 => self.sweep::<B, 8>(&sweeps, (lines, args.rows), totals.at(piece * stride)),
-                    Bits::Four => self.sweep::<B, 4>(&sweeps, (lines, args.rows), totals.at(piece * stride)),
+                    Bits::Eight | Bits::Fp8 => self.sweep::<B, 8>(&kept, outputs, totals),
+                    Bits::Four => self.sweep::<B, 4>(&kept, outputs, totals),
                 }
             });
         });
@@ -73,67 +84,86 @@ impl Quantized {
         });
     }
 
+    /// Rounds the inputs above the threshold. One that rounds to zero is skipped too.
     #[inline(always)]
-    fn sweeps<B: Bytes>(
+    fn kept<B: Bytes>(
         &self,
         stride: usize,
         x: &[f32],
         columns: Range<usize>,
         threshold: f32,
-    ) -> Vec<Sweep> {
-        let (bits, width) = (self.levels.bits, self.scales.group);
-        let highest = if B::SATURATES && bits == Bits::Eight { 63.0 } else { 127.0 };
-        let (mut sweeps, mut kept) =
-            (Vec::with_capacity(columns.len() / 6), vec![0u32; columns.len() + 1]);
-        for group in columns.start / width..columns.end.div_ceil(width) {
-            let mut count = 0;
-            let own = columns.start.max(group * width)..columns.end.min((group + 1) * width);
-            for (column, value) in own.clone().zip(&x[own]) {
-                kept[count] = column as u32;
+    ) -> Kept {
+        let is_narrow = B::SATURATES && self.levels.bits == Bits::Eight;
+        let (highest, width) =
+            (if is_narrow { 63.0 } else { 127.0 }, self.chunk(B::SATURATES).min(CHUNK));
+        let (first_row, row_bytes) =
+            (self.levels.address(0), stride * self.levels.bits.count() / 8);
+        let most = columns.len().next_multiple_of(width);
+        let (mut rows, mut levels) = (vec![first_row; most], vec![0; most]);
+        let (mut chunks, mut count) = (Vec::with_capacity(most / width), 0);
+        for left in columns.clone().step_by(width) {
+            let (own, mut values) = (left..columns.end.min(left + width), [0f32; CHUNK]);
+            for (value, input) in values.iter_mut().zip(&x[own.clone()]) {
                 // As whole numbers the bits are in the order of the magnitudes, with NaN last.
-                count += usize::from(value.abs().to_bits() > threshold.to_bits());
+                *value = if input.abs().to_bits() > threshold.to_bits() { *input } else { 0.0 };
             }
-            for inputs in kept[..count].chunks(INPUTS) {
-                let (mut rows, mut values, mut peak) =
-                    ([std::ptr::null(); INPUTS], [0.0; INPUTS], 0);
-                for at in 0..INPUTS {
-                    let column = inputs[at.min(inputs.len() - 1)] as usize;
-                    rows[at] = self.levels.address(column * stride);
-                    let scale = self.scales.inputs.as_ref().map_or(1.0, |scales| scales[column]);
-                    values[at] = if at < inputs.len() { x[column] * scale } else { 0.0 };
-                    peak = values[at].abs().to_bits().max(peak);
-                }
-                let scale = f32::from_bits(peak) / highest + f32::MIN_POSITIVE;
-                sweeps.push(Sweep {
-                    rows,
-                    levels: values.map(|value| Bits::Eight.nearest(value / scale) as i8),
-                    scale,
-                    group,
-                });
+            if let Some(scales) = &self.scales.inputs {
+                values.iter_mut().zip(&scales[own]).for_each(|(value, scale)| *value *= scale);
             }
+            let peak = values.iter().fold(0, |peak, value| value.abs().to_bits().max(peak));
+            if peak == 0 {
+                continue;
+            }
+            let scale = f32::from_bits(peak) / highest + f32::MIN_POSITIVE;
+            let (factor, mut rounded, mut mask) = (1.0 / scale, [0i8; CHUNK], 0u64);
+            for (level, value) in rounded.iter_mut().zip(values) {
+                // A sum this large has the nearest whole number in its lowest bits.
+                *level = (value * factor + 12_582_912.0).to_bits() as i8;
+            }
+            for (at, level) in rounded.iter().enumerate() {
+                mask |= u64::from(*level != 0) << at;
+            }
+            // What is not finite has no levels, and reaches the outputs through its scale.
+            mask = if scale.is_finite() { mask } else { 1 };
+            let (start, mut row) = (count, first_row);
+            while mask != 0 {
+                let at = mask.trailing_zeros() as usize;
+                row = first_row.wrapping_add((left + at) * row_bytes);
+                (rows[count], levels[count]) = (row, rounded[at]);
+                (count, mask) = (count + 1, mask & (mask - 1));
+            }
+            rows[count..count.next_multiple_of(INPUTS)].fill(row);
+            count = count.next_multiple_of(INPUTS);
+            chunks.push(Chunk {
+                sweeps: start / INPUTS..count / INPUTS,
+                scale,
+                level_sum: rounded.iter().map(|&level| i32::from(level)).sum(),
+                group: left / self.scales.group,
+            });
         }
-        sweeps
+        rows.truncate(count);
+        Kept { rows, levels, chunks }
     }
 
     /// Sets the totals of the outputs in some lines.
     #[inline(always)]
     unsafe fn sweep<B: Bytes, const LEVEL_BITS: usize>(
         &self,
-        sweeps: &[Sweep],
+        kept: &Kept,
         (lines, outputs): (Range<usize>, usize),
         totals: *mut f32,
     ) {
-        let (slabs, last_slab) = (4 * 8 / LEVEL_BITS, outputs.div_ceil(LANES) - 1);
+        let slabs = 4 * 8 / LEVEL_BITS;
+        let own = lines.start * slabs..outputs.div_ceil(LANES).min(lines.end * slabs);
         let offset = if LEVEL_BITS == 4 { 8 } else { 128 + B::LOWEST_INPUT };
+        let (rows, levels) =
+            (kept.rows.as_chunks::<INPUTS>().0, kept.levels.as_chunks::<INPUTS>().0);
+        let mut scratch = Scratch::for_sums(lines.len() * slabs * LANES);
+        let sums = scratch.floats().as_mut_ptr().cast::<u8>();
         let (mut asked, mut asked_line) = (0, lines.start);
         let mut ask = || {
-            let Some(sweep) = sweeps.get(asked) else { return };
-            sweep.rows.iter().for_each(|row| prefetch(row.wrapping_add(asked_line * VECTOR)));
-            if asked == 0 || sweeps[asked - 1].group != sweep.group {
-                (0..slabs).step_by(2).for_each(|slab| {
-                    prefetch(self.scales.address(asked_line * slabs + slab, sweep.group))
-                });
-            }
+            let Some(rows) = rows.get(asked) else { return };
+            rows.iter().for_each(|row| prefetch(row.wrapping_add(asked_line * VECTOR)));
             asked_line += 1;
             if asked_line == lines.end {
                 (asked, asked_line) = (asked + 1, lines.start);
@@ -142,39 +172,52 @@ impl Quantized {
         (0..LOOKAHEAD).for_each(|_| ask());
         // SAFETY: the caller's. Each input's weights have these lines.
         unsafe {
-            totals.add(lines.start * slabs * LANES).write_bytes(0, lines.len() * slabs * LANES);
-            for sweep in sweeps {
-                let [first, second]: [i32; 2] = bytemuck::cast(sweep.levels);
-                let (inputs, scale) =
-                    ([B::splat(first), B::splat(second)], B::Floats::splat(sweep.scale));
-                let start = B::splat(
-                    -offset * sweep.levels.iter().map(|&level| i32::from(level)).sum::<i32>(),
-                );
-                for line in lines.clone() {
-                    ask();
-                    let mut steps = [[start; 4]; 2];
-                    for (steps, rows) in steps.iter_mut().zip(sweep.rows.as_chunks::<4>().0) {
-                        for (step, row) in steps.iter_mut().zip(rows) {
-                            *step = B::load(row.add(line * VECTOR));
+            totals.add(own.start * LANES).write_bytes(0, own.len() * LANES);
+            for chunk in &kept.chunks {
+                for sweep in chunk.sweeps.clone() {
+                    let [first, second]: [i32; 2] = bytemuck::cast(levels[sweep]);
+                    let (inputs, rows) = ([B::splat(first), B::splat(second)], rows[sweep]);
+                    for (place, line) in lines.clone().enumerate() {
+                        ask();
+                        if sweep == chunk.sweeps.start {
+                            for slab in (0..slabs).step_by(2) {
+                                prefetch(self.scales.address(line * slabs + slab, chunk.group));
+                            }
                         }
-                        *steps = B::interleave(*steps);
-                    }
-                    for slab in 0..slabs {
-                        let mut sum = start;
-                        for (steps, inputs) in steps.iter().zip(inputs) {
-                            let weights = match LEVEL_BITS {
-                                4 => steps[slab % 4].field(slab as u32 / 4 * 4, 15),
-                                _ => steps[slab]
-                                    .add_bytes(B::splat(i32::from_ne_bytes([offset as u8; 4]))),
-                            };
-                            sum = sum.dot(weights, inputs);
+                        let mut steps = [[inputs[0]; 4]; 2];
+                        for (steps, rows) in steps.iter_mut().zip(rows.as_chunks::<4>().0) {
+                            for (step, row) in steps.iter_mut().zip(rows) {
+                                *step = B::load(row.add(line * VECTOR));
+                            }
+                            *steps = B::interleave(*steps);
                         }
-                        let factor = scale
-                            .mul(self.scales.load(last_slab.min(line * slabs + slab), sweep.group));
-                        let total = totals.add((line * slabs + slab) * LANES);
-                        B::Floats::load(total).add_product(sum.to_floats(), factor).store(total);
+                        for slab in 0..slabs {
+                            let stored = sums.add((place * slabs + slab) * VECTOR);
+                            let mut sum = B::load(stored);
+                            for (steps, inputs) in steps.iter().zip(inputs) {
+                                let weights = match LEVEL_BITS {
+                                    4 => steps[slab % 4].field(slab as u32 / 4 * 4, 15),
+                                    _ => steps[slab]
+                                        .add_bytes(B::splat(i32::from_ne_bytes([offset as u8; 4]))),
+                                };
+                                sum = sum.dot(weights, inputs);
+                            }
+                            sum.store(stored);
+                        }
                     }
                 }
+                let scale = B::Floats::splat(chunk.scale);
+                let start = B::Floats::splat((-offset * chunk.level_sum) as f32);
+                for (place, slab) in own.clone().enumerate() {
+                    let (stored, total) = (sums.add(place * VECTOR), totals.add(slab * LANES));
+                    let factor = scale.mul(self.scales.load(slab, chunk.group));
+                    let sum = B::load(stored).to_floats().add(start);
+                    B::Floats::load(total).add_product(sum, factor).store(total);
+                    B::splat(0).store(stored);
+                }
+                // The sums of the slabs that only fill a line up must not overflow either.
+                sums.add(own.len() * VECTOR)
+                    .write_bytes(0, (lines.len() * slabs - own.len()) * VECTOR);
             }
         }
     }

@@ -50,7 +50,7 @@ impl Quantized {
     }
 
     /// How many columns share an input's scale: enough steps to outweigh the scaling of their sums.
-    fn chunk(&self, saturates: bool) -> usize {
+    pub(super) fn chunk(&self, saturates: bool) -> usize {
         let most = match self.levels.bits {
             // Seven bits in groups of 32 cost a decoder what eight do in groups of 128: half a percent of
             // its perplexity. Four times that would be felt in a dense model, but not beside pruning.
