@@ -13,7 +13,8 @@ use crate::prune::Ranking;
 use std::{fmt, str::FromStr};
 
 /// How the weights that go are chosen, and the others adjusted. As text, its name in lower case.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Method {
     /// The smallest weights go. It needs no inputs.

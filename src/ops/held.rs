@@ -7,7 +7,7 @@ use crate::format::{Bitmask, Host, Rounded};
 use candle_core::{DType, Device, Result, Tensor};
 
 pub enum Held {
-    Cpu(crate::cpu::Matrix),
+    Cpu(Box<crate::cpu::Matrix>),
     #[cfg(feature = "cuda")]
     Cuda(Box<crate::cuda::Matrix>),
     /// On a device without kernels, Candle's own operators take the dense matrix. The levels of a
@@ -19,7 +19,7 @@ impl Held {
     /// `float` holds the values exactly.
     pub fn from_host(host: Host, float: Float, device: &Device) -> Result<Self> {
         Ok(match device {
-            Device::Cpu => Self::Cpu(crate::cpu::Matrix::new(host)),
+            Device::Cpu => Self::Cpu(crate::cpu::Matrix::new(host).into()),
             #[cfg(feature = "cuda")]
             Device::Cuda(device) => {
                 Self::Cuda(crate::cuda::Matrix::upload(device, host, float)?.into())
@@ -36,7 +36,7 @@ impl Held {
         by_input: bool,
     ) -> Result<Self> {
         Ok(match device {
-            Device::Cpu => Self::Cpu(crate::cpu::Matrix::quantized(matrix, by_input)),
+            Device::Cpu => Self::Cpu(crate::cpu::Matrix::quantized(matrix, by_input).into()),
             #[cfg(feature = "cuda")]
             Device::Cuda(device) => {
                 Self::Cuda(crate::cuda::Matrix::quantized(device, matrix, float, by_input)?.into())
@@ -104,7 +104,7 @@ impl Held {
     /// A quantised matrix in memory of its own.
     pub fn copied(&self) -> Result<Option<Self>> {
         Ok(match self {
-            Self::Cpu(matrix) => matrix.copied().map(Self::Cpu),
+            Self::Cpu(matrix) => matrix.copied().map(|own| Self::Cpu(own.into())),
             #[cfg(feature = "cuda")]
             Self::Cuda(matrix) => matrix.copied()?.map(|matrix| Self::Cuda(matrix.into())),
             Self::Plain(..) => None,

@@ -108,11 +108,15 @@ fn version_1_is_read_and_written() -> Result<()> {
     assert_eq!(layer.bias().unwrap().to_vec1::<f32>()?, [0.25, -1.0]);
     assert_eq!(checkpoint.layers()?[0].pattern(), Some("2:4".parse()?));
     CheckpointWriter::new(&checkpoint, folder.path(), false)?.finish()?;
-    // The header gains the config's checksum, before all that the fixture has.
-    let [written, fixture] =
-        [folder.path(), &version_1()].map(|path| contents(path)["model.safetensors"].clone());
-    let rest = &fixture[8 + r#"{"__metadata__":{"#.len()..];
-    assert!(written.ends_with(rest));
+    let [written, fixture] = [folder.path(), &version_1()].map(|path| {
+        let bytes = contents(path)["model.safetensors"].clone();
+        let end = 8 + usize::from_le_bytes(bytes[..8].try_into().unwrap());
+        let mut header: serde_json::Value = serde_json::from_slice(&bytes[8..end]).unwrap();
+        // The fixture has no checksum of its config.
+        header["__metadata__"]["candle_sparse.files"] = ().into();
+        (header, bytes[end..].to_vec())
+    });
+    assert_eq!(written, fixture);
     Ok(())
 }
 

@@ -59,7 +59,7 @@ impl Workplace {
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_candle-sparse"));
         command
-            .args(line.split(' '))
+            .args(line.split(' ').filter(|word| !word.is_empty()))
             .current_dir(self.0.path())
             .env("HF_HUB_CACHE", self.path("cache"));
         command

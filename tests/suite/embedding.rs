@@ -151,7 +151,8 @@ fn every_encoder_is_calibrated_and_judged() -> Result<()> {
             let report = place.json(&format!(
                 "prune model {recipe} --calibration lines.txt --output out --force"
             ));
-            assert_eq!(report["layers"].as_array().unwrap().len(), 6, "{}", case["family"]);
+            // The block's six layers, and the table of words.
+            assert_eq!(report["layers"].as_array().unwrap().len(), 7, "{}", case["family"]);
             place.json("eval out --against model --text lines.txt")["agreement"].as_f64().unwrap()
         };
         let (quantized, sparse) =

@@ -240,7 +240,12 @@ fn a_model_of_ones_own_loads_a_rounded_table_of_words() -> Result<()> {
             candle_sparse::nn::embedding(VOCABULARY, 32, vb.pp("embeddings.word_embeddings"))?;
         Result::Ok(words.embeddings().clone())
     };
-    assert_same(&table("out")?, &table("whole")?, "words");
+    // The dense file holds bf16.
+    assert_same(
+        &table("out")?.to_dtype(DType::BF16)?.to_dtype(DType::F32)?,
+        &table("whole")?,
+        "words",
+    );
     let error = (table("out")? - table("dense")?)?.abs()?.max_all()?.to_scalar::<f32>()?;
     assert!(error > 0.0 && error < table("dense")?.abs()?.max_all()?.to_scalar::<f32>()? / 100.0);
     Ok(())

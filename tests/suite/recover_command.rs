@@ -95,11 +95,15 @@ fn every_family_recovers_and_a_fixed_mask_stays() {
         });
         Vec::from_iter(weights.map(|weight| weight.to_csr().unwrap().1))
     };
-    let encoders = embedding::cases().into_iter().map(|case| {
+    let encoders = embedding::cases().into_iter().enumerate().map(|(at, case)| {
         let (place, words) =
             (Workplace::new("llama"), embedding::strings(&case["texts"]).join(" "));
         std::fs::remove_dir_all(place.path("dense")).unwrap();
         embedding::write(&case, "files", &place.path("dense")).unwrap();
+        // The first stays a reranker, which trains on pairs. The others embed.
+        if at > 0 {
+            embedding::write(&case, "added", &place.path("dense")).unwrap();
+        }
         let words = Vec::from_iter(words.split(' '));
         let line = |at: usize| {
             [at, at * at / 3, at * 7 / 5].map(|at| words[at % words.len()]).join(" ") + " a\n"

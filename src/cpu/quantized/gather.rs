@@ -5,7 +5,6 @@
 //! as one number for all outputs.
 
 use super::matrix::Quantized;
-use super::values::BLOCK;
 use crate::cpu::panels::{GemmArgs, Scratch};
 use crate::cpu::simd::bytes::{Bytes, VECTOR, on_bytes};
 use crate::cpu::simd::{LANES, Lanes, prefetch, vectorized};

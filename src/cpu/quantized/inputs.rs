@@ -184,8 +184,8 @@ impl Inputs {
         if rounding.takes_even && cols <= LONGEST_EVEN_ROW {
             let places = Shared::new(even.as_mut_ptr());
             in_tasks(args.tokens, cols / 8, |tokens| {
-                // SAFETY: each task has tokens of its own.
                 on_bytes!(args.set, B => for token in tokens {
+                    // SAFETY: each task has tokens of its own.
                     unsafe { *places.at(token) = Grid::of_token::<B>(Values::of(args, rounding, token, 0..cols), rounding.bits) }
                 })
             });

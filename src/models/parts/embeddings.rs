@@ -8,7 +8,7 @@ use crate::ops::storage::with_floats;
 use candle_core::{DType, Result, Tensor};
 
 /// The tokens of one text, and their types. Where there are fewer types, the others are 0.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Hash)]
 pub struct Text {
     pub tokens: Vec<u32>,
     pub types: Vec<u32>,

@@ -15,9 +15,15 @@ const SWAPPED_SHARE: f64 = 0.1;
 #[derive(Hash)]
 pub struct Split {
     /// What the steps take.
-    pub training: Vec<Vec<u32>>,
+    pub training: Vec<Text>,
     /// What the best state is chosen by.
-    pub held_out: Vec<Vec<u32>>,
+    pub held_out: Vec<Text>,
+}
+
+impl Split {
+    pub fn training_tokens(&self) -> usize {
+        self.training.iter().map(|text| text.tokens.len()).sum()
+    }
 }
 
 /// The student, and then the teacher.
@@ -44,7 +50,7 @@ impl Batches<'_> {
     }
 
     /// Each epoch has an order of its own.
-    fn batch(&self, step: usize) -> Vec<Vec<u32>> {
+    fn batch(&self, step: usize) -> Vec<Text> {
         let (steps, mut order) =
             (self.split.training.len() / self.texts_a_step, Vec::from_iter(&self.split.training));
         order.shuffle(&mut self.generator(0, step / steps));
@@ -54,16 +60,15 @@ impl Batches<'_> {
             .collect()
     }
 
-    fn loss_on(&self, texts: Vec<Vec<u32>>) -> Result<Tensor> {
-        let texts = Vec::from_iter(texts.iter().map(Text::from));
+    fn loss_on(&self, texts: &[Text]) -> Result<Tensor> {
         match self.pair {
             Pair::Generating(models, heads) => {
-                let wanted = models[1].body.states(&texts)?;
-                divergence_through([&models[0].body.states(&texts)?, &wanted], heads)
+                let wanted = models[1].body.states(texts)?;
+                divergence_through([&models[0].body.states(texts)?, &wanted], heads)
             }
             Pair::Reading(models) => {
-                let (wanted, pooling) = (models[1].block_states(&texts)?, self.pooling(&texts)?);
-                let own = models[0].block_states(&texts)?;
+                let (wanted, pooling) = (models[1].block_states(texts)?, self.pooling(texts)?);
+                let own = models[0].block_states(texts)?;
                 let pooled =
                     |all: &[Tensor]| pooling.matmul(&all[all.len() - 1].to_dtype(DType::F32)?);
                 mean_distance(&own, &wanted)? + distance(&pooled(&own)?, &pooled(&wanted)?)?
@@ -93,13 +98,13 @@ impl Objective for Batches<'_> {
         let (mut texts, mut generator) = (self.batch(step), self.generator(1, step));
         for text in texts.iter_mut().filter(|_| matches!(self.pair, Pair::Reading(_))) {
             // The first and the last are the tokenizer's special ones.
-            for token in text.iter_mut().skip(1).rev().skip(1) {
+            for token in text.tokens.iter_mut().skip(1).rev().skip(1) {
                 if generator.random_bool(SWAPPED_SHARE) {
                     *token = generator.random_range(0..self.vocabulary);
                 }
             }
         }
-        self.loss_on(texts)
+        self.loss_on(&texts)
     }
 
     fn held_out_loss(&mut self) -> Result<Tensor> {
@@ -107,7 +112,7 @@ impl Objective for Batches<'_> {
             .split
             .held_out
             .chunks(self.texts_a_step)
-            .map(|texts| self.loss_on(texts.into())? * texts.len() as f64);
+            .map(|texts| self.loss_on(texts)? * texts.len() as f64);
         Tensor::stack(&losses.collect::<Result<Vec<_>>>()?, 0)?.sum_all()?
             / self.split.held_out.len() as f64
     }

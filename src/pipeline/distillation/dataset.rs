@@ -4,10 +4,11 @@ use super::{batches::Split, models::Models};
 use crate::error::ensure;
 use crate::models::Tokenizer;
 use crate::models::embed::Reader;
-use crate::pipeline::agreement::{HELD_OUT_LINES, HeldOut, Texts};
+use crate::models::parts::embeddings::Text;
+use crate::pipeline::agreement::{HELD_OUT_LINES, HeldOut, Texts, query_of};
 use crate::pipeline::event::{Event, Listener, warn};
-use crate::pipeline::lines;
 use crate::pipeline::windows::{MOST_TOKENS, marked, start_tokens};
+use crate::pipeline::{lines, task::Task};
 use crate::recover::{settings::Budget, state};
 use candle_core::{Device, Error, Result, Tensor};
 use std::collections::VecDeque;
@@ -31,7 +32,7 @@ pub struct Dataset {
 }
 
 /// The end of a text is held out, since calibration takes its start.
-fn hold_out(mut training: Vec<Vec<u32>>, count: usize) -> Split {
+fn hold_out(mut training: Vec<Text>, count: usize) -> Split {
     Split { held_out: training.split_off(training.len() - count), training }
 }
 
@@ -44,27 +45,36 @@ impl Dataset {
     ) -> Self {
         let count =
             (windows.len() / 10).clamp(1, models.held_out_tokens().div_ceil(windows[0].len()));
-        let split = hold_out(windows, count);
+        let last = Texts::Windows(windows[windows.len() - count..].into());
+        let texts = windows.into_iter().map(|tokens| Text { tokens, types: Vec::new() });
         Self {
-            held_out: HeldOut { texts: Texts::Windows(split.held_out.clone()), origin },
-            split,
+            held_out: HeldOut { texts: last, origin },
+            split: hold_out(texts.collect(), count),
             spent,
         }
     }
 
-    /// For a model that takes one text a line.
+    /// For a model that takes one text a line. A model of pairs reads each after a query, which is in turn the start
+    /// of that line and of the one before, so that it meets texts that answer and texts that do not.
     pub fn of_lines(path: &Path, folder: &Path, listener: Listener) -> Result<Self> {
         const LEAST_LINES: usize = 48;
         const MOST_LINES: usize = 1 << 18;
         let (reader, mut last, mut texts, mut total) =
-            (Reader::open(folder)?, VecDeque::new(), Vec::new(), 0);
+            (Reader::open(folder)?, VecDeque::<String>::new(), Vec::new(), 0);
+        let takes_pairs =
+            matches!(Task::of(folder)?, Task::Rank | Task::ClassifyPairs | Task::Extract);
         for line in lines::texts(path)?.take(MOST_LINES) {
-            let (tokens, line) =
-                line.and_then(|line| Ok((reader.tokens(&line)?, lines::clipped(line))))?;
-            if !tokens.is_empty() {
-                total += tokens.len();
-                texts.push(tokens);
-                last.push_front(line);
+            let line = line?;
+            let (text, _) = if takes_pairs {
+                let source = last.front().filter(|_| texts.len() % 2 == 1).unwrap_or(&line);
+                reader.read(&query_of(source), Some(&line))?
+            } else {
+                reader.read(&line, None)?
+            };
+            if !text.tokens.is_empty() {
+                total += text.tokens.len();
+                texts.push(text);
+                last.push_front(lines::clipped(line));
                 last.truncate(HELD_OUT_LINES.end);
             }
             if total >= MOST_TOKENS {

@@ -180,7 +180,7 @@ impl Distillation {
             losses: history.losses.clone(),
             held_out_losses: history.judgements.clone(),
             seconds: history.seconds,
-            tokens: split.training.iter().map(Vec::len).sum(),
+            tokens: split.training_tokens(),
         })
     }
 }

@@ -180,8 +180,7 @@ impl Models {
         (seed, spent): (u64, Duration),
         show: &mut dyn FnMut(Status),
     ) -> Result<Trained> {
-        let (count, tokens) =
-            (split.training.len(), split.training.iter().map(Vec::len).sum::<usize>());
+        let (count, tokens) = (split.training.len(), split.training_tokens());
         ensure!(
             tokens > 0 && !split.held_out.is_empty(),
             "no text to recover on: expected some to train on, and some to hold out"
