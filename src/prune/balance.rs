@@ -93,7 +93,9 @@ impl ColumnSizes {
         let scales = match inputs {
             Some(inputs) if bits != Bits::Fp8 => self.shared_with(inputs)?,
             // FP8's exponent makes up for all but large differences.
-            _ => self.of_outliers(if bits == Bits::Fp8 { 16.0 } else { 2.0 })?,
+            _ if bits == Bits::Fp8 => self.of_outliers(16.0, 16.0)?,
+            // The largest columns of real models often have the largest inputs too, which a scale would raise.
+            _ => self.of_outliers(2.0, 8.0)?,
         };
         // A GPU applies them in the layer's own 16 bits.
         let most = if float == Float::F16 { 16384.0 } else { 1e12 };
@@ -120,14 +122,18 @@ impl ColumnSizes {
         Some(scales.iter().zip(&inputs).map(scale).collect())
     }
 
-    /// With nothing known of the inputs, only columns that are off the typical size by more than a factor are
-    /// brought to it. A column of few weights must be further off, since its size is largely chance.
-    fn of_outliers(&self, factor: f32) -> Option<Vec<f32>> {
+    /// With nothing known of the inputs, only columns that are more than a factor `below` or `above` the typical
+    /// size are brought to it. A column of few weights must be further off, since its size is largely chance.
+    fn of_outliers(&self, below: f32, above: f32) -> Option<Vec<f32>> {
         let sizes = self.sizes();
         let typical = median(sizes.iter().copied())?;
         let scale = |(size, &count): (&f32, &u32)| {
-            let (ratio, most) = (size / typical, factor * (16.0 / count as f32).exp2());
-            if count > 0 && ratio.max(1.0 / ratio) > most { ratio } else { 1.0 }
+            let (ratio, chance) = (size / typical, (16.0 / count as f32).exp2());
+            if count > 0 && (ratio / above).max(1.0 / (ratio * below)) > chance {
+                ratio
+            } else {
+                1.0
+            }
         };
         Some(sizes.iter().zip(&self.counts).map(scale).collect())
     }

@@ -44,6 +44,21 @@ fn loud_and_faint_inputs_round_like_the_others(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// As in SmolLM2's head.
+#[test]
+fn large_inputs_with_large_weights_are_not_made_larger() -> Result<()> {
+    let (mut rng, is_large) = (seeded(4), factors(0.0, CPU)?.affine(-1.0, 1.0)?);
+    let weight =
+        random(&mut rng, &[48, 128], 1.0, DType::F32, CPU)?.broadcast_mul(&factors(5.0, CPU)?)?;
+    let dense = Linear::new(weight, None);
+    let layer = SparseLinear::prune(&dense, &"0".parse()?)?.quantize(Precision::Int8)?;
+    let errors = (layer.weight().to_dense()? - dense.weight())?.abs()?;
+    let [large, other] = [is_large.clone(), is_large.affine(-1.0, 1.0)?]
+        .map(|columns| errors.broadcast_mul(&columns)?.max_all()?.to_scalar::<f32>());
+    assert!(large? < 1.2 * other?);
+    Ok(())
+}
+
 #[test]
 fn input_scales_are_saved_in_version_3() -> Result<()> {
     let weight = random(&mut seeded(1), &[16, 128], 1.0, DType::F32, CPU)?
