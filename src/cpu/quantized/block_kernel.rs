@@ -6,21 +6,30 @@
 //!
 //! Each slab keeps other columns, so a pass takes one slab and many tokens. A panel stays in the first cache while a
 //! band of slabs streams past it from the second.
+//!
+//! With a slab's rows in the lanes, each product needs a load of its own, which binds. So where a step of a panel fills
+//! a vector, the tokens are in the lanes instead, and each load of weights serves several panels.
 
 use super::blocks::Blocks;
-use super::inputs::{Inputs, Panel, Rounding, WIDEST_PANEL};
+use super::inputs::{Grid, Inputs, Panel, Rounding};
 use super::values::{LOOKAHEAD, Levels, ONES, SlabScales, nibbles};
 use crate::cpu::panels::{GemmArgs, Scratch};
 use crate::cpu::simd::bytes::{Bytes, VECTOR, on_bytes};
 use crate::cpu::simd::{LANES, Lanes, prefetch};
 use crate::cpu::threads;
 use crate::precision::Bits;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 /// Up to this many tokens read the packed weights once, and sum them on the way.
 const MOST_STREAMED: usize = 2;
 /// The weights of a band, as whole bytes.
-const BAND_BYTES: usize = 96 << 10;
+const BAND_BYTES: usize = 256 << 10;
+/// A pass with tokens in the lanes takes half a slab and so many panels, whose sums fill 24 registers.
+const MOST_PANELS: usize = 3;
+const HALF: usize = LANES / 2;
+/// The results of so many slabs are stored token by token, since rows of y often share their sets of the cache.
+const STORED_TOGETHER: usize = 8;
 
 struct Product<'a> {
     blocks: &'a Blocks,
@@ -43,7 +52,7 @@ impl Blocks {
         let is_streamed = args.tokens <= MOST_STREAMED;
         let widths: &[_] = match on_bytes!(args.set, B => B::IS_ROOMY) {
             _ if is_streamed => &[1, 2],
-            true => &[4, 8, WIDEST_PANEL],
+            true => &[4, 8, LANES],
             false => &[4],
         };
         let (chunk, takes_even) = (self.chunk, scales.groups == 1);
@@ -127,17 +136,141 @@ impl Product<'_> {
                 }
                 all.store(sums);
             }
-            for panel in panels {
-                for (place, slab) in slabs.clone().enumerate() {
-                    let source = Source { levels, sums: sums.add(place * each) };
-                    match panel.width {
-                        WIDEST_PANEL if B::IS_ROOMY => self.pass::<B, 8, WIDEST_PANEL>(source, slab, panel),
-                        8 if B::IS_ROOMY => self.pass::<B, 8, 8>(source, slab, panel),
-                        _ => self.pass::<B, 8, 4>(source, slab, panel),
+            let source = |slab: usize| Source { levels, sums: sums.add((slab - slabs.start) * each) };
+            let alike = panels.chunk_by(|a, b| a.width == LANES && (a.width, a.is_even) == (b.width, b.is_even));
+            for panels in alike.flat_map(|own| own.chunks(own.len().div_ceil(own.len().div_ceil(MOST_PANELS)))) {
+                match panels {
+                    [a, b, c] if B::IS_ROOMY => self.across_tokens::<B, 3>(source, slabs.clone(), [a, b, c]),
+                    [a, b] if B::IS_ROOMY => self.across_tokens::<B, 2>(source, slabs.clone(), [a, b]),
+                    [a] if B::IS_ROOMY && a.width == LANES => self.across_tokens::<B, 1>(source, slabs.clone(), [a]),
+                    _ => for slab in slabs.clone() {
+                        match panels[0].width {
+                            8 if B::IS_ROOMY => self.pass::<B, 8, 8>(source(slab), slab, &panels[0]),
+                            _ => self.pass::<B, 8, 4>(source(slab), slab, &panels[0]),
+                        }
                     }
                 }
             }
         })
+    }
+
+    /// Multiplies slabs of whole bytes by panels of 16 tokens, which are all even or none, and stores the results.
+    #[inline(always)]
+    unsafe fn across_tokens<B: Bytes, const PANELS: usize>(
+        &self,
+        source: impl Fn(usize) -> Source,
+        slabs: Range<usize>,
+        panels: [&Panel; PANELS],
+    ) {
+        let parts = if panels[0].is_even { 1 } else { self.blocks.chunks };
+        // SAFETY: the caller's. Each slab's totals are written before they are read.
+        unsafe {
+            let mut grids = vec![[[[0.0; LANES]; 2]; PANELS]; parts];
+            for (part, grids) in grids.iter_mut().enumerate() {
+                for ([scales, offsets], panel) in grids.iter_mut().zip(panels) {
+                    for token in 0..LANES {
+                        Grid { scale: scales[token], offset: offsets[token] } =
+                            *panel.grids.at(part * LANES + token);
+                    }
+                }
+            }
+            let mut memory =
+                MaybeUninit::<[[[B::Floats; LANES]; PANELS]; STORED_TOGETHER]>::uninit();
+            let totals = memory.as_mut_ptr().cast::<[[B::Floats; LANES]; PANELS]>();
+
+            for first in slabs.clone().step_by(STORED_TOGETHER) {
+                let own = first..slabs.end.min(first + STORED_TOGETHER);
+                for (place, slab) in own.clone().enumerate() {
+                    self.sum_across_tokens::<B, PANELS>(
+                        source(slab),
+                        slab,
+                        (panels, &grids),
+                        totals.add(place),
+                    );
+                    for tile in &mut *totals.add(place) {
+                        *tile = B::Floats::transpose(*tile);
+                    }
+                }
+                let args = *self.args;
+                for (at, panel) in panels.into_iter().enumerate() {
+                    for (lane, token) in panel.tokens().enumerate() {
+                        for (place, slab) in own.clone().enumerate() {
+                            args.store(token, slab * LANES, (*totals.add(place))[at][lane]);
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// Writes one slab's `totals` as `[panel][row][token]`. `grids` has each part's scales and offsets, by panel.
+    #[inline(always)]
+    unsafe fn sum_across_tokens<B: Bytes, const PANELS: usize>(
+        &self,
+        source: Source,
+        slab: usize,
+        (panels, grids): ([&Panel; PANELS], &[[[[f32; LANES]; 2]; PANELS]]),
+        totals: *mut [[B::Floats; LANES]; PANELS],
+    ) {
+        let (Self { blocks, scales, .. }, is_even) = (self, panels[0].is_even);
+        let (together, x) =
+            (if is_even { blocks.chunks } else { 1 }, panels.map(|panel| panel.levels.at(0)));
+        // SAFETY: the caller's. The panels have every step of the matrix's columns.
+        unsafe {
+            let (starts, steps) =
+                (blocks.starts.as_ptr().add(slab * blocks.chunks), blocks.steps.as_ptr());
+            for (chunk, grids) in grids.iter().enumerate() {
+                let group = if scales.groups > 1 { chunk * blocks.chunk / scales.group } else { 0 };
+                let (of_weights, mut of_rows) =
+                    (source.sums.add(if is_even { 0 } else { (chunk + 1) * LANES }), [0.0; LANES]);
+                scales.load::<B::Floats>(slab, group).store(of_rows.as_mut_ptr());
+                // The compiler would take each lane out of the register, with a shuffle.
+                let of_rows = std::hint::black_box(&of_rows);
+                for first in [0, HALF] {
+                    let mut sums = [[B::splat(0); PANELS]; HALF];
+                    for index in *starts.add(chunk) as usize..*starts.add(chunk + together) as usize
+                    {
+                        let (mut inputs, at) =
+                            ([B::splat(0); PANELS], usize::from(*steps.add(index)) * VECTOR);
+                        for panel in 0..PANELS {
+                            inputs[panel] = B::load(x[panel].add(at));
+                        }
+                        let weights =
+                            source.levels.wrapping_add(index * VECTOR).cast::<i32>().add(first);
+                        for (row, sums) in sums.iter_mut().enumerate() {
+                            let weights = B::splat(*weights.add(row));
+                            for panel in 0..PANELS {
+                                sums[panel] = sums[panel].dot(inputs[panel], weights);
+                            }
+                        }
+                    }
+                    macro_rules! join {
+                        ($total:ident, $sum:ident, $factor:ident => $joined:expr) => {
+                            for (panel, [scale, offset]) in grids.iter().enumerate() {
+                                let (scale, offset) = (
+                                    B::Floats::load(scale.as_ptr()),
+                                    B::Floats::load(offset.as_ptr()),
+                                );
+                                for (row, sums) in sums.iter().enumerate() {
+                                    let $sum = sums[panel].to_floats().add_product(
+                                        B::Floats::splat(*of_weights.add(first + row)),
+                                        offset,
+                                    );
+                                    let $factor = scale.mul(B::Floats::splat(of_rows[first + row]));
+                                    let $total = &raw mut (*totals)[panel][first + row];
+                                    *$total = $joined;
+                                }
+                            }
+                        };
+                    }
+                    if chunk == 0 {
+                        join!(total, sum, factor => sum.mul(factor))
+                    } else {
+                        join!(total, sum, factor => (*total).add_product(sum, factor))
+                    }
+                }
+            }
+        }
     }
 
     /// Multiplies one slab by one panel of this width, and stores the results.

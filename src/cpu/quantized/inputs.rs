@@ -17,7 +17,7 @@ const LONGEST_EVEN_ROW: usize = 1 << 15;
 /// A token is even if its span is at most so many of its mean magnitudes, with eight bits and with seven. A Gaussian
 /// one has 8 or 9.
 const WIDEST_SPAN: [f32; 2] = [20.0, 14.0];
-pub const WIDEST_PANEL: usize = 16;
+const WIDEST_PANEL: usize = 16;
 
 /// An input is `(level + offset) × scale`.
 #[derive(Clone, Copy, Default)]
