@@ -31,6 +31,9 @@ const HALF: usize = LANES / 2;
 /// The results of so many slabs are stored token by token, since rows of y often share their sets of the cache.
 const STORED_TOGETHER: usize = 8;
 
+/// The scales of a panel's tokens for one part of the columns, and their offsets.
+type Grids = [[f32; LANES]; 2];
+
 struct Product<'a> {
     blocks: &'a Blocks,
     levels: &'a Levels,
@@ -203,13 +206,13 @@ impl Product<'_> {
         }
     }
 
-    /// Writes one slab's `totals` as `[panel][row][token]`. `grids` has each part's scales and offsets, by panel.
+    /// Writes one slab's `totals` as `[panel][row][token]`.
     #[inline(always)]
     unsafe fn sum_across_tokens<B: Bytes, const PANELS: usize>(
         &self,
         source: Source,
         slab: usize,
-        (panels, grids): ([&Panel; PANELS], &[[[[f32; LANES]; 2]; PANELS]]),
+        (panels, grids): ([&Panel; PANELS], &[[Grids; PANELS]]),
         totals: *mut [[B::Floats; LANES]; PANELS],
     ) {
         let (Self { blocks, scales, .. }, is_even) = (self, panels[0].is_even);
