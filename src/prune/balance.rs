@@ -91,7 +91,9 @@ impl ColumnSizes {
         (bits, float): (Bits, Float),
     ) -> Option<InputScales> {
         let scales = match inputs {
-            Some(inputs) if bits != Bits::Fp8 => self.shared_with(inputs)?,
+            Some(inputs) if bits == Bits::Eight => self.shared_with(inputs, 0.5)?,
+            // Four bits lose far more than the inputs' eight, and a fit mends the errors of large inputs best.
+            Some(inputs) if bits == Bits::Four => self.shared_with(inputs, 0.25)?,
             // FP8's exponent makes up for all but large differences.
             _ if bits == Bits::Fp8 => self.of_outliers(16.0, 16.0)?,
             // The largest columns of real models often have the largest inputs too, which a scale would raise.
@@ -105,11 +107,11 @@ impl ColumnSizes {
         is_worthwhile.then(|| scales.iter().map(stored).collect())
     }
 
-    /// Both an input and its weights end at the root of their product, which halves the spread of each.
-    fn shared_with(&self, inputs: &[f32]) -> Option<Vec<f32>> {
+    /// A column of weights ends at its product with its input, to the power `share`, and the input has the rest.
+    fn shared_with(&self, inputs: &[f32], share: f32) -> Option<Vec<f32>> {
         let (sizes, inputs) = (self.sizes(), self.raised(inputs, LEAST_CONTRIBUTION));
         let ratio = |(&size, &input): (&f32, &f32)| {
-            if size > 0.0 { size.sqrt() / input.sqrt() } else { 0.0 }
+            if size > 0.0 { size.powf(1.0 - share) / input.powf(share) } else { 0.0 }
         };
         let scales = Vec::from_iter(sizes.iter().zip(&inputs).map(ratio));
         let typical = median(scales.iter().copied())?;
