@@ -148,6 +148,26 @@ fn quantized_layouts_equal_the_dense_product() {
     }
 }
 
+/// Zero then lies halfway between two levels, and an end that rounds outwards must not wrap around.
+#[test]
+fn the_ends_of_a_token_stay_on_its_grid() {
+    let tokens = [508, 252]
+        .into_iter()
+        .flat_map(|span| (1..span).step_by(2).map(move |below| (below, span)));
+    let of_token = |(below, span): (i32, i32)| {
+        [1.0, 3.0, 0.1].map(|unit| [-below, span - below].map(|end| unit * end as f32).repeat(16))
+    };
+    let x = Vec::from_iter(tokens.flat_map(of_token).flatten());
+    for bits in [Bits::Eight, Bits::Four] {
+        let host = rounded((16, 32), "0", bits, None);
+        let (matrix, weights) = (Matrix::quantized(&host, false), host.to_dense());
+        for set in InstructionSet::available() {
+            let got = set.scope(|| matrix.multiply(&x, None)).unwrap();
+            assert_within_rounding(&got, &x, &weights, 32, (set, bits));
+        }
+    }
+}
+
 #[test]
 fn compressed_rows_equal_the_dense_products() {
     let dims @ (rows, cols) = (37, 1501);

@@ -214,9 +214,7 @@ fn quantized_layers_on_extreme_inputs(device: &Device) -> Result<()> {
                 "{case:?}"
             );
         }
-        let x = Tensor::randn(0f32, 1.0, (64, 512), &Device::Cpu)?
-            .to_dtype(dtype)?
-            .to_device(device)?;
+        let x = random(&mut seeded(6), &[64, 512], 1.0, dtype, device)?;
         assert_within(
             &layer.forward(&x)?,
             &reference(&x, &weight, None)?,
