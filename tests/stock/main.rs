@@ -39,8 +39,8 @@ fn check(family: &str, run: impl Fn(Value, VarBuilder, &Tensor) -> Result<Tensor
     let (dense, pruned) = (folder.path().join("dense"), folder.path().join("pruned"));
     tiny.save(&dense, DType::F32)?;
     let source = Checkpoint::open(dense)?;
-    let mut writer = CheckpointWriter::new(&&pruned, false)?;
-    Pruner::new(&&pattern, Method::Magnitude)?
+    let mut writer = CheckpointWriter::new(&source, &pruned, false)?;
+    Pruner::new(&source, &pattern, Method::Magnitude)?
         .run(None, CPU, |name, weight, _| writer.put(name, &weight, &pattern).map(drop))?;
     writer.finish()?;
     // Candle's own builder, which knows nothing of compressed layers.
