@@ -14,7 +14,7 @@
 //!
 //! The hidden module `tuning` serves this crate's own benchmarks. It is no part of the API.
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
-#![cfg_attr(not(feature = "candle"), allow(dead_code, unused_imports))]
+#![cfg_attr(not(feature = "pipeline"), allow(dead_code, unused_imports))]
 
 mod element;
 mod error;

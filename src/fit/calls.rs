@@ -23,7 +23,6 @@ pub struct Group {
 
 /// What is known of a group's place in its model.
 #[derive(Clone, Copy, PartialEq)]
-#[cfg_attr(not(feature = "candle"), allow(dead_code))]
 pub enum Place {
     Unknown,
     /// Its inputs come from a norm, and are those of the same tokens in every run.

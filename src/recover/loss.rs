@@ -56,7 +56,6 @@ pub fn divergence(student: &Tensor, teacher: &Tensor) -> Result<Tensor> {
 
 /// As `divergence`, from the states before two constant heads of `[vocabulary, hidden]`. The logits of all tokens
 /// would take more memory than the rest of a step.
-#[cfg_attr(not(feature = "embed"), allow(dead_code))]
 pub fn divergence_through(
     [student, teacher]: [&Tensor; 2],
     [own_head, other_head]: &[Tensor; 2],

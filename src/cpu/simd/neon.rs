@@ -59,7 +59,9 @@ impl Lanes for Neon {
     #[inline(always)]
     unsafe fn low_bytes(self) -> [u8; LANES] {
         let [a, b, c, d] = self.0.map(|four| vreinterpretq_u8_f32(four));
-        bytemuck::cast(vuzp1q_u8(vuzp1q_u8(a, b), vuzp1q_u8(c, d)))
+        let mut bytes = [0; LANES];
+        vst1q_u8(bytes.as_mut_ptr(), vuzp1q_u8(vuzp1q_u8(a, b), vuzp1q_u8(c, d)));
+        bytes
     }
 
     #[inline(always)]

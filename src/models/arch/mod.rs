@@ -39,13 +39,11 @@ pub struct Row {
     /// As `config.json` has it.
     pub model_type: &'static str,
     pub read: fn(&Settings) -> Result<Model>,
-    #[cfg_attr(not(feature = "embed"), allow(dead_code))]
     pub tokenizer: TokenizerClass,
 }
 
 /// The class that transformers' `AutoTokenizer` takes.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "embed"), allow(dead_code))]
 pub enum TokenizerClass {
     /// Unless the folder names one.
     Usual(&'static str),

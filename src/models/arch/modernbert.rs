@@ -33,7 +33,6 @@ struct ModernBert {
     reach: usize,
     attention_bias: bool,
     mlp_bias: bool,
-    #[cfg_attr(not(feature = "embed"), allow(dead_code))]
     head: Head,
 }
 
@@ -45,7 +44,6 @@ enum Locals {
 }
 
 #[derive(Debug)]
-#[cfg_attr(not(feature = "embed"), allow(dead_code))]
 struct Head {
     takes_mean: bool,
     activation: Activation,

@@ -22,7 +22,6 @@ pub(crate) struct Constraints {
 
 impl Constraints {
     /// For an answer of at most `most` tokens, after a prompt of `prompt`.
-    #[cfg_attr(not(feature = "pipeline"), allow(dead_code))]
     pub fn read(
         settings: &Settings,
         end_tokens: &[u32],

@@ -9,7 +9,6 @@ use candle_nn::VarBuilder;
 
 /// What a head scores.
 #[derive(Clone, Copy, PartialEq)]
-#[cfg_attr(not(feature = "pipeline"), allow(dead_code))]
 pub enum Scored {
     Texts,
     Tokens,

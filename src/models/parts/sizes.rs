@@ -22,7 +22,6 @@ pub struct Sizes {
     /// The most tokens of a text.
     pub context: usize,
     /// Of a classification head.
-    #[cfg_attr(not(feature = "embed"), allow(dead_code))]
     pub labels: usize,
 }
 

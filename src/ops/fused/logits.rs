@@ -24,7 +24,6 @@ pub fn diverge(student: &Tensor, teacher: &Tensor) -> Result<(Tensor, Tensor)> {
 }
 
 /// A token for each row of f32 logits, drawn by its likelihood: `[tokens, 1]`, on their device.
-#[cfg_attr(not(feature = "embed"), allow(dead_code))]
 pub fn draw(logits: &Tensor, seed: u64) -> Result<Tensor> {
     use rand::{Rng, SeedableRng};
     let (tokens, width) = logits.dims2()?;
