@@ -14,6 +14,7 @@
 //!
 //! The hidden module `tuning` serves this crate's own benchmarks. It is no part of the API.
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+// The builds with `pipeline` find what is really unused.
 #![cfg_attr(not(feature = "pipeline"), allow(dead_code, unused_imports))]
 
 mod element;
