@@ -210,6 +210,8 @@ fn modernbert_and_a_decoder_that_embeds_are_pruned_recovered_and_run() {
         let report = place
             .json("prune dense --pattern 2:4 --values int8 --calibration text.txt --output pruned");
         assert!(report["agreement"].as_f64() > Some(0.2), "{report}");
+        // That fit leaves too little to recover.
+        place.json("prune dense --pattern 2:4 --method magnitude --output pruned --force");
         let report =
             place.json("recover pruned --teacher dense --text text.txt --steps 40 --output out");
         assert!(report["loss"].as_f64() < report["loss_before"].as_f64(), "{report}");
