@@ -56,13 +56,12 @@ impl Dataset {
 
     /// For a model that takes one text a line. A model of pairs reads each after a query, which is in turn the start
     /// of that line and of the one before, so that it meets texts that answer and texts that do not.
-    pub fn of_lines(path: &Path, folder: &Path, listener: Listener) -> Result<Self> {
+    pub fn of_lines(path: &Path, folder: &Path, task: Task, listener: Listener) -> Result<Self> {
         const LEAST_LINES: usize = 48;
         const MOST_LINES: usize = 1 << 18;
         let (reader, mut last, mut texts, mut total) =
             (Reader::open(folder)?, VecDeque::<String>::new(), Vec::new(), 0);
-        let takes_pairs =
-            matches!(Task::of(folder)?, Task::Rank | Task::ClassifyPairs | Task::Extract);
+        let takes_pairs = matches!(task, Task::Rank | Task::ClassifyPairs | Task::Extract);
         for line in lines::texts(path)?.take(MOST_LINES) {
             let line = line?;
             let (text, _) = if takes_pairs {

@@ -117,8 +117,8 @@ impl Distillation {
                 "for a model that candle-sparse cannot run, see `candle_sparse::tracked`: {cause}"
             ))
         };
-        let (generates, seed) =
-            (Task::of(model).map_err(advice)? == Task::Generate, self.seed.unwrap_or(0));
+        let task = Task::of(model).map_err(advice)?;
+        let (generates, seed) = (task == Task::Generate, self.seed.unwrap_or(0));
         ensure!(
             generates || self.text.is_some(),
             "an encoder cannot write its own text: expected --text FILE"
@@ -137,7 +137,7 @@ impl Distillation {
             (self.working_files(output)?, Models::load(&student, &dense, generates, device)?);
         let Dataset { split, held_out, spent } = match &self.text {
             Some(path) if generates => Dataset::of_prose(path, student.folder(), &models),
-            Some(path) => Dataset::of_lines(path, model, &mut listener),
+            Some(path) => Dataset::of_lines(path, model, task, &mut listener),
             None => Dataset::written(&text_file, &models, seed, recovery.budget, &mut listener),
         }?;
         let reference = Reference::on(held_out, teacher.as_ref(), device, &mut listener)?;
