@@ -2,6 +2,7 @@
 
 mod activations;
 mod calibration;
+mod convolutions;
 mod graphs;
 mod layers;
 mod limits;
@@ -26,6 +27,8 @@ enum Table {
     Layers,
     /// int8 and int4: dense, N:M, unstructured and skipping inputs.
     Quantized,
+    /// ResNet-50's convolutions.
+    Convolutions,
     /// Bytes held, and the time to prune.
     Packing,
     /// Top-k, the layer that skips inputs, and an autoencoder's decoder.
@@ -70,7 +73,7 @@ struct Options {
     /// Such as 4096x1024, or six of real models: those that the GPU's plans are `tuned` on, or `untuned` ones.
     #[arg(long, value_delimiter = ',', value_parser = support::parse_shapes)]
     shapes: Vec<support::Shapes>,
-    /// What `layers`, `memory`, `scaling` and `sweep` round the weights to.
+    /// What `layers`, `convolutions`,  `memory`, `scaling` and `sweep` round the weights to.
     #[arg(long, default_value_t)]
     values: Precision,
     /// Sweep only the plans that have one of these in their description.
@@ -120,6 +123,7 @@ fn main() -> Result<()> {
         options.tables.iter().try_for_each(|table| match table {
             Table::Layers => layers::print(&options, &device),
             Table::Quantized => quantized::print(&options, &device),
+            Table::Convolutions => convolutions::print(&options, &device),
             Table::Packing => layers::print_packing(&options, &device),
             Table::Activations => activations::print(&options, &device),
             Table::Graphs => graphs::print(&options, &device),

@@ -6,12 +6,13 @@ use crate::error::ensure;
 use crate::fit::{Member, Method, Movement, Passes, Recipe, Report, Subject};
 use crate::fit::{Version, Watches};
 use crate::lock::locked;
+use crate::nn::input::Apply;
 use crate::nn::layer::Layer;
 use crate::nn::registry::{Entry, Hooks};
 use crate::nn::request::IMPORT_ADVICE;
 use crate::ops::storage::with_floats;
 use crate::{Pattern, Precision, SparseLinear, SparseMatrix, TrackedLayers};
-use candle_core::{DType, Module, Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 use std::sync::{Arc, Mutex};
 
 /// From a layer's name and its present precision.
@@ -70,13 +71,14 @@ impl TrackedLayers {
         let mut run_on = |version: Version, watches: Watches<Tensor>| {
             let _hooks = Hooks::new(&entries, |index| {
                 let (members, watch) = (members.clone(), watches(index));
-                Arc::new(move |x| {
-                    let (member, inputs) = (&members[index], members[index].entry.form.dims.1);
-                    let has_tokens = x.elem_count() > 0 && x.dims().last() == Some(&inputs);
-                    if let Some(watch) = watch.as_ref().filter(|_| has_tokens) {
-                        watch(&x.detach().reshape(((), inputs))?, None)?;
+                Arc::new(move |input| {
+                    let member = &members[index];
+                    if let Some(watch) = &watch
+                        && let Some(tokens) = input.tokens(member.entry.form.dims)?
+                    {
+                        watch(&tokens, None)?;
                     }
-                    Ok(member.layer(version).forward(x)?.detach())
+                    Ok(member.layer(version).apply(input)?.detach())
                 })
             });
             run()

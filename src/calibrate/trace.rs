@@ -2,8 +2,9 @@
 
 use crate::fit::{Call, Group};
 use crate::lock::locked;
+use crate::nn::input::Apply;
 use crate::nn::registry::{Entry, Hooks};
-use candle_core::{Module, Result, Tensor};
+use candle_core::{Result, Tensor};
 use std::sync::{Arc, Mutex};
 
 /// Runs the model once. Returns its output, and the layers that got a token, in the order of their first calls.
@@ -13,13 +14,15 @@ pub(super) fn trace(
 ) -> Result<(Tensor, Vec<Group>)> {
     let log = Arc::new(Mutex::new(Vec::new()));
     let hooks = Hooks::new(entries, |index| {
-        let (log, layer) = (log.clone(), entries[index].slot.current());
-        Arc::new(move |x| {
-            if x.elem_count() > 0 {
-                let bytes = crate::ops::storage::bytes_of(x);
-                locked(&log).push(Call { layer: index, input: x.id(), bytes });
+        let (log, layer, dims) =
+            (log.clone(), entries[index].slot.current(), entries[index].form.dims);
+        Arc::new(move |input| {
+            if input.x.elem_count() > 0 {
+                // Convolutions of one tensor share their patches only if they slide alike.
+                let (id, bytes) = ((input.x.id(), input.convolution), input.token_bytes(dims)?);
+                locked(&log).push(Call { layer: index, input: id, bytes });
             }
-            Ok(layer.forward(x)?.detach())
+            Ok(layer.apply(input)?.detach())
         })
     });
     let output = run()?.detach();

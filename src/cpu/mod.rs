@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 mod broadcast;
+mod convolution;
 mod csr;
 mod dense;
 mod exact;
@@ -21,8 +22,10 @@ mod tests;
 mod threads;
 mod tiled;
 pub(crate) mod training;
+mod transpose;
 mod widened;
 
+pub(crate) use convolution::{convolve_dense, convolve_depthwise, convolve_packed, fold, patches};
 pub(crate) use csr::Places;
 pub(crate) use dense::multiply_dense;
 pub(crate) use gather::gather_product;
@@ -32,6 +35,7 @@ pub use simd::InstructionSet;
 #[cfg(feature = "embed")]
 pub(crate) use threads::alone;
 pub(crate) use tiled::Tiled;
+pub(crate) use transpose::transposed;
 
 use crate::error::{Error, Result};
 

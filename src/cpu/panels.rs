@@ -85,7 +85,8 @@ pub struct Scratch {
 thread_local! {
     static FOR_INPUTS: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
     static FOR_WEIGHTS: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
-    static FOR_SUMS: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
+    static FOR_PATCHES: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
+ static FOR_SUMS: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
 }
 
 impl Scratch {
@@ -95,6 +96,10 @@ impl Scratch {
 
     pub fn for_weights(floats: usize) -> Self {
         Self::new(&FOR_WEIGHTS, floats)
+    }
+
+    pub fn for_patches(floats: usize) -> Self {
+        Self::new(&FOR_PATCHES, floats)
     }
 
     pub fn for_sums(floats: usize) -> Self {

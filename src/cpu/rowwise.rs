@@ -153,6 +153,26 @@ impl Norm<'_> {
     }
 }
 
+/// `(x - mean) × scale + bias`, with those three for each channel. The channels are the columns, or else the rows in turn.
+pub fn shift_and_scale(
+    x: Rows,
+    [means, scales, biases]: [&[f32]; 3],
+    are_columns: bool,
+) -> Result<Vec<f32>> {
+    let set = InstructionSet::current();
+    let fill = |row: usize, [to]: [&mut [MaybeUninit<f32>]; 1]| {
+        vectorized!(set, _V => if are_columns {
+            let each = x.row(row).iter().zip(means).zip(scales).zip(biases);
+            written(to, each.map(|(((x, mean), scale), bias)| (x - mean) * scale + bias));
+        } else {
+            let [mean, scale, bias] = [means, scales, biases].map(|all| all[row % means.len()]);
+            written(to, x.row(row).iter().map(|x| (x - mean) * scale + bias));
+        })
+    };
+    // SAFETY: `written` fills the row.
+    unsafe { build(x, 3, fill) }.map(|[result]| result)
+}
+
 /// The activations that have kernels. Their numbers are those of `kernels/rowwise.cu`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Curve {

@@ -92,7 +92,6 @@ pub fn count() -> usize {
 }
 
 /// Runs `body` with its kernels on this thread only, for work that is already divided among the cores.
-#[cfg(feature = "embed")]
 pub fn alone<R>(body: impl FnOnce() -> R) -> R {
     let before = IS_ALONE.replace(true);
     let result = body();

@@ -7,6 +7,7 @@ mod block_steps;
 mod boxes;
 mod by_input;
 mod candidates;
+pub(crate) mod convolution;
 mod cost;
 mod csr;
 mod dense;

@@ -7,6 +7,7 @@ mod attention;
 mod bitmask;
 #[cfg(any(feature = "candle", feature = "burn"))]
 pub(crate) mod checkpoint;
+mod convolution;
 mod csr;
 mod entries;
 mod host;
@@ -25,6 +26,7 @@ pub(crate) use activations::index_bytes;
 pub(crate) use activations::{Encoded, check_selection, decode_indices, encode_indices};
 pub(crate) use attention::{Geometry, Starts, Window};
 pub(crate) use bitmask::Bitmask;
+pub(crate) use convolution::{ConvShape, Convolution, Positions, each_transposed, matrix_dims};
 pub(crate) use csr::{Axis, Csr, entry_rows, transpose_places};
 pub(crate) use entries::{Entries, check_pointers};
 pub(crate) use host::{Host, first_non_finite};

@@ -6,12 +6,14 @@ use crate::format::checkpoint::levels::Threshold;
 use crate::format::checkpoint::{
     CONFIG_FILE, Form, as_matrix, check_quantization_config, logical_tensors,
 };
+use crate::format::matrix_dims;
 use crate::{Pattern, SparseMatrix};
 use candle_core::{DType, Device, Result};
 use std::collections::BTreeMap;
 
 /// A matrix `NAME.weight` of f32, f16 or bf16 in a checkpoint: a linear layer or an embedding. The
-/// stacked matrices of a mixture of experts count as one, with all their rows.
+/// stacked matrices of a mixture of experts count as one, with all their rows. So does a convolution whose groups have
+/// several channels, as `[outputs, kernel positions × inputs]`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct StoredLayer {
     name: String,
@@ -24,6 +26,7 @@ pub struct StoredLayer {
     pub(crate) threshold: Option<Threshold>,
     /// Whether it lies as `[inputs, outputs]`.
     pub(crate) is_transposed: bool,
+    is_convolution: bool,
 }
 
 impl StoredLayer {
@@ -34,7 +37,12 @@ impl StoredLayer {
 
     /// Rows and columns.
     pub fn dims(&self) -> (usize, usize) {
-        as_matrix(&self.shape)
+        if self.is_convolution { matrix_dims(&self.shape) } else { as_matrix(&self.shape) }
+    }
+
+    /// The shape of its dense weight, if it is a convolution.
+    pub fn kernel_shape(&self) -> Option<&[usize]> {
+        self.is_convolution.then_some(&self.shape)
     }
 
     /// The type of its values in the file.
@@ -104,6 +112,12 @@ impl Checkpoint {
                 "a weight of shape {:?}: expected a matrix",
                 weight.shape
             );
+            let layer = self.describe(name, &tensor, &Form::required(self.files(), &tensor)?)?;
+            let weight = if layer.is_some_and(|layer| layer.is_convolution) {
+                weight.into_patch_order()?
+            } else {
+                weight
+            };
             weight.into_matrix(self.stored_dtype(&tensor)?, device)
         };
         load().map_err(in_layer(name))
@@ -141,11 +155,13 @@ impl Checkpoint {
         let files = self.files();
         let (shape, Some(float)) = form.header(files)? else { return Ok(None) };
         let is_expert = |part: &str| part.contains("experts") || part.contains("moe");
-        let is_layer = match shape.len() {
-            2 => name != tensor,
-            3 => name.split('.').any(is_expert),
-            _ => false,
-        };
+        let is_stack = shape.len() == 3 && name.split('.').any(is_expert);
+        let is_convolution = form.kernel_part(files).is_some()
+            || (3..=4).contains(&shape.len()) && !is_stack && name != tensor && shape[1] > 1;
+        let is_layer = is_stack
+            || is_convolution
+            || shape.len() == 2
+                && (name != tensor || form.is_compressed() && files.pattern(name).is_some());
         if !is_layer || shape.contains(&0) {
             return Ok(None);
         }
@@ -159,6 +175,7 @@ impl Checkpoint {
             is_compressed: form.is_compressed(),
             pattern: files.pattern(name),
             is_transposed: false,
+            is_convolution,
             threshold: Threshold::read(files, &format!("{name}."))?,
         }))
     }

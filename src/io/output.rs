@@ -9,7 +9,9 @@ use crate::Pattern;
 use crate::element::Float;
 use crate::error::ensure;
 use crate::format::checkpoint::levels::{self, THRESHOLD, Threshold};
-use crate::format::checkpoint::{CONFIG_FILE, FILES_KEY, PATTERN_KEY, Raw, STACK, VERSION_KEY};
+use crate::format::checkpoint::{
+    CONFIG_FILE, FILES_KEY, KERNEL_SHAPE, PATTERN_KEY, Raw, STACK, TIED, VERSION_KEY,
+};
 use crate::format::{Bitmask, Stored};
 use crate::precision::Bits;
 use candle_core::Result;
@@ -47,20 +49,22 @@ impl Output {
         self.groups.contains_key(tensor)
     }
 
-    /// Stores the layer `name`, whose weight a model asks for as `tensor`, and returns its bytes.
+    /// Stores the layer `name`, whose weight a model asks for as `tensor`, and returns its bytes. A convolution has
+    /// the shape of its `kernel` too.
     pub fn put(
         &mut self,
         (name, tensor): (&str, String),
-        shape: &[usize],
+        (shape, kernel): (&[usize], Option<&[usize]>),
         (weight, float): (Stored, Float),
         pattern: &Pattern,
     ) -> Result<usize> {
         let (nnz, is_fp8) =
             (weight.nnz(), matches!(&weight, Stored::Levels(own) if own.bits() == Bits::Fp8));
-        let parts = match weight {
+        let mut parts = match weight {
             Stored::Levels(matrix) => levels::parts_of(&matrix, float, shape),
             Stored::Exact(matrix) => bitmask_parts(&matrix.into_bitmask()?, float, shape),
         };
+        parts.extend(kernel.map(|sizes| (KERNEL_SHAPE, Raw::of_sizes(sizes.iter().copied()))));
         let start = tensor
             .strip_suffix("weight")
             .filter(|_| tensor != name)
@@ -108,7 +112,8 @@ impl Output {
             );
         }
         let version_of = |piece: &Piece| match piece.name.rsplit('.').next() {
-            Some(levels::INPUT_SCALES) if !self.has(&piece.name) => 3,
+            Some(levels::INPUT_SCALES | KERNEL_SHAPE) if !self.has(&piece.name) => 3,
+            _ if piece.name.rsplit('.').nth(1) == Some(TIED) => 3,
             Some("rounding" | THRESHOLD) => 2,
             _ => 1,
         };

@@ -19,6 +19,9 @@ impl Weight {
                     .to_dtype(dtype)?
                     .to_device(device);
             }
+            Values::Convolution(Stored::Levels(_), _) => {
+                self.into_raw_as(Some(crate::element::Float::F32))?
+            }
             _ => self.into_raw()?,
         };
         TensorView::new(raw.dtype, raw.shape, &raw.bytes)?.load(device)?.to_dtype(dtype)
@@ -30,6 +33,7 @@ impl Weight {
         device: &Device,
     ) -> candle_core::Result<SparseMatrix> {
         match self.values {
+            Values::Convolution(..) => self.into_patch_order()?.into_matrix(dtype, device),
             Values::Dense(_) => {
                 let dims = crate::format::checkpoint::as_matrix(&self.shape);
                 SparseMatrix::from_dense(&self.into_tensor(dtype, device)?.reshape(dims)?)

@@ -5,8 +5,8 @@ use super::output_config::{Compressed, HEAD};
 use super::spool::Piece;
 use super::{Checkpoint, StoredLayer};
 use crate::error::{ensure, fail, in_layer};
+use crate::format::checkpoint::Values;
 use crate::format::checkpoint::levels::THRESHOLD;
-use crate::format::checkpoint::{Values, as_matrix};
 use crate::{Pattern, SparseMatrix};
 use candle_core::{Device, Result};
 use std::path::Path;
@@ -55,7 +55,9 @@ impl CheckpointWriter {
         weight: &SparseMatrix,
         pattern: &Pattern,
     ) -> Result<usize> {
-        let (tensor, shape) = self.target(name, weight.dims())?;
+        let (tensor, layer) = self.target(name, weight.dims())?;
+        let (kernel, (rows, cols)) = (layer.kernel_shape(), layer.dims());
+        let shape = if kernel.is_some() { vec![rows, cols] } else { layer.shape.clone() };
         let stored = weight.to_stored()?;
         let mask = &stored.mask()?;
         let follows = match self.layers.iter().find(|layer| layer.name() == name) {
@@ -74,11 +76,16 @@ impl CheckpointWriter {
             mask.count(),
             shape.iter().product::<usize>()
         );
-        self.output.put((name, tensor), &shape, (stored, weight.dtype().try_into()?), pattern)
+        self.output.put(
+            (name, tensor),
+            (&shape, kernel),
+            (stored, weight.dtype().try_into()?),
+            pattern,
+        )
     }
 
-    /// The tensor that holds a layer's weight, and its shape.
-    fn target(&self, name: &str, dims: (usize, usize)) -> Result<(String, Vec<usize>)> {
+    /// The tensor that holds a layer's weight, and the layer whose shape it has.
+    fn target(&self, name: &str, dims: (usize, usize)) -> Result<(String, StoredLayer)> {
         let own = self.layers.iter().find(|layer| layer.name() == name);
         let embedding = || {
             self.layers.iter().find(|layer| name == HEAD && layer.name().ends_with("embed_tokens"))
@@ -87,12 +94,8 @@ impl CheckpointWriter {
             let example = self.layers.last().map_or("", StoredLayer::name);
             fail!("the source has no such layer: expected a name like {example:?}")
         };
-        ensure!(
-            as_matrix(&layer.shape) == dims,
-            "a weight of shape {dims:?}: expected {:?}",
-            layer.dims()
-        );
-        Ok((own.map_or(format!("{name}.weight"), |own| own.tensor.clone()), layer.shape.clone()))
+        ensure!(layer.dims() == dims, "a weight of shape {dims:?}: expected {:?}", layer.dims());
+        Ok((own.map_or(format!("{name}.weight"), |own| own.tensor.clone()), layer.clone()))
     }
 
     /// Has the dense layer `name` skip the inputs whose magnitude is at most `threshold`, as a
@@ -133,6 +136,11 @@ impl CheckpointWriter {
             }
             let weight = self.source.read(&layer.tensor).map_err(in_layer(name))?;
             if !matches!(weight.values, Values::Dense(_)) {
+                let weight = if layer.kernel_shape().is_some() {
+                    weight.into_patch_order()?
+                } else {
+                    weight
+                };
                 let weight = weight.into_matrix(layer.dtype(), &Device::Cpu)?;
                 self.put(
                     name,

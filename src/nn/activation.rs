@@ -1,4 +1,6 @@
-//! Candle's choice of activations, with kernels for GELU, SiLU and ReLU.
+//! As `candle_nn::activation`, with kernels for GELU, SiLU and ReLU.
+
+pub use candle_nn::activation::*;
 
 use candle_core::{Module, Result, Tensor};
 
@@ -55,6 +57,8 @@ activations!(
 
 impl Module for Activation {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        crate::ops::fused::activate((*self).into(), x, None)
+        super::profile::timed("activations", x, || {
+            crate::ops::fused::activate((*self).into(), x, None)
+        })
     }
 }

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 pub(crate) const CUT_ADVICE: &str = "Either the loss does not use its output, or an operator cuts the gradient, as \
-    Candle's fused norms, softmax and rope do: import `layer_norm`, `rms_norm` and `ops::softmax_last_dim` from \
-    `candle_sparse::nn`, and use `rope_slow`";
+    Candle's fused norms, softmax and rope do: import `layer_norm`, `rms_norm`, `ops::softmax_last_dim` and \
+    `rotary_emb::rope` from `candle_sparse::nn`";
 /// One step proves nothing: the model may have been evaluated first, with a head that a later step trains.
 const MOST_MISSED_STEPS: usize = 1;
 

@@ -1,14 +1,18 @@
 //! The kinds that a linear layer can be, whoever holds it.
 
+use super::input::{Apply, Input};
 use super::sparse_input::{Selection, SparseInputLinear};
 use super::sparse_linear::SparseLinear;
+use crate::error::fail;
 use crate::format::Rounded;
-use crate::ops::storage::bytes_of;
+use crate::ops::convolution::as_matrix;
+use crate::ops::storage::{bytes_of, contiguous};
 use crate::{Precision, SparseMatrix};
 use candle_core::{DType, Device, Module, Result, Tensor};
 
 #[derive(Debug, Clone)]
 pub(crate) enum Layer {
+    /// A convolution's weight keeps its own shape here, since it may be a variable.
     Dense(candle_nn::Linear),
     Sparse(SparseLinear),
     SparseInput(SparseInputLinear),
@@ -60,7 +64,7 @@ impl Layer {
     /// `[outputs, inputs]`, with its zeros.
     pub fn weight(&self) -> Result<Tensor> {
         match self {
-            Self::Dense(layer) => Ok(layer.weight().clone()),
+            Self::Dense(layer) => as_matrix(layer.weight()),
             Self::Sparse(layer) => layer.weight().to_dense(),
             Self::SparseInput(layer) => layer.to_dense(),
         }
@@ -120,12 +124,19 @@ impl Layer {
     }
 }
 
-impl Module for Layer {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        match self {
-            Self::Dense(layer) => layer.forward(x),
-            Self::Sparse(layer) => layer.forward(x),
-            Self::SparseInput(layer) => layer.forward(x),
+impl Apply for Layer {
+    fn apply(&self, Input { x, convolution }: Input) -> Result<Tensor> {
+        match (self, convolution) {
+            // For a batch of transposed inputs, Candle's product on the CPU is wrong.
+            (Self::Dense(layer), None) if x.rank() > 2 => layer.forward(&contiguous(x)?),
+            (Self::Dense(layer), None) => layer.forward(x),
+            (Self::Sparse(layer), None) => layer.forward(x),
+            (Self::SparseInput(layer), None) => layer.forward(x),
+            (Self::Dense(layer), Some(own)) => own.dense(x, layer.weight(), layer.bias(), None),
+            (Self::Sparse(layer), Some(own)) => own.packed(x, layer.weight(), layer.bias()),
+            (Self::SparseInput(_), Some(_)) => {
+                fail!("a convolution that skips inputs: expected one that takes all")
+            }
         }
     }
 }

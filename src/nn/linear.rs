@@ -1,11 +1,15 @@
-//! The layer of the one-import swap.
+//! As `candle_nn::linear`, with a layer that is sparse where its builder asked for that.
 
+pub use super::load::{linear, linear_b, linear_no_bias};
+
+use super::input::{Apply, Input};
 use super::layer::Layer;
 use super::slot::{KeepAlive, Slot};
 use super::sparse_input::SparseInputLinear;
 use super::sparse_linear::SparseLinear;
 use super::training::Training;
 use crate::Precision;
+use crate::ops::convolution::as_kernel;
 use crate::ops::storage::tensor_of;
 use candle_core::{CpuStorage, Module, Result, Storage, Tensor};
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -24,12 +28,26 @@ enum State {
     Training(Arc<Training>),
     /// The slot's layer is never tracked itself.
     Tracked(Arc<Slot<Linear>>, KeepAlive<Linear>),
+    /// `new` cannot fail, so a dense layer waits with the reason why it is not what its builder asked for.
+    Failed(Box<Linear>, String),
 }
 
 impl Linear {
-    /// A dense layer, as `candle_nn::Linear::new` makes.
+    /// A layer of a weight of `[outputs, inputs]`, as `candle_nn::Linear::new` makes.
+    ///
+    /// If that is a tensor as one of our builders served it, and the builder still lives, the layer is pruned, rounded, tracked
+    /// and saved under the tensor's name, less any `.weight`. If that fails, each call of the layer gives the reason. Any other
+    /// weight stays dense.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        candle_nn::Linear::new(weight, bias).into()
+        if weight.rank() == 2 {
+            super::provenance::layer_of(weight, bias)
+        } else {
+            candle_nn::Linear::new(weight, bias).into()
+        }
+    }
+
+    pub(super) fn failed(dense: candle_nn::Linear, reason: String) -> Self {
+        Self(State::Failed(Box::new(dense.into()), reason))
     }
 
     /// The same as [`new`](Self::new), under the name that candle-transformers' models call.
@@ -64,12 +82,17 @@ impl Linear {
             State::Fixed(layer, _) => Ok(layer.clone()),
             State::Training(training) => training.frozen(),
             State::Tracked(slot, _) => slot.current().snapshot(),
+            State::Failed(_, reason) => crate::error::fail!("{reason}"),
         }
     }
 
     /// What stands in a tracked layer's place now, for a reference into it.
     fn present(&self) -> &Self {
-        if let State::Tracked(slot, lent) = &self.0 { lent.keep(slot.current()) } else { self }
+        match &self.0 {
+            State::Tracked(slot, lent) => lent.keep(slot.current()),
+            State::Failed(dense, _) => dense,
+            _ => self,
+        }
     }
 
     /// The layer that reads the present weights, unless it is a sparse one that trains.
@@ -84,15 +107,28 @@ impl Linear {
     /// [`try_weight`](Self::try_weight) fails, this prints the error and gives a tensor of no elements, which no
     /// product takes.
     pub fn weight(&self) -> &Tensor {
+        self.weight_as(&[])
+    }
+
+    /// As a convolution's kernel, if that has any sizes. A layer is always asked with the same.
+    pub(super) fn weight_as(&self, kernel: &[usize]) -> &Tensor {
         static EMPTY: LazyLock<Tensor> =
             LazyLock::new(|| tensor_of(Storage::Cpu(CpuStorage::F32(Vec::new())), (0, 0)));
         let weight = match &self.0 {
+            State::Fixed(Layer::Dense(dense), _)
+                if kernel.is_empty() || dense.weight().rank() > 2 =>
+            {
+                Ok(dense.weight())
+            }
             State::Fixed(layer, expanded) => match expanded.get() {
                 Some(weight) => Ok(weight),
-                None => layer.weight().map(|weight| expanded.get_or_init(|| weight)),
+                None => layer
+                    .weight()
+                    .and_then(|weight| as_kernel(&weight, kernel))
+                    .map(|weight| expanded.get_or_init(|| weight)),
             },
-            State::Training(training) => training.lend_weight(),
-            State::Tracked(..) => Ok(self.present().weight()),
+            State::Training(training) => training.lend_weight(kernel),
+            State::Tracked(..) | State::Failed(..) => Ok(self.present().weight_as(kernel)),
         };
         weight.unwrap_or_else(|error| {
             eprintln!("error: candle-sparse cannot expand a layer's weight: {error}");
@@ -109,6 +145,7 @@ impl Linear {
             State::Fixed(layer, _) => layer.weight(),
             State::Training(training) => training.weight(),
             State::Tracked(slot, _) => slot.current().try_weight(),
+            State::Failed(dense, _) => dense.try_weight(),
         }
     }
 
@@ -142,6 +179,7 @@ impl Linear {
             State::Fixed(layer, _) => layer.size_in_bytes(),
             State::Training(training) => training.bytes,
             State::Tracked(slot, _) => slot.current().size_in_bytes(),
+            State::Failed(dense, _) => dense.size_in_bytes(),
         }
     }
 
@@ -150,6 +188,7 @@ impl Linear {
             State::Fixed(layer, _) => layer.precision(),
             State::Training(training) => training.precision,
             State::Tracked(slot, _) => slot.current().precision(),
+            State::Failed(dense, _) => dense.precision(),
         }
     }
 
@@ -183,10 +222,17 @@ impl From<SparseInputLinear> for Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.apply(Input::linear(x))
+    }
+}
+
+impl Apply for Linear {
+    fn apply(&self, input: Input) -> Result<Tensor> {
         match &self.0 {
-            State::Fixed(layer, _) => layer.forward(x),
-            State::Training(training) => training.forward(x),
-            State::Tracked(slot, _) => slot.forward(x),
+            State::Fixed(layer, _) => layer.apply(input),
+            State::Training(training) => training.apply(input),
+            State::Tracked(slot, _) => slot.apply(input),
+            State::Failed(_, reason) => crate::error::fail!("{reason}"),
         }
     }
 }
@@ -197,6 +243,7 @@ impl std::fmt::Debug for Linear {
             State::Fixed(layer, _) => layer.fmt(f),
             State::Training(training) => write!(f, "Training[{}]", training.precision),
             State::Tracked(slot, _) => slot.current().fmt(f),
+            State::Failed(_, reason) => write!(f, "Failed[{reason}]"),
         }
     }
 }

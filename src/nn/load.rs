@@ -1,15 +1,15 @@
-//! The constructors of the one-import swap: from a builder and its request to a layer.
+//! The constructors: from a builder and its request to a layer.
 
 use super::linear::Linear;
 use super::loaded::Loaded;
-use super::registry::{LayerForm, Served};
+use super::registry::{BiasOrigin, LayerForm, Served, start_of};
 use super::request::{Origin, Request, requesting};
 use crate::error::{ensure, in_layer};
 use crate::format::checkpoint::levels::Threshold;
-use crate::format::checkpoint::{Form, Tensors, check_version_tensor};
+use crate::format::checkpoint::{Form, TIED, Tensors, check_version_tensor};
 use crate::io::tensors::BuilderTensors;
 use candle_core::Result;
-use candle_nn::{Embedding, VarBuilder};
+use candle_nn::{Embedding, Init, VarBuilder};
 
 /// Loads a layer with a bias, as `candle_nn::linear` does. See [`linear_b`].
 pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
@@ -29,7 +29,32 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 /// a newer version or of a quantised format that `docs/formats.md` does not list. The message names
 /// the layer.
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
-    joined(in_dim, &[(out_dim, vb)], bias).map(|mut layers| layers.remove(0))
+    layer(&[out_dim, in_dim], bias, &vb)
+}
+
+/// Loads a linear layer or a convolution, whose dense weight has this shape.
+pub(super) fn layer(shape: &[usize], bias: bool, vb: &VarBuilder) -> Result<Linear> {
+    let request = Request::of(vb);
+    // Where the layer's weight is an embedding too, a changed layer is stored beside that.
+    let (tied, mut own) = (vb.pp(TIED), request.clone());
+    own.origin
+        .iter_mut()
+        .for_each(|origin| origin.layer = format!("{}{TIED}", start_of(&origin.layer)));
+    own.tracker.iter_mut().for_each(|(_, name)| *name = format!("{}{TIED}", start_of(name)));
+    let loaded = match form_of(&own, &tied).map_err(in_layer(&vb.prefix()))? {
+        Some(_) => load(shape, bias, &own, &tied),
+        None => load(shape, bias, &request, vb),
+    };
+    register(loaded?.packed(vb)?, shape, &request, vb)
+}
+
+/// The tensors that Candle's constructor would take, with its initial values for those that are new.
+pub(super) fn dense(shape: &[usize], has_bias: bool, vb: &VarBuilder) -> Result<candle_nn::Linear> {
+    let weight = vb.get_with_hints(shape, "weight", candle_nn::init::DEFAULT_KAIMING_NORMAL)?;
+    let bound = 1.0 / (shape[1] as f64).sqrt();
+    let bias = has_bias
+        .then(|| vb.get_with_hints(shape[0], "bias", Init::Uniform { lo: -bound, up: bound }));
+    Ok(candle_nn::Linear::new(weight, bias.transpose()?))
 }
 
 /// Loads a table of `count` vectors, as `candle_nn::embedding` does. One that the checkpoint holds compressed, as
@@ -43,7 +68,7 @@ pub fn embedding(count: usize, size: usize, vb: VarBuilder) -> Result<Embedding>
         return candle_nn::embedding(count, size, vb);
     }
     let table =
-        load([count, size], false, &request, &vb)?.packed(&vb)?.try_weight()?.contiguous()?;
+        load(&[count, size], false, &request, &vb)?.packed(&vb)?.try_weight()?.contiguous()?;
     if let Some((registry, name)) = &request.tracker {
         registry.set(format!("{}weight", start_of(name)), Served::Tensor(table.clone()));
     }
@@ -58,7 +83,8 @@ pub(crate) fn joined(
 ) -> Result<Vec<Linear>> {
     let requests = Vec::from_iter(layers.iter().map(|(_, vb)| Request::of(vb)));
     let each = || layers.iter().zip(&requests);
-    let loaded = each().map(|((out_dim, vb), request)| load([*out_dim, in_dim], bias, request, vb));
+    let loaded =
+        each().map(|((out_dim, vb), request)| load(&[*out_dim, in_dim], bias, request, vb));
     let mut loaded = loaded.collect::<Result<Vec<_>>>()?;
     Loaded::round_together(&mut loaded).map_err(in_layer(&layers[0].1.prefix()))?;
     if layers.len() > 1
@@ -68,7 +94,7 @@ pub(crate) fn joined(
         loaded = vec![whole];
     }
     let finish = |(layer, ((out_dim, vb), request)): (Loaded, (&(usize, VarBuilder), _))| {
-        register(layer.packed(vb)?, (*out_dim, in_dim), request, vb)
+        register(layer.packed(vb)?, &[*out_dim, in_dim], request, vb)
     };
     loaded.into_iter().zip(each()).map(finish).collect()
 }
@@ -76,54 +102,56 @@ pub(crate) fn joined(
 /// The layer that the model is to hold: the same one or, if the builder is tracked, a handle on it.
 pub(crate) fn register(
     layer: Linear,
-    dims: (usize, usize),
+    shape: &[usize],
     request: &Request,
     vb: &VarBuilder,
 ) -> Result<Linear> {
     let Some((registry, name)) = &request.tracker else { return Ok(layer) };
-    let form = LayerForm {
-        dims,
-        has_bias: layer.bias().is_some(),
-        dtype: vb.dtype(),
-        device: vb.device().clone(),
-    };
-    let stored =
-        request.origin.as_ref().and_then(|origin| origin.checkpoint.files().pattern(&origin.layer));
-    registry.add(name, layer, form, request.pattern.or(stored))
+    let bias = layer.bias().map(|_| BiasOrigin::Named(format!("{}bias", start_of(name))));
+    let form = LayerForm { bias, ..LayerForm::new(name, shape, (vb.dtype(), vb.device())) };
+    registry.add(
+        name,
+        layer,
+        form,
+        request.pattern.or(request.origin.as_ref().and_then(Origin::pattern)),
+    )
 }
 
-/// A builder for a layer's parts, which a registry does not count among the model's other tensors.
+/// A builder for a layer's parts, which a registry does not count among the model's other tensors. What is noted of
+/// them for `Linear::new` goes with it.
 fn for_parts<'a>(request: &Request, vb: &VarBuilder<'a>) -> VarBuilder<'a> {
-    let Some((registry, name)) = request.tracker.clone() else { return vb.clone() };
-    let (own, tracked) = (start_of(&vb.prefix()), start_of(&name));
+    let (own, tracker) = (start_of(&vb.prefix()), request.tracker.clone());
     let uncount = move |name: &str, _: &_| {
-        name.strip_prefix(&own)
-            .into_iter()
-            .for_each(|part| registry.uncount(&format!("{tracked}{part}")))
+        if let Some(((registry, layer), part)) = tracker.as_ref().zip(name.strip_prefix(&own)) {
+            registry.uncount(&format!("{}{part}", start_of(layer)))
+        }
     };
     requesting(vb.clone(), |_, _| {}, uncount)
 }
 
 pub(crate) fn load(
-    dims: [usize; 2],
+    shape: &[usize],
     bias: bool,
     request: &Request,
     vb: &VarBuilder,
 ) -> Result<Loaded> {
     let (prefix, vb) = (vb.prefix(), &for_parts(request, vb));
     let stored = match &request.origin {
-        Some(origin @ Origin { shard: Some(shard), .. }) => {
-            super::shard::load(origin, *shard, (dims, bias), request.pattern, vb)
-        }
+        Some(origin @ Origin { shard: Some(shard), .. }) => super::shard::load(
+            origin,
+            *shard,
+            (crate::format::matrix_dims(shape).into(), bias),
+            request.pattern,
+            vb,
+        ),
         Some(Origin { packs: false, .. }) => {
-            candle_nn::linear_b(dims[1], dims[0], bias, vb.clone())
-                .map(|layer| (Loaded::Ready(layer.into()), None))
+            dense(shape, bias, vb).map(|layer| (Loaded::Ready(layer.into()), None))
         }
-        Some(origin) => as_stored(origin.checkpoint.files(), &origin.layer, dims, bias, vb),
-        None => as_stored(&BuilderTensors::new(vb), &prefix, dims, bias, vb),
+        Some(origin) => as_stored(origin.checkpoint.files(), &origin.layer, shape, bias, vb),
+        None => as_stored(&BuilderTensors::new(vb), &prefix, shape, bias, vb),
     };
     let requested = |(layer, threshold): (Loaded, _)| {
-        layer.requested(threshold, request, (vb.dtype(), vb.device()))
+        layer.requested(threshold, request, shape, (vb.dtype(), vb.device()))
     };
     stored.and_then(requested).map_err(in_layer(&prefix))
 }
@@ -144,15 +172,10 @@ pub(crate) fn is_packed(form: Option<&Form>, request: &Request) -> bool {
         && request.origin.as_ref().is_none_or(|origin| origin.packs)
 }
 
-/// The start of the names of a layer's tensors.
-pub(crate) fn start_of(layer: &str) -> String {
-    if layer.is_empty() { String::new() } else { format!("{layer}.") }
-}
-
 fn as_stored(
     source: &dyn Tensors,
     layer: &str,
-    dims: [usize; 2],
+    dims: &[usize],
     has_bias: bool,
     vb: &VarBuilder,
 ) -> Result<(Loaded, Option<Threshold>)> {
@@ -165,10 +188,7 @@ fn as_stored(
         form.map(|form| form.filter(|form| !form.is_plain() || !source.hides_types()))
     };
     let Some(weight) = form("weight")?.map(|form| form.read(source)).transpose()? else {
-        return Ok((
-            Loaded::Ready(candle_nn::linear_b(dims[1], dims[0], has_bias, vb.clone())?.into()),
-            threshold,
-        ));
+        return Ok((Loaded::Ready(dense(dims, has_bias, vb)?.into()), threshold));
     };
     ensure!(weight.shape == dims, "a stored weight of shape {:?}: expected {dims:?}", weight.shape);
     let load_bias = || {

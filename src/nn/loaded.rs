@@ -30,30 +30,44 @@ pub(crate) enum Loaded {
 }
 
 impl Loaded {
-    /// Dense values are packed if enough of them are zero.
+    /// Dense values are packed if enough of them are zero. A weight of more than two sizes is a convolution's.
     pub fn of(
         weight: Weight,
         bias: Option<Tensor>,
         (dtype, device): (DType, &Device),
     ) -> Result<Self> {
+        let is_dense = matches!(&weight.values, Values::Dense(raw) if !raw.is_mostly_pruned());
+        let weight = if is_dense { weight } else { weight.into_patch_order()? };
         Ok(Self::Ready(match weight.values {
             Values::Matrix(Stored::Levels(levels), _) => {
                 return Ok(Self::Levels(levels, bias, None));
             }
-            Values::Dense(ref raw) if !raw.is_mostly_pruned() => {
-                Linear::new(weight.into_tensor(dtype, device)?, bias)
+            _ if is_dense => {
+                candle_nn::Linear::new(weight.into_tensor(dtype, device)?, bias).into()
             }
             _ => SparseLinear::new(weight.into_matrix(dtype, device)?, bias)?.into(),
         }))
     }
 
+    /// For a layer whose dense weight has this shape.
     pub fn requested(
         self,
         threshold: Option<Threshold>,
         request: &Request,
+        shape: &[usize],
         (dtype, device): (DType, &Device),
     ) -> Result<Self> {
+        ensure!(
+            shape.len() == 2 || request.input_ratio.is_none() && threshold.is_none(),
+            "a convolution that is to skip inputs: expected a linear layer"
+        );
         let bits = request.precision.map(Precision::bits);
+        let variable = match &self {
+            Self::Ready(layer) => {
+                layer.as_dense().filter(|dense| dense.weight().track_op()).cloned()
+            }
+            _ => None,
+        };
         let selection = |inputs| match request.input_ratio {
             Some(ratio) => Selection::by_ratio(inputs, ratio).map(Some),
             None => Ok(threshold.map(Selection::from)),
@@ -108,7 +122,7 @@ impl Loaded {
         }
         Ok(Self::Ready(match (pattern, selection) {
             (Some(pattern), _) if weight.track_op() => {
-                Linear::in_training(Training::masked(&dense, pattern)?)
+                Linear::in_training(Training::masked(variable.as_ref().unwrap_or(&dense), pattern)?)
             }
             (Some(pattern), _) => SparseLinear::prune(&dense, &pattern)?.into(),
             (None, Some(selection)) if weight.track_op() => {

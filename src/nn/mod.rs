@@ -1,23 +1,37 @@
-//! The one-import swap: the constructors that Candle models call, giving layers that may be sparse.
+//! Every public name of `candle_nn`: ours where we have a kernel, and Candle's otherwise.
 //!
-//! ```diff
-//! -use candle_nn::{linear, linear_b, linear_no_bias, Linear};
-//! +use candle_sparse::nn::{linear, linear_b, linear_no_bias, Linear};
+//! The crate `candle-sparse-nn` has the same, so that one line in `Cargo.toml` swaps a whole model:
+//!
+//! ```toml
+//! candle-nn = { package = "candle-sparse-nn", path = "CHECKOUT/candle-sparse-nn" }
 //! ```
 //!
-//! The norms, the activations, attention and [`ops`] replace their namesakes in the same way, with kernels
-//! of our own.
+//! Linear layers and convolutions are then sparse where [`pruned`](crate::pruned), [`quantized`](crate::quantized) or
+//! [`tracked`](crate::tracked) ask for that. Norms, activations, attention and [`ops`] get kernels that pass gradients on.
 
-mod activation;
-mod attention;
+pub mod activation;
+pub mod batch_norm;
+pub mod conv;
+pub mod layer_norm;
+pub mod linear;
+pub mod ops;
+pub mod rotary_emb;
+
+/// As `candle_nn::embedding`, with a constructor that reads a compressed table too.
+pub mod embedding {
+    pub use super::load::embedding;
+    pub use candle_nn::embedding::*;
+}
+
 mod builder;
+mod flash;
 pub(crate) mod gradient_check;
+pub(crate) mod input;
 pub(crate) mod layer;
-mod linear;
 pub(crate) mod load;
 pub(crate) mod loaded;
-mod norms;
-pub mod ops;
+mod profile;
+mod provenance;
 pub(crate) mod registry;
 pub(crate) mod request;
 mod save;
@@ -30,8 +44,12 @@ pub(crate) mod trainable;
 mod training;
 
 pub use activation::Activation;
-pub use attention::{flash_attn, flash_attn_varlen, flash_attn_windowed};
+pub use batch_norm::{BatchNorm, batch_norm};
+pub use candle_nn::*;
+pub use conv::{Conv1d, Conv2d, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias};
+pub use flash::{flash_attn, flash_attn_varlen, flash_attn_windowed};
+pub use layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use linear::Linear;
 pub use load::{embedding, linear, linear_b, linear_no_bias};
-pub use norms::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
+pub use profile::Profile;
 pub use request::with_sparse_inputs;

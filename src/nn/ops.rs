@@ -1,5 +1,8 @@
-//! Functions of `candle_nn::ops` as single kernels, on the CPU and on CUDA. All pass gradients on.
+//! As `candle_nn::ops`. The functions that are ours are single kernels, on the CPU and on CUDA, and pass gradients on.
 
+pub use candle_nn::ops::*;
+
+use super::profile::timed;
 use super::{LayerNorm, RmsNorm};
 use crate::error::ensure;
 use crate::format::Window;
@@ -9,12 +12,22 @@ use candle_nn::Activation;
 
 /// The softmax along the last dimension.
 pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
-    fused::softmax(xs)
+    timed("softmax", xs, || fused::softmax(xs))
+}
+
+/// The softmax along any dimension.
+pub fn softmax<D: candle_core::shape::Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
+    let dim = dim.to_index(xs.shape(), "softmax")?;
+    if dim + 1 == xs.rank() && xs.device().is_cpu() {
+        softmax_last_dim(xs)
+    } else {
+        candle_nn::ops::softmax(xs, dim)
+    }
 }
 
 /// `x × sigmoid(x)`.
 pub fn silu(xs: &Tensor) -> Result<Tensor> {
-    fused::activate(Activation::Silu, xs, None)
+    super::Activation::Silu.forward(xs)
 }
 
 /// The SiLU of the first half of the last dimension, times its second half.
@@ -26,7 +39,9 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
         xs.dims()
     );
     let half = |first| xs.narrow(D::Minus1, first, width / 2);
-    fused::activate(Activation::Silu, &half(0)?, Some(&half(width / 2)?))
+    timed("activations", xs, || {
+        fused::activate(Activation::Silu, &half(0)?, Some(&half(width / 2)?))
+    })
 }
 
 /// As [`RmsNorm`].
@@ -64,6 +79,6 @@ pub fn sdpa(
     let (bias, window) =
         (mask.cloned().map(ScoreBias::Full), Window::new(None, do_causal.then_some(0)));
     let [q, k, v] = [q.transpose(1, 2)?, k.transpose(1, 2)?, v.transpose(1, 2)?];
-    fused::attend([&q, &k, &v], Scores { bias: bias.as_ref(), ..Scores::new(scale, window) })?
-        .transpose(1, 2)
+    let scores = Scores { bias: bias.as_ref(), ..Scores::new(scale, window) };
+    timed("attention", &q, || fused::attend([&q, &k, &v], scores))?.transpose(1, 2)
 }

@@ -3,15 +3,22 @@
 use super::gradient_check::GradientCheck;
 use super::layer::Layer;
 use super::linear::Linear;
+
 use super::slot::{Hook, Slot};
 use crate::error::ensure;
 use crate::format::checkpoint::VERSION_KEY;
+use crate::format::matrix_dims;
 use crate::io::Checkpoint;
 use crate::lock::locked;
 use crate::{Pattern, SparseMatrix};
-use candle_core::{DType, Device, Result, Tensor};
-use std::collections::BTreeMap;
+use candle_core::{DType, Device, Result, Tensor, TensorId};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
+
+/// The start of the names of a layer's tensors.
+pub(crate) fn start_of(layer: &str) -> String {
+    if layer.is_empty() { String::new() } else { format!("{layer}.") }
+}
 
 pub(crate) struct Entry {
     pub name: String,
@@ -24,11 +31,46 @@ pub(crate) struct Entry {
 /// What a model expects of a layer, whatever stands in its slot.
 #[derive(Debug, Clone)]
 pub(crate) struct LayerForm {
-    /// Outputs and inputs.
+    /// Of its dense weight.
+    pub shape: Vec<usize>,
+    /// Of its matrix.
     pub dims: (usize, usize),
-    pub has_bias: bool,
     pub dtype: DType,
     pub device: Device,
+    /// The name of its weight.
+    pub weight: String,
+    pub bias: Option<BiasOrigin>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum BiasOrigin {
+    /// The builder's tensor of this name.
+    Named(String),
+    /// The model worked it out, and will again when it loads.
+    Computed(Tensor),
+}
+
+impl PartialEq for BiasOrigin {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Named(own), Self::Named(other)) => own == other,
+            (Self::Computed(own), Self::Computed(other)) => own.id() == other.id(),
+            _ => false,
+        }
+    }
+}
+
+impl LayerForm {
+    /// Of the layer `name` as a constructor loads it, with no bias.
+    pub fn new(name: &str, shape: &[usize], (dtype, device): (DType, &Device)) -> Self {
+        let (dims, weight) = (matrix_dims(shape), format!("{}weight", start_of(name)));
+        Self { shape: shape.into(), dims, dtype, device: device.clone(), weight, bias: None }
+    }
+
+    /// A matrix in the shape of the dense weight.
+    pub fn shaped(&self, matrix: &Tensor) -> Result<Tensor> {
+        crate::ops::convolution::as_kernel(matrix, &self.shape[2..])
+    }
 }
 
 impl Entry {
@@ -89,6 +131,8 @@ pub(crate) struct Registry {
     pub layers: Mutex<Vec<Arc<Entry>>>,
     /// Each with how often the model has taken it.
     tensors: Mutex<BTreeMap<String, (Served, usize)>>,
+    /// The names of the vectors that it has taken, which it may give to a layer as its bias.
+    vectors: Mutex<HashMap<TensorId, String>>,
     pub source: Option<Checkpoint>,
     pub gradients: GradientCheck,
 }
@@ -108,7 +152,7 @@ impl Registry {
     ) -> Result<Linear> {
         let mut layers = locked(&self.layers);
         if let Some(earlier) = layers.iter().find(|entry| entry.name == name) {
-            let kind = |form: &LayerForm| (form.dims, form.has_bias, form.dtype);
+            let kind = |form: &LayerForm| (form.shape.clone(), form.bias.clone(), form.dtype);
             ensure!(
                 kind(&earlier.form) == kind(&form) && earlier.form.device.same_device(&form.device),
                 "layer {name:?} is loaded again as {form:?}: expected {:?}, as before",
@@ -125,12 +169,19 @@ impl Registry {
 
     /// Counts a tensor that the builder has served.
     pub fn count(&self, name: &str, tensor: &Tensor) {
+        if tensor.rank() == 1 {
+            locked(&self.vectors).insert(tensor.id(), name.into());
+        }
         if name != VERSION_KEY {
             locked(&self.tensors)
                 .entry(name.into())
                 .or_insert((Served::Tensor(tensor.clone()), 0))
                 .1 += 1;
         }
+    }
+
+    pub fn name_of(&self, vector: &Tensor) -> Option<String> {
+        locked(&self.vectors).get(&vector.id()).cloned()
     }
 
     /// Takes back one count, for a tensor that a constructor read as a part of its layer.

@@ -4,6 +4,7 @@
 //! the builder has a reserved name that ends in that ticket. Each of our wrappers that the question passes fills in
 //! its part. Nothing belongs to a thread, since a model may load its layers on several.
 
+use super::provenance::Notes;
 use super::registry::Registry;
 use crate::io::Checkpoint;
 use crate::lock::locked;
@@ -16,15 +17,15 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 /// What a model's author must do for its layers to be ours.
-pub(crate) const IMPORT_ADVICE: &str = "import `linear`, `linear_b`, `linear_no_bias` and `Linear` from \
-    `candle_sparse::nn`, in place of those of `candle_nn` or `with_tracing`";
+pub(crate) const IMPORT_ADVICE: &str = "run `candle-sparse adopt` in the project, or import the layers and their \
+    constructors from `candle_sparse::nn`, in place of those of `candle_nn` or `with_tracing`";
 const QUESTION: &str = "candle-sparse:request:";
 
 static NEXT_TICKET: AtomicU64 = AtomicU64::new(0);
 /// The requests whose questions are on their way, by ticket.
 static OPEN: Mutex<BTreeMap<u64, Request>> = Mutex::new(BTreeMap::new());
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Request {
     /// What to prune the layer to.
     pub pattern: Option<Pattern>,
@@ -37,9 +38,12 @@ pub(crate) struct Request {
     pub tracker: Option<(Arc<Registry>, String)>,
     /// False where only the builder's checkpoint is wanted, which the user's filters are not asked about.
     is_for_a_layer: bool,
+    /// Those of the builders that chose for it.
+    watches: Vec<Arc<Watch>>,
 }
 
 /// The checkpoint behind a builder, which knows more of a layer than tensors can say.
+#[derive(Clone)]
 pub(crate) struct Origin {
     pub checkpoint: Checkpoint,
     /// The layer's name there.
@@ -50,10 +54,28 @@ pub(crate) struct Origin {
     pub shard: Option<Shard>,
 }
 
+impl Origin {
+    /// What the layer was pruned to, if its file says.
+    pub fn pattern(&self) -> Option<Pattern> {
+        self.checkpoint.files().pattern(&self.layer)
+    }
+}
+
 impl Request {
     /// For the builder's own layer.
     pub fn of(vb: &VarBuilder) -> Self {
-        Self { is_for_a_layer: true, ..Self::default() }.filled_by(vb)
+        let request = Self::for_a_layer().filled_by(vb);
+        request.acknowledge();
+        request
+    }
+
+    pub(super) fn for_a_layer() -> Self {
+        Self { is_for_a_layer: true, ..Self::default() }
+    }
+
+    /// Tells its builders that a layer of ours takes it.
+    pub(super) fn acknowledge(&self) {
+        self.watches.iter().for_each(|watch| watch.was_asked.store(true, Relaxed));
     }
 
     /// With only what the builder is made of: its checkpoint and its registry.
@@ -79,7 +101,8 @@ impl Request {
 /// Has the layers that `pattern_of` names pruned by magnitude as they load, one at a time.
 ///
 /// `pattern_of` gets a layer's name, such as `model.layers.0.mlp.up_proj`. The model must take its
-/// layers from [`nn`](crate::nn); those for which it returns `None` load as they would without it.
+/// layers from [`nn`](crate::nn); those for which it returns `None` load as they would without it. It is also asked about
+/// each other tensor of two to four sizes, less any `.weight`, since the model may yet make a layer of it.
 /// If no layer came from there, a warning on stderr says so when the builder is dropped.
 ///
 /// A weight that is a variable, as those of a `VarMap` are, goes on training: the layer multiplies
@@ -173,12 +196,12 @@ fn choosing<'a, 'b: 'a>(
         vb,
         move |layer, request| {
             if request.is_for_a_layer {
-                watch.was_asked.store(true, Relaxed);
+                request.watches.push(watch.clone());
                 amend(layer, request)
             }
         },
         move |_, tensor| {
-            same.served_matrix.fetch_or(tensor.rank() == 2, Relaxed);
+            same.served_matrix.fetch_or(tensor.rank() >= 2, Relaxed);
         },
     )
 }
@@ -190,7 +213,7 @@ pub(crate) fn requesting<'a, 'b: 'a>(
     amend: impl Fn(&str, &mut Request) + Send + Sync + 'a,
     served: impl Fn(&str, &Tensor) + Send + Sync + 'a,
 ) -> VarBuilder<'a> {
-    let backend = Requesting { inner: vb.root(), amend, served };
+    let backend = Requesting { inner: vb.root(), amend, served, notes: Notes::default() };
     let root = VarBuilder::from_backend(Box::new(backend), vb.dtype(), vb.device().clone());
     let prefix = vb.prefix();
     if prefix.is_empty() { root } else { root.set_prefix(prefix) }
@@ -200,6 +223,7 @@ struct Requesting<'a, F, G> {
     inner: VarBuilder<'a>,
     amend: F,
     served: G,
+    notes: Notes,
 }
 
 impl<F, G> SimpleBackend for Requesting<'_, F, G>
@@ -215,19 +239,25 @@ where
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        self.inner
+        let tensor = self
+            .inner
             .clone()
             .set_device(device.clone())
-            .get_with_hints_dtype(shape, name, init, dtype)
-            .inspect(|tensor| (self.served)(name, tensor))
+            .get_with_hints_dtype(shape, name, init, dtype)?;
+        (self.served)(name, &tensor);
+        self.notes.add(name, tensor, init, &self.amend)
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        self.inner
-            .clone()
-            .set_device(device.clone())
-            .get_unchecked_dtype(name, dtype)
-            .inspect(|tensor| (self.served)(name, tensor))
+        let tensor =
+            self.inner.clone().set_device(device.clone()).get_unchecked_dtype(name, dtype)?;
+        (self.served)(name, &tensor);
+        // The parts of a compressed layer come this way too.
+        if name.ends_with("weight") {
+            self.notes.add(name, tensor, Init::default(), &self.amend)
+        } else {
+            Ok(tensor)
+        }
     }
 
     fn contains_tensor(&self, name: &str) -> bool {

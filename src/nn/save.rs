@@ -1,11 +1,11 @@
 //! A tracked model as a checkpoint.
 
-use super::registry::{Entry, Served};
-use super::{load::start_of, tracked::TrackedLayers};
+use super::registry::{BiasOrigin, Entry, Served, start_of};
+use super::tracked::TrackedLayers;
 use crate::element::Float;
 use crate::error::{ensure, fail, in_layer};
 use crate::format::Stored;
-use crate::format::checkpoint::Raw;
+use crate::format::checkpoint::{Raw, TIED};
 use crate::io::output::Output;
 
 use crate::ops::storage::{bytes_in, with_floats};
@@ -18,21 +18,23 @@ impl TrackedLayers {
     /// stand, even while they train, and every other tensor that the model asked its builder for. Each is
     /// stored in the smallest float type that holds it exactly.
     ///
+    /// A model that makes layers by `new` loads the folder through [`Checkpoint::var_builder`](crate::io::Checkpoint::var_builder).
+    ///
     /// If the builder came from an [`io::Checkpoint`](crate::io::Checkpoint) whose folder is still there, its config
     /// and tokenizer go along. An earlier model of ours in the folder is replaced. With no such source, the
     /// folder keeps its own config and tokenizer.
     ///
     /// # Errors
-    /// If the folder holds anything else or is the source, a compressed layer's weight is also an embedding, or
-    /// a layer keeps its inputs by rank, which no file records. Nothing is then written.
+    /// If the folder holds anything else or is the source, or no file could record a layer: it keeps its inputs by rank, or a
+    /// bias that the model computes has trained. Nothing is then written.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (entries, mut tensors) = (self.entries()?, self.0.tensors());
         let source = self.0.source.as_ref().filter(|source| source.is_still_there());
         let mut output = Output::new(folder.as_ref(), true, source)?;
         for entry in &entries {
-            let shared = tensors.remove(&format!("{}weight", start_of(&entry.name)));
-            if entry.form.has_bias {
-                tensors.remove(&format!("{}bias", start_of(&entry.name)));
+            let shared = tensors.remove(&entry.form.weight);
+            if let Some(BiasOrigin::Named(name)) = &entry.form.bias {
+                tensors.remove(name);
             }
             put_layer(&mut output, entry, shared).map_err(in_layer(&entry.name))?;
         }
@@ -41,8 +43,8 @@ impl TrackedLayers {
                 Served::Tensor(tensor) => output.add(name, raw(&tensor)?)?,
                 Served::Levels(matrix) => put_matrix(
                     &mut output,
-                    name.trim_end_matches(".weight"),
-                    &matrix,
+                    (name.trim_end_matches(".weight"), name.clone()),
+                    (&matrix, &[]),
                     &Pattern::DENSE,
                 )?,
             }
@@ -51,21 +53,27 @@ impl TrackedLayers {
     }
 }
 
-/// `shared` is what the model took under the name of this layer's weight for another use.
+/// `shared` is what the model took under the name of this layer's weight for another use, as a tied embedding does. If the
+/// layer has changed, both are stored.
 fn put_layer(output: &mut Output, entry: &Entry, shared: Option<Served>) -> Result<()> {
-    let (layer, start) = (entry.snapshot()?, start_of(&entry.name));
+    let (layer, form) = (entry.snapshot()?, &entry.form);
+    let (mut name, mut tensor, mut is_stored) = (entry.name.clone(), form.weight.clone(), false);
     if let Some(Served::Tensor(other)) = shared {
-        let own = layer.weight()?.to_dtype(other.dtype())?.to_device(other.device())?;
-        ensure!(
-            own.shape() == other.shape() && own.eq(&other)?.min_all()?.to_scalar::<u8>()? == 1,
-            "the model also uses its weight as it was, as a tied embedding does, and a file has one tensor of \
-             a name: expected this layer to stay unchanged"
-        );
-        output.add(format!("{start}weight"), raw(&other)?)?;
-    } else if let Some(matrix) = layer.matrix() {
-        put_matrix(output, &entry.name, matrix, &entry.pattern_of(&layer)?)?;
-    } else {
-        output.add(format!("{start}weight"), raw(&layer.weight()?)?)?;
+        is_stored = are_equal(&form.shaped(&layer.weight()?)?, &other)?;
+        output.add(tensor.clone(), raw(&other)?)?;
+        if !is_stored {
+            name = format!("{}{TIED}", start_of(&name));
+            tensor = format!("{name}.weight");
+            // A constructor looks for it beside the weight.
+            layer.bias().map_or(Ok(()), |bias| output.add(format!("{name}.bias"), raw(bias)?))?;
+        }
+    }
+    match layer.matrix() {
+        _ if is_stored => {}
+        Some(matrix) => {
+            put_matrix(output, (&name, tensor), (matrix, &form.shape), &entry.pattern_of(&layer)?)?
+        }
+        None => output.add(tensor, raw(&form.shaped(&layer.weight()?)?)?)?,
     }
     if let Some(selection) = layer.selection() {
         let Some(threshold) = selection.0.threshold() else {
@@ -73,24 +81,44 @@ fn put_layer(output: &mut Output, entry: &Entry, shared: Option<Served>) -> Resu
                 "it keeps its largest inputs by rank, which no file records: expected a threshold"
             )
         };
-        output.put_threshold(&entry.name, threshold, 1.0 - selection.1)?;
+        output.put_threshold(&name, threshold, 1.0 - selection.1)?;
     }
-    layer.bias().map_or(Ok(()), |bias| output.add(format!("{start}bias"), raw(bias)?))
+    match layer.bias().zip(form.bias.as_ref()) {
+        Some((bias, BiasOrigin::Named(name))) => output.add(name.clone(), raw(bias)?)?,
+        Some((bias, BiasOrigin::Computed(given))) => ensure!(
+            are_equal(bias, given)?,
+            "its bias has trained, and is no tensor of the builder's: expected one that has a name to be saved under"
+        ),
+        None => {}
+    }
+    Ok(())
 }
 
+fn are_equal(own: &Tensor, other: &Tensor) -> Result<bool> {
+    let own = own.to_dtype(other.dtype())?.to_device(other.device())?;
+    Ok(own.shape() == other.shape() && own.eq(other)?.min_all()?.to_scalar::<u8>()? == 1)
+}
+
+/// `shape` is that of a convolution's dense weight, if it has more than two sizes.
 fn put_matrix(
     output: &mut Output,
-    name: &str,
-    matrix: &SparseMatrix,
+    names: (&str, String),
+    (matrix, shape): (&SparseMatrix, &[usize]),
     pattern: &Pattern,
 ) -> Result<()> {
-    let (tensor, (rows, cols)) = (format!("{}weight", start_of(name)), matrix.dims());
-    let stored = matrix.to_stored()?;
+    let (stored, (rows, cols)) = (matrix.to_stored()?, matrix.dims());
     let float = match &stored {
         Stored::Exact(exact) => Float::narrowest(exact.values()),
         Stored::Levels(_) => matrix.dtype().try_into()?,
     };
-    output.put((name, tensor), &[rows, cols], (stored, float), pattern).map(drop)
+    output
+        .put(
+            names,
+            (&[rows, cols], Some(shape).filter(|shape| shape.len() > 2)),
+            (stored, float),
+            pattern,
+        )
+        .map(drop)
 }
 
 fn raw(tensor: &Tensor) -> Result<Raw> {

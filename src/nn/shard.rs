@@ -46,7 +46,12 @@ impl Checkpoint {
             )?;
             let threshold = Threshold::read(self.files(), &format!("{name}."))?;
             layer
-                .requested(threshold, &Default::default(), (dtype, device))?
+                .requested(
+                    threshold,
+                    &Default::default(),
+                    &[window.rows.len(), window.cols.len()],
+                    (dtype, device),
+                )?
                 .packed_for(dtype, device)
         };
         load().map_err(in_layer(name))
@@ -82,7 +87,10 @@ pub(super) fn load(
     let bias = has_bias.then(|| bias_of(checkpoint, name, &window, place)).transpose()?.flatten();
     let part = form.read_window(files, &window)?;
     if !packs {
-        return Ok((Loaded::Ready(Linear::new(part.into_tensor(place.0, place.1)?, bias)), None));
+        return Ok((
+            Loaded::Ready(candle_nn::Linear::new(part.into_tensor(place.0, place.1)?, bias).into()),
+            None,
+        ));
     }
     Ok((Loaded::of(part, bias, place)?, Threshold::read(files, &format!("{name}."))?))
 }

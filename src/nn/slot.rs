@@ -1,10 +1,11 @@
 //! A place in a model whose layer can be replaced from outside, while the model only borrows it.
 
-use candle_core::{Module, Result, Tensor};
+use super::input::{Apply, Input};
+use candle_core::{Result, Tensor};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 /// Takes a layer's calls for a while: to watch its inputs, or to train it.
-pub(crate) type Hook = Arc<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
+pub(crate) type Hook = Arc<dyn Fn(Input) -> Result<Tensor> + Send + Sync>;
 
 pub(crate) struct Slot<L>(RwLock<(Arc<L>, Option<Hook>)>);
 
@@ -31,11 +32,11 @@ impl<L> Slot<L> {
     }
 }
 
-impl<L: Module> Module for Slot<L> {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+impl<L: Apply> Apply for Slot<L> {
+    fn apply(&self, input: Input) -> Result<Tensor> {
         match self.state() {
-            (_, Some(hook)) => hook(x),
-            (layer, None) => layer.forward(x),
+            (_, Some(hook)) => hook(input),
+            (layer, None) => layer.apply(input),
         }
     }
 }

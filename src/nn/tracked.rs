@@ -1,7 +1,8 @@
 //! One handle on every swapped layer of a model.
 
+use super::layer::Layer;
 use super::linear::Linear;
-use super::registry::{Entry, Registry};
+use super::registry::{Entry, Registry, Served};
 use super::request::{IMPORT_ADVICE, Request, requesting};
 use super::training::Training;
 use crate::Precision;
@@ -13,7 +14,7 @@ use std::fmt;
 use std::sync::Arc;
 
 /// The layers that a model loaded through [`tracked`]. What is done to them is done to the model, and to its
-/// clones. Printing it lists each layer's layout and bytes.
+/// clones. Printing it lists each layer's layout and bytes, and the weights that stayed dense outside them.
 #[derive(Clone)]
 pub struct TrackedLayers(pub(crate) Arc<Registry>);
 
@@ -57,6 +58,20 @@ impl TrackedLayers {
     /// The bytes that the layers hold for inference.
     pub fn size_in_bytes(&self) -> usize {
         locked(&self.0.layers).iter().map(|entry| entry.slot.current().size_in_bytes()).sum()
+    }
+
+    /// The weights that the model holds as plain tensors, each with its bytes: embeddings, depthwise and transposed
+    /// convolutions, and whatever it multiplies by itself. No recipe reaches them.
+    pub fn untracked(&self) -> Vec<(String, usize)> {
+        let listed = |(name, served): (String, Served)| match served {
+            Served::Tensor(tensor)
+                if tensor.dims().iter().filter(|&&size| size > 1).count() > 1 =>
+            {
+                Some((name, crate::ops::storage::bytes_of(&tensor)))
+            }
+            _ => None,
+        };
+        self.0.tensors().into_iter().filter_map(listed).collect()
     }
 
     /// The tracked layers. Fails if there are none.
@@ -126,7 +141,14 @@ impl TrackedLayers {
     pub fn freeze(&self) -> Result<()> {
         let mut entries = self.entries()?;
         entries.retain(|entry| entry.is_training());
-        let frozen = entries.iter().map(|entry| entry.snapshot().map_err(in_layer(&entry.name)));
+        let frozen = |entry: &Entry| match entry.snapshot()? {
+            Layer::Dense(dense) => Ok(Layer::Dense(candle_nn::Linear::new(
+                entry.form.shaped(dense.weight())?,
+                dense.bias().cloned(),
+            ))),
+            other => Result::Ok(other),
+        };
+        let frozen = entries.iter().map(|entry| frozen(entry).map_err(in_layer(&entry.name)));
         for (entry, layer) in entries.iter().zip(frozen.collect::<Result<Vec<_>>>()?) {
             entry.replace(layer);
         }
@@ -152,14 +174,26 @@ impl fmt::Display for TrackedLayers {
             Err(error) => return write!(f, "{error}"),
         };
         let width = entries.iter().map(|entry| entry.name.len()).max().unwrap_or(0).clamp(5, 200);
-        writeln!(f, "{:width$}  {:>11}  {:>12}  layout", "layer", "shape", "bytes")?;
+        writeln!(f, "{:width$}  {:>14}  {:>12}  layout", "layer", "shape", "bytes")?;
         for entry in &entries {
-            let (name, (rows, cols)) = (entry.name.escape_debug().to_string(), entry.form.dims);
-            let (shape, bytes) = (format!("{rows}x{cols}"), entry.slot.current().size_in_bytes());
+            let (name, sizes) = (
+                entry.name.escape_debug().to_string(),
+                entry.form.shape.iter().map(usize::to_string),
+            );
+            let (shape, bytes) =
+                (Vec::from_iter(sizes).join("x"), entry.slot.current().size_in_bytes());
             writeln!(
                 f,
-                "{name:width$}  {shape:>11}  {bytes:>12}  {}",
+                "{name:width$}  {shape:>14}  {bytes:>12}  {}",
                 layout(entry).unwrap_or_else(|error| error.to_string())
+            )?;
+        }
+        for (name, bytes) in self.untracked() {
+            writeln!(
+                f,
+                "{:width$}  {:>14}  {bytes:>12}  stays dense: no layer of ours took it",
+                name.escape_debug().to_string(),
+                ""
             )?;
         }
         write!(f, "{} layers, {} bytes", entries.len(), self.size_in_bytes())

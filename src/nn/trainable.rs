@@ -131,12 +131,12 @@ impl TrainableSparseLinear {
 
     /// `[outputs, inputs]`, with its zeros, as a function of the variables.
     pub(super) fn dense_weight(&self) -> Result<Tensor> {
-        let (dims, values) = (self.structure.dims(), self.live_values()?);
-        let zeros = Tensor::zeros(dims.0 * dims.1, values.dtype(), values.device())?;
-        if values.elem_count() == 0 {
-            return zeros.reshape(dims);
+        match self.live_values()? {
+            values if values.elem_count() == 0 => {
+                Tensor::zeros(self.structure.dims(), values.dtype(), values.device())
+            }
+            values => self.structure.dense(&values),
         }
-        zeros.scatter_add(self.structure.indices()?, &values, 0)?.reshape(dims)
     }
 
     fn rows(&self) -> Result<Host> {

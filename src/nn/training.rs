@@ -1,6 +1,7 @@
 //! A layer whose weights are variables, and the way back to a constant one.
 
 use super::gradient_check::GradientCheck;
+use super::input::{Apply, Input};
 use super::layer::Layer;
 use super::slot::KeepAlive;
 use super::sparse_input::SparseInputLinear;
@@ -8,6 +9,7 @@ use super::sparse_linear::SparseLinear;
 use super::trainable::TrainableSparseLinear;
 
 use crate::lock::locked;
+use crate::ops::convolution::{as_kernel, as_matrix};
 use crate::ops::derived::derived;
 use crate::ops::storage::bytes_in;
 use crate::prune::{Ranking, balance::Balance};
@@ -65,7 +67,8 @@ impl Training {
 
     /// For a layer whose weight is a variable.
     pub fn masked(dense: &candle_nn::Linear, pattern: Pattern) -> Result<Self> {
-        let pruned = Layer::Sparse(SparseLinear::prune(dense, &pattern)?);
+        let pruned =
+            Layer::Sparse(SparseLinear::prune(&Layer::Dense(dense.clone()).to_dense()?, &pattern)?);
         Self::of(Weights::Masked(dense.clone(), pattern), Vec::new(), &pruned)
     }
 
@@ -99,17 +102,18 @@ impl Training {
     /// `[outputs, inputs]`, as a function of the variables.
     pub fn weight(&self) -> Result<Tensor> {
         match &self.weights {
-            Weights::Masked(dense, pattern) => masked(dense.weight(), *pattern),
+            Weights::Masked(dense, pattern) => as_matrix(&masked(dense.weight(), *pattern)?),
             Weights::Kept(layer) => layer.dense_weight(),
             Weights::Whole(layer) => layer.weight(),
         }
     }
 
-    /// As `weight`, in one tensor for all calls. Its graph leads to the same variables at every step.
-    pub fn lend_weight(&self) -> Result<&Tensor> {
-        let present = self.weight()?;
+    /// As `weight`, or as a convolution's kernel of these sizes, in one tensor for all calls.
+    /// Its graph leads to the same variables at every step.
+    pub fn lend_weight(&self, kernel: &[usize]) -> Result<&Tensor> {
+        let present = as_kernel(&self.weight()?, kernel)?;
         let lent = self.lent_weight.get_or_init(|| present.clone());
-        if lent.id() != present.id() && self.whole().is_none() {
+        if lent.id() != present.id() && (self.whole().is_none() || !kernel.is_empty()) {
             lent.slice_set(&present.detach(), 0, 0)?;
         }
         Ok(lent)
@@ -166,7 +170,8 @@ impl Training {
 /// and loaded gives the same layer. The backward pass sets the others to zero, since a kept weight may train to below them.
 fn masked(weight: &Tensor, pattern: Pattern) -> Result<Tensor> {
     let keep = move |values: &Tensor| {
-        crate::ops::mask::mask(values, Ranking::Magnitude, &pattern)?.to_dtype(values.dtype())
+        let kept = crate::ops::mask::mask(&as_matrix(values)?, Ranking::Magnitude, &pattern)?;
+        as_kernel(&kept.to_dtype(values.dtype())?, &values.dims()[2..])
     };
     let values = weight.detach();
     if weight.device().is_metal() {
@@ -182,14 +187,20 @@ fn masked(weight: &Tensor, pattern: Pattern) -> Result<Tensor> {
     })
 }
 
-impl Module for Training {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let y = match &self.weights {
-            Weights::Masked(..) => {
-                candle_nn::Linear::new(self.weight()?, self.bias().cloned()).forward(x)
+impl Apply for Training {
+    fn apply(&self, input @ Input { x, convolution }: Input) -> Result<Tensor> {
+        let y = match (&self.weights, convolution) {
+            (Weights::Whole(layer), _) => layer.apply(input),
+            (_, Some(own)) => {
+                // On the CPU, a 16-bit layer may get f32.
+                let bias = self.bias().map(|bias| bias.to_dtype(x.dtype())).transpose()?;
+                own.dense(x, &self.weight()?.to_dtype(x.dtype())?, bias.as_ref(), None)
             }
-            Weights::Kept(layer) => layer.forward(x),
-            Weights::Whole(layer) => layer.forward(x),
+            (Weights::Masked(..), None) => {
+                Layer::Dense(candle_nn::Linear::new(self.weight()?, self.bias().cloned()))
+                    .apply(input)
+            }
+            (Weights::Kept(layer), None) => layer.forward(x),
         }?;
         self.check.iter().try_fold(y, |y, (check, name)| check.watch(name, y))
     }

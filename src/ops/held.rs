@@ -48,6 +48,10 @@ impl Held {
         })
     }
 
+    pub fn on_cpu(&self) -> Option<&crate::cpu::Matrix> {
+        if let Self::Cpu(matrix) = self { Some(matrix) } else { None }
+    }
+
     /// Its levels, if it is quantised.
     pub fn to_rounded(&self) -> Result<Option<Rounded>> {
         match self {

@@ -42,6 +42,8 @@ struct Inner {
     device: Device,
     /// Built by the first backward pass.
     transpose: OnceLock<SparseMatrix>,
+    /// Built by the first call of a convolution with groups, since each kernel takes a whole matrix.
+    row_groups: OnceLock<Vec<SparseMatrix>>,
 }
 
 impl SparseMatrix {
@@ -181,8 +183,8 @@ impl SparseMatrix {
         (float, precision): (Float, Precision),
         device: &Device,
     ) -> Self {
-        let (device, transpose) = (device.clone(), OnceLock::new());
-        Self(Arc::new(Inner { held, dims, nnz, float, precision, device, transpose }))
+        let (device, transpose, row_groups) = (device.clone(), OnceLock::new(), OnceLock::new());
+        Self(Arc::new(Inner { held, dims, nnz, float, precision, device, transpose, row_groups }))
     }
 
     /// The matrix with each value rounded to the nearest of a few levels, or with [`Precision::Exact`],
@@ -245,9 +247,11 @@ impl SparseMatrix {
         &self.0.device
     }
 
-    /// The bytes that it holds on its device, with the transpose if a backward pass built one.
+    /// The bytes that it holds on its device, with any copy that a backward pass or a convolution with groups built.
     pub fn size_in_bytes(&self) -> usize {
-        self.0.held.size_in_bytes() + self.0.transpose.get().map_or(0, Self::size_in_bytes)
+        let copies =
+            self.0.transpose.get().into_iter().chain(self.0.row_groups.get().into_iter().flatten());
+        self.0.held.size_in_bytes() + copies.map(Self::size_in_bytes).sum::<usize>()
     }
 
     /// Counts what blocks of `outputs × inputs` would store.
@@ -382,6 +386,39 @@ impl SparseMatrix {
 
     pub(crate) fn held(&self) -> &Held {
         &self.0.held
+    }
+
+    /// Its rows in so many equal parts, which it keeps from now on.
+    pub(super) fn row_groups(&self, count: usize) -> Result<&[Self]> {
+        if count == 1 {
+            return Ok(std::slice::from_ref(self));
+        }
+        if self.0.row_groups.get().is_none() {
+            let ((rows, cols), levels) = (self.dims(), self.to_rounded()?);
+            let (exact, height) =
+                (levels.is_none().then(|| self.rows()).transpose()?, rows / count);
+            let part = |index: usize| match (
+                levels
+                    .as_ref()
+                    .map(|all| all.window(index * height..(index + 1) * height, 0..cols))
+                    .transpose()?
+                    .flatten(),
+                &exact,
+            ) {
+                (Some(window), _) => Self::from_rounded(&window, self.dtype(), self.device()),
+                (None, Some(exact)) => self.with_rows(exact.narrow(0, index * height, height)?),
+                (None, None) => self.narrow(0, index * height, height),
+            };
+            let parts = (0..count).map(part).collect::<Result<_>>()?;
+            self.0.row_groups.get_or_init(|| parts);
+        }
+        let parts = self.0.row_groups.get().map_or(&[][..], Vec::as_slice);
+        ensure!(
+            parts.len() == count,
+            "one weight in {} groups and in {count}: expected one number",
+            parts.len()
+        );
+        Ok(parts)
     }
 
     /// The transpose, which the matrix keeps from now on.

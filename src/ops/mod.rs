@@ -2,6 +2,7 @@
 
 mod activations;
 mod arrays;
+pub(crate) mod convolution;
 pub(crate) mod dense;
 pub(crate) mod derived;
 pub(crate) mod fused;
@@ -13,6 +14,7 @@ pub(crate) mod selection;
 pub(crate) mod storage;
 pub(crate) mod structure;
 pub(crate) mod training;
+mod transpose;
 pub(crate) mod widening;
 
 pub use activations::SparseActivations;

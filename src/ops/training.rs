@@ -58,6 +58,19 @@ impl Structure {
         )
     }
 
+    /// The matrix with its zeros, as a function of its values, of which there is at least one.
+    pub fn dense(&self, values: &Tensor) -> Result<Tensor> {
+        if values.device().is_metal() {
+            let zeros =
+                Tensor::zeros(self.dims().0 * self.dims().1, values.dtype(), values.device())?;
+            return zeros.index_add(self.indices()?, values, 0)?.reshape(self.dims());
+        }
+        let structure = self.clone();
+        derived(self.spread(values)?, [values], move |backward| {
+            Ok([Some(structure.collect(&backward.gradient)?)])
+        })
+    }
+
     fn dense_wins(&self, values: &Tensor, tokens: usize) -> bool {
         let (rows, cols) = self.dims();
         let (least_tokens, least_density) =

@@ -13,6 +13,7 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod adoption;
 mod agreement;
 mod bench;
 mod calibration;
@@ -36,6 +37,7 @@ mod task;
 mod vectors;
 mod windows;
 
+pub use adoption::Adoption;
 pub use agreement::Agreement;
 pub use bench::{Benchmark, LayerTimes};
 pub use compression::{Compressed, CompressedLayer, Compression, Trial};

@@ -7,8 +7,9 @@ use crate::TrackedLayers;
 
 use crate::error::fail;
 use crate::fit::Movement;
+use crate::nn::input::Apply;
 use crate::nn::registry::Hooks;
-use candle_core::{Module, Result, Tensor};
+use candle_core::{Result, Tensor};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -127,7 +128,7 @@ impl TrackedLayers {
         let (entries, layers): (Vec<_>, Vec<_>) = layers.into_iter().unzip();
         let hooks = Hooks::new(&entries, |index| {
             let layer = layers[index].clone();
-            Arc::new(move |x| layer.forward(x))
+            Arc::new(move |input| layer.apply(input))
         });
         let after = Some(objective.movement()?).filter(|after| after.agreement >= before.agreement);
         drop(hooks);

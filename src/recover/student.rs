@@ -2,8 +2,10 @@
 
 use super::stack::{Pace, Stack};
 use crate::error::{ensure, in_layer};
+use crate::format::Convolution;
 use crate::lock::locked;
 use crate::nn::gradient_check::CUT_ADVICE;
+use crate::nn::input::{Apply, Input};
 use crate::nn::layer::Layer;
 use crate::nn::registry::{Entry, Hooks};
 use crate::nn::slot::Hook;
@@ -12,7 +14,7 @@ use crate::ops::derived::{Backward, derived};
 use crate::ops::product::add_bias;
 use crate::ops::selection::masked;
 use crate::ops::storage::{check_operand, output_shape};
-use candle_core::{DType, Module, Result, Tensor, Var};
+use candle_core::{DType, Result, Tensor, Var};
 use std::sync::{Arc, Mutex};
 
 /// Larger stacks would save no more launches, and each update holds several copies of one.
@@ -102,7 +104,7 @@ impl Student {
                     sums,
                     purpose,
                 };
-                hooks.push(Arc::new(move |x: &Tensor| layer.forward(x)) as Hook);
+                hooks.push(Arc::new(move |input: Input| layer.apply(input)) as Hook);
             }
         }
         let _hooks = Hooks::new(&self.entries, |index| hooks[index].clone());
@@ -193,21 +195,47 @@ struct MaskedProduct {
     purpose: Purpose,
 }
 
-impl Module for MaskedProduct {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        check_operand("an input", x, self.weight.dtype(), self.weight.device())?;
-        let shape = output_shape(x, self.weight.dims2()?)?;
-        if x.elem_count() == 0 {
-            return self.original.forward(x);
+impl MaskedProduct {
+    fn measure(&self, tokens: &Tensor) -> Result<()> {
+        add(
+            &self.sums,
+            |sums| &mut sums.squares,
+            tokens.to_dtype(DType::F32)?.sqr()?.sum_keepdim(0)?,
+        )
+    }
+
+    fn convolve(&self, x: &Tensor, convolution: Convolution) -> Result<Tensor> {
+        if self.purpose == Purpose::Measuring {
+            self.measure(&convolution.sample(x, self.weight.dims2()?)?)?;
         }
+        let sums = self.sums.clone();
+        let weight = derived(
+            self.weight.to_dtype(x.dtype())?.force_contiguous()?,
+            [&self.anchor],
+            move |Backward { gradient, .. }| {
+                add(&sums, |sums| &mut sums.gradient, gradient).map(|()| [None])
+            },
+        )?;
+        let bias =
+            self.original.bias().map(|bias| bias.detach().to_dtype(x.dtype())).transpose()?;
+        convolution.dense(x, &weight, bias.as_ref(), None)
+    }
+}
+
+impl Apply for MaskedProduct {
+    fn apply(&self, input @ Input { x, convolution }: Input) -> Result<Tensor> {
+        check_operand("an input", x, self.weight.dtype(), self.weight.device())?;
+        if x.elem_count() == 0 {
+            return self.original.apply(input);
+        }
+        if let Some(convolution) = convolution {
+            return self.convolve(x, convolution);
+        }
+        let shape = output_shape(x, self.weight.dims2()?)?;
         let x =
             self.original.selection().map_or(Ok(x.clone()), |selection| masked(x, selection.0))?;
         if self.purpose == Purpose::Measuring {
-            add(
-                &self.sums,
-                |sums| &mut sums.squares,
-                as_rows(&x)?.to_dtype(DType::F32)?.sqr()?.sum_keepdim(0)?,
-            )?;
+            self.measure(&as_rows(&x)?)?;
         }
         let y = product(&as_rows(&x)?, &self.weight.t()?)?.reshape(shape)?;
         let y = add_bias(y, self.original.bias().map(Tensor::detach).as_ref())?;

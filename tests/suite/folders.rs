@@ -158,7 +158,7 @@ fn experts_are_pruned_and_routers_and_heads_are_not() -> Result<()> {
         .left_out()?;
     let left_out: Vec<_> =
         left_out.iter().map(|(name, _)| name.as_str()).filter(|name| *name != "lm_head").collect();
-    assert_eq!(left_out, ["fc", "h.0.mlp.gate", "output", "h.0.conv.weight"]);
+    assert_eq!(left_out, ["fc", "h.0.conv", "h.0.mlp.gate", "output"]);
     prune(&input, &output, "2:4")?;
     let dense = guard.path().join("dense");
     CheckpointWriter::new(&Checkpoint::open(&output)?, &dense, false)?.finish_dense()?;

@@ -4,11 +4,14 @@ mod support;
 mod tiny;
 
 mod activations;
+#[cfg(feature = "cli")]
+mod adoption;
 mod balancing;
 mod calibration;
 mod checkpoints;
 #[cfg(feature = "cli")]
 mod command;
+mod convolutions;
 #[cfg(feature = "cli")]
 mod embedding;
 mod errors;
@@ -39,6 +42,7 @@ mod recovery;
 #[cfg(feature = "cli")]
 mod results;
 mod settings;
+mod swap;
 mod threads;
 mod tracked;
 mod training;

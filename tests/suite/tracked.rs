@@ -272,13 +272,28 @@ fn our_decoder_is_compressed_and_saved_with_no_source(device: &Device) -> Result
 }
 
 #[test]
-fn a_weight_that_is_also_an_embedding_saves_only_unchanged() -> Result<()> {
+fn a_layer_whose_weight_is_also_an_embedding_is_saved_beside_it() -> Result<()> {
     let ((vb, layers), folder) = (tracked(builder(&["tied"], CPU)?), tempfile::tempdir()?);
     let (embedding, [head]) =
         (candle_nn::embedding(WIDTH, WIDTH, vb.pp("tied"))?, load(["tied"], &vb));
     layers.save(folder.path())?;
     layers.prune(|_| two_four(), Method::Magnitude, || head.forward(embedding.embeddings()))?;
-    assert_error(layers.save(folder.path()), &["\"tied\"", "tied embedding"]);
+    layers.save(folder.path())?;
+    let vb = VarBuilder::from_buffered_safetensors(
+        std::fs::read(folder.path().join("model.safetensors"))?,
+        DType::F32,
+        CPU,
+    )?;
+    assert_same(
+        candle_nn::embedding(WIDTH, WIDTH, vb.pp("tied"))?.embeddings(),
+        embedding.embeddings(),
+        "the table",
+    );
+    assert_same(
+        &load(["tied"], &vb)[0].forward(embedding.embeddings())?,
+        &head.forward(embedding.embeddings())?,
+        "the head",
+    );
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! The `candle-sparse` command: flags, progress and printing around `candle_sparse::pipeline`.
 
+mod adopt;
 mod bench;
 mod convert;
 mod curve;
@@ -50,6 +51,8 @@ enum Command {
     Convert(convert::Options),
     /// Time dense against sparse on this machine.
     Bench(bench::Options),
+    /// Have the Candle models of this cargo project use our layers, with no source edited.
+    Adopt(adopt::Options),
 }
 
 fn main() -> ExitCode {
@@ -66,6 +69,7 @@ fn main() -> ExitCode {
         Command::Inspect(options) => inspect::run(&options),
         Command::Convert(options) => convert::run(&options),
         Command::Bench(options) => bench::run(&options),
+        Command::Adopt(options) => adopt::run(&options),
     };
     match report.and_then(|report| Ok(report.print(json)?)) {
         Ok(()) => ExitCode::SUCCESS,

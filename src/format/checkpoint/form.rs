@@ -7,6 +7,7 @@
 //! | `fc.weight.shape` and so on, for any tensor | compressed-tensors up to 0.8 |
 //! | `fc.weight_orig`, `fc.weight_mask` | `torch.nn.utils.prune` |
 //! | `fc.rounding`, `fc.levels`, `fc.level_scales`, `fc.places` | us, from version 2 |
+//! | `fc.kernel_shape`, beside either kind of our own | us, for a convolution, from version 3 |
 //! | `fc.weight_scale`, beside the weight, a bitmask, or `fc.weight_packed` | compressed-tensors |
 
 use super::files::{VERSION_KEY, check_version};
@@ -18,7 +19,7 @@ use super::window::Window;
 use crate::element::Float;
 use crate::error::{Result, ensure, fail};
 use crate::format::Stored;
-use crate::format::{Bitmask, Host, Mask, first_non_finite};
+use crate::format::{Bitmask, Host, Mask, first_non_finite, matrix_dims};
 use safetensors::Dtype;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -29,6 +30,10 @@ const TELLING_ENDINGS: [&str; 4] = ["orig", "mask", "scale", "shape"];
 const SCALE_PARTS: [&str; 3] = ["scale", "zero_point", "g_idx"];
 /// Stands between the parts and the name of a tensor that is called neither `weight` nor `bias`.
 pub const STACK: &str = "stack";
+/// The part that has a convolution's dense shape. Its other parts are those of its matrix.
+pub const KERNEL_SHAPE: &str = "kernel_shape";
+/// Follows the name of an embedding, for the layer that a model makes of the same tensor.
+pub const TIED: &str = "as_layer";
 /// Tensors of a layer that change its result, in formats that we do not read.
 const UNKNOWN_PARTS: [&str; 16] = [
     "weight_scale_inv",
@@ -127,6 +132,25 @@ impl Form {
         self.is_scaled || !matches!(self.storage, Storage::Plain | Storage::OriginalAndMask)
     }
 
+    /// The name of its part that has a convolution's dense shape, if it is stored as one's matrix.
+    pub fn kernel_part(&self, source: &dyn Tensors) -> Option<String> {
+        let (Storage::Bitmask(start) | Storage::Levels(start)) = &self.storage else { return None };
+        Some(format!("{start}{KERNEL_SHAPE}")).filter(|name| source.has(name))
+    }
+
+    /// That shape, for a matrix of the shape `stored`.
+    fn kernel_shape(&self, source: &dyn Tensors, stored: &[usize]) -> Result<Option<Vec<usize>>> {
+        let Some(name) = self.kernel_part(source) else { return Ok(None) };
+        let shape = Vec::from_iter(
+            source.integers(&name)?.into_iter().take(5).map(|size| size.max(0) as usize),
+        );
+        ensure!(
+            (3..=4).contains(&shape.len()) && stored == <[usize; 2]>::from(matrix_dims(&shape)),
+            "{name:?} is {shape:?}: expected the three or four sizes of a kernel whose matrix is {stored:?}"
+        );
+        Ok(Some(shape))
+    }
+
     /// The tensors that hold it.
     pub fn parts(&self, source: &dyn Tensors) -> Result<Vec<String>> {
         let name = &self.name;
@@ -141,12 +165,18 @@ impl Form {
             let form = Self::of(source, &format!("{name}_{part}"))?;
             parts.extend(form.map_or(Ok(Vec::new()), |form| form.parts(source))?);
         }
+        parts.extend(self.kernel_part(source));
         parts.retain(|part| source.has(part));
         Ok(parts)
     }
 
     /// The shape and, unless it holds other numbers than floats of ours, the type of its dense form.
     pub fn header(&self, source: &dyn Tensors) -> Result<(Vec<usize>, Option<Float>)> {
+        let (shape, float) = self.stored_header(source)?;
+        Ok((self.kernel_shape(source, &shape)?.unwrap_or(shape), float))
+    }
+
+    fn stored_header(&self, source: &dyn Tensors) -> Result<(Vec<usize>, Option<Float>)> {
         let name = &self.name;
         let (dtype, shape) = match &self.storage {
             Storage::Plain => source.header(name)?,
@@ -184,6 +214,16 @@ impl Form {
     }
 
     pub fn read(&self, source: &dyn Tensors) -> Result<Weight> {
+        let Weight { shape, values } = self.read_stored(source)?;
+        Ok(match (self.kernel_shape(source, &shape)?, values) {
+            (Some(shape), Values::Matrix(matrix, float)) => {
+                Weight { shape, values: Values::Convolution(matrix, float) }
+            }
+            (_, values) => Weight { shape, values },
+        })
+    }
+
+    fn read_stored(&self, source: &dyn Tensors) -> Result<Weight> {
         if self.is_scaled {
             return self.read_scaled(source, None);
         }

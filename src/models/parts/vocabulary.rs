@@ -2,9 +2,9 @@
 
 use crate::error::ensure;
 
-use crate::nn::load::{form_of, is_packed, load, register, start_of};
+use crate::nn::load::{form_of, is_packed, load, register};
 use crate::nn::loaded::Loaded;
-use crate::nn::registry::Served;
+use crate::nn::registry::{Served, start_of};
 use crate::nn::request::Request;
 use crate::nn::{Linear, linear_no_bias};
 use crate::ops::storage::bytes_of;
@@ -50,7 +50,7 @@ impl Table {
         let held = stored.and_then(Result::ok).unwrap_or(dtype);
         let is_part = request.origin.as_ref().is_some_and(|origin| origin.shard.is_some());
         let values = match (is_part || is_packed(form_of(&request, vb)?.as_ref(), &request))
-            .then(|| load([dims.0, dims.1], false, &request, vb))
+            .then(|| load(&[dims.0, dims.1], false, &request, vb))
             .transpose()?
         {
             Some(Loaded::Levels(levels, ..)) if levels.bits() == Bits::Eight => Values::Quantized(
@@ -157,10 +157,12 @@ impl Head {
             if request.pattern.is_some_and(|pattern| pattern.sparsity() > 0.0)
                 || request.input_ratio.is_some()
             {
-                let copy = Loaded::Ready(Linear::new(embedding.to_dense()?, None));
-                let layer =
-                    copy.requested(None, &request, (vb.dtype(), vb.device()))?.packed(&vb)?;
-                return register(layer, embedding.dims, &request, &vb).map(Self::Layer);
+                let copy =
+                    Loaded::Ready(candle_nn::Linear::new(embedding.to_dense()?, None).into());
+                let layer = copy
+                    .requested(None, &request, &[vocabulary, hidden], (vb.dtype(), vb.device()))?
+                    .packed(&vb)?;
+                return register(layer, &[vocabulary, hidden], &request, &vb).map(Self::Layer);
             }
             if request.precision.and_then(Precision::bits).is_some() {
                 embedding.round()?;

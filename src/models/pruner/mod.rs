@@ -24,7 +24,7 @@ const HEAD: &str = "lm_head";
 /// Prunes the layers of a checkpoint. Memory follows the largest block, and not the model.
 ///
 /// Magnitude pruning takes any checkpoint whose matrices are `[outputs, inputs]`, and GPT-2's, which come back
-/// transposed as they are stored. The other methods take the architectures of [`Config`]. For any other model, see
+/// transposed as they are stored. It takes convolutions too. The other methods take the architectures of [`Config`]. For any other model, see
 /// [`tracked`](crate::tracked).
 pub struct Pruner {
     checkpoint: Checkpoint,
@@ -55,7 +55,7 @@ impl Candidate {
 }
 
 impl Pruner {
-    /// Chooses every layer but the embeddings, the heads and the routers of experts.
+    /// Chooses every layer but the embeddings, the heads, the routers of experts, and transposed and first convolutions.
     ///
     /// # Errors
     /// If [`Checkpoint::layers`] refuses it, or the method needs an architecture that is not supported.
@@ -73,7 +73,9 @@ impl Pruner {
         let mut layers: Vec<_> = stored
             .iter()
             .zip(roles)
-            .map(|(layer, role)| candidate(layer.name(), layer, role))
+            .map(|(layer, role)| {
+                candidate(layer.name(), layer, role.or(roles::of_convolution(layer)))
+            })
             .collect();
         let config = checkpoint.config().and_then(|text| Config::from_json(&text));
         let mut words = None;
@@ -183,7 +185,7 @@ impl Pruner {
             let sides =
                 form.header(self.checkpoint.files())?.0.iter().filter(|&&size| size > 1).count();
             if sides > 1 && self.layers.iter().all(|layer| layer.stored.tensor != name) {
-                all.push((name, "no linear layer's weight"));
+                all.push((name, "no layer's weight"));
             }
         }
         Ok(all)
@@ -282,6 +284,11 @@ impl Pruner {
             chosen().filter(|layer| job.pending.contains_key(&layer.name))
         {
             let weight = self.checkpoint.tensor(&stored.tensor, stored.dtype(), device)?;
+            let weight = if stored.kernel_shape().is_some() {
+                crate::ops::convolution::as_matrix(&weight)?
+            } else {
+                weight
+            };
             let pruned = match weight.rank() {
                 2 if stored.is_transposed => SparseMatrix::prune(&weight.t()?, &recipe.pattern)
                     .and_then(|upright| upright.t()),
@@ -334,7 +341,8 @@ impl Pruner {
         let is_pending = job.pending.contains_key(HEAD) && architecture.ties_head().is_some();
         if let Some(head) = self.layers.iter().find(|layer| layer.name == HEAD && is_pending) {
             let weight = vb.get((sizes.vocabulary, sizes.hidden), &head.stored.tensor)?;
-            let head = Layer { name: HEAD.into(), linear: crate::nn::Linear::new(weight, None) };
+            let head =
+                Layer { name: HEAD.into(), linear: candle_nn::Linear::new(weight, None).into() };
             states.prune_head(&head, architecture.final_norm(&vb, sizes)?.as_ref(), job)?;
         }
         Ok(())

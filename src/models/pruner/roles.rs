@@ -1,5 +1,7 @@
 //! Tells by their names which layers of any model stay dense unless the user asks.
 
+use crate::io::StoredLayer;
+
 /// Parts of names in the models of transformers and timm.
 const EMBEDDINGS: [&str; 7] =
     ["embed", "_emb.", ".emb.", "wte", "wpe", ".shared.", "relative_attention_bias"];
@@ -60,4 +62,16 @@ pub(super) fn roles(names: &[&str]) -> Vec<Option<&'static str>> {
         role.or((has_body && is_outer_head(name)).then_some("a head"))
     };
     names.iter().zip(special).map(role).collect()
+}
+
+/// Why a convolution stays dense, if it does.
+pub(super) fn of_convolution(layer: &StoredLayer) -> Option<&'static str> {
+    // The weight of a transposed one has its inputs first, which only its name can tell.
+    const TRANSPOSED: [&str; 5] = ["transpos", "convtr", "deconv", "upconv", "upscal"];
+    let (shape, name) = (layer.kernel_shape()?, layer.name().to_lowercase());
+    if TRANSPOSED.iter().any(|mark| name.contains(mark)) {
+        return Some("a transposed convolution");
+    }
+    // Each of the few weights that see an image's colours matters.
+    (shape[1] <= 4).then_some("a convolution of few channels")
 }

@@ -62,7 +62,22 @@ pub fn activate(activation: Activation, x: &Tensor, factors: Option<&Tensor>) ->
 }
 
 fn through(curve: Curve, x: &Tensor, factors: Option<&Tensor>) -> Result<Tensor> {
-    let (rows, factors) = (in_rows(x)?, factors.map(in_rows).transpose()?);
+    // An image's rows are too short to fill vectors.
+
+    let rows = match x.rank() > 3 && factors.is_none() && x.is_contiguous() {
+        true => {
+            let width = (1..=256)
+                .rev()
+                .map(|vectors| 16 * vectors)
+                .find(|&width| x.elem_count().is_multiple_of(width));
+            in_rows(
+                &x.detach()
+                    .reshape(((), width.unwrap_or(x.elem_count() / x.dim(0)? / x.dim(1)?)))?,
+            )?
+        }
+        false => in_rows(x)?,
+    };
+    let factors = factors.map(in_rows).transpose()?;
     #[cfg(feature = "cuda")]
     if x.device().is_cuda() {
         super::lent::inputs!(rows; factors?);

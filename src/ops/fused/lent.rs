@@ -104,7 +104,7 @@ pub fn in_rows(tensor: &Tensor) -> Result<Tensor> {
     if row_stride(tensor.dims(), tensor.stride()).is_some() {
         Ok(tensor)
     } else {
-        tensor.force_contiguous()
+        crate::ops::transpose::row_major(&tensor)
     }
 }
 

@@ -1,8 +1,10 @@
-//! Candle's norms, with its constructors, as one kernel that also passes gradients on.
+//! As `candle_nn::layer_norm`, with one kernel that also passes gradients on.
+
+pub use candle_nn::layer_norm::*;
 
 use crate::ops::fused::Norm;
 use candle_core::{Module, Result, Tensor};
-use candle_nn::{LayerNormConfig, VarBuilder};
+use candle_nn::VarBuilder;
 
 /// As `candle_nn::LayerNorm`.
 ///
@@ -41,6 +43,11 @@ impl LayerNorm {
     pub fn eps(&self) -> f64 {
         self.0.epsilon
     }
+
+    /// Whether it subtracts the mean, as an RMS norm does not.
+    pub fn remove_mean(&self) -> bool {
+        self.0.removes_mean
+    }
 }
 
 impl From<candle_nn::LayerNorm> for LayerNorm {
@@ -56,7 +63,7 @@ impl From<candle_nn::LayerNorm> for LayerNorm {
 
 impl Module for LayerNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.0.of(x, None)
+        super::profile::timed("layer norms", x, || self.0.of(x, None))
     }
 }
 

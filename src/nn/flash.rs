@@ -1,5 +1,6 @@
 //! The functions of the crate candle-flash-attn, for every device and float type.
 
+use super::profile::timed;
 use crate::error::ensure;
 use crate::format::Window;
 use crate::ops::fused::{Lengths, Scores, attend};
@@ -36,7 +37,8 @@ pub fn flash_attn_windowed(
     window_size_left: Option<usize>,
     window_size_right: Option<usize>,
 ) -> Result<Tensor> {
-    attend([q, k, v], Scores::new(softmax_scale, Window::new(window_size_left, window_size_right)))
+    let scores = Scores::new(softmax_scale, Window::new(window_size_left, window_size_right));
+    timed("attention", q, || attend([q, k, v], scores))
 }
 
 /// As [`flash_attn`], for texts of unequal length that lie one after another.
@@ -64,5 +66,7 @@ pub fn flash_attn_varlen(
         lengths: Some(&lengths),
         ..Scores::new(softmax_scale, Window::new(None, causal.then_some(0)))
     };
-    attend([&q.unsqueeze(0)?, &k.unsqueeze(0)?, &v.unsqueeze(0)?], scores)?.squeeze(0)
+    timed("attention", q, || {
+        attend([&q.unsqueeze(0)?, &k.unsqueeze(0)?, &v.unsqueeze(0)?], scores)?.squeeze(0)
+    })
 }

@@ -1,26 +1,31 @@
-//! The figures of docs/quality.md on models that the command line cannot run: stock code, real weights, and 50% of
-//! each block's weights. They download the models, and take some minutes each.
+//! Models of text, with 50% of each block's weights.
 
-use crate::support::data;
-use crate::{CPU, distilbert, t5, xlm_roberta};
-use anyhow::Result;
-use candle::{D, DType, IndexOp, Module, Tensor};
+use crate::share_equal;
+use anyhow::{Result, ensure};
+use candle_core::{D, DType, IndexOp, Module, Tensor};
 use candle_nn::VarBuilder;
 use candle_sparse::calibrate::Method;
 use candle_sparse::io::Checkpoint;
-use candle_sparse::models::Tokenizer;
-use candle_sparse::pipeline;
 use candle_sparse::{Pattern, TrackedLayers, tracked};
+use candle_transformers::models::{distilbert, t5, xlm_roberta};
+use std::path::{Path, PathBuf};
+use stock::CPU;
 
-struct Model {
+pub struct Model {
     checkpoint: Checkpoint,
-    tokenizer: Tokenizer,
+    tokenizer: tokenizers::Tokenizer,
+    wikitext: PathBuf,
 }
 
 impl Model {
-    fn open(name: &str) -> Result<Self> {
-        let folder = pipeline::fetch(name)?;
-        Ok(Self { checkpoint: Checkpoint::open(&folder)?, tokenizer: Tokenizer::open(&folder)? })
+    pub fn open(folder: &Path, wikitext: &Path) -> Result<Self> {
+        let tokenizer = tokenizers::Tokenizer::from_file(folder.join("tokenizer.json"))
+            .map_err(anyhow::Error::msg)?;
+        Ok(Self { checkpoint: Checkpoint::open(folder)?, tokenizer, wikitext: wikitext.into() })
+    }
+
+    fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.tokenizer.encode(text, false).map_err(anyhow::Error::msg)?.get_ids().into())
     }
 
     fn config<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
@@ -42,9 +47,9 @@ impl Model {
         [first, last]: [u32; 2],
     ) -> Result<Tensor> {
         let (text, mut rows) =
-            (std::fs::read_to_string(data(&format!("wikitext2/{file}.txt")))?, Vec::new());
+            (std::fs::read_to_string(self.wikitext.join(format!("{file}.txt")))?, Vec::new());
         for sentence in text.lines().flat_map(|line| line.split_inclusive(" . ")) {
-            let tokens = self.tokenizer.encode_plain(sentence.trim())?;
+            let tokens = self.encode(sentence.trim())?;
             rows.extend(
                 tokens.get(..length - 2).map(|tokens| [&[first], tokens, &[last]].concat()),
             );
@@ -60,15 +65,10 @@ fn half_of_blocks(name: &str) -> Option<Pattern> {
     Pattern::unstructured(0.5).ok().filter(|_| name.contains(".layer."))
 }
 
-fn share_equal(left: &Tensor, right: &Tensor) -> Result<f32> {
-    Ok(left.eq(right)?.to_dtype(DType::F32)?.mean_all()?.to_scalar()?)
-}
-
-#[test]
-#[ignore = "needs the hub and CANDLE_SPARSE_DATA"]
-fn real_roberta_keeps_its_masked_words() -> Result<()> {
+/// For `FacebookAI/roberta-base`.
+pub fn roberta(model: Model) -> Result<()> {
     const MASK: u32 = 50264;
-    let model = Model::open("FacebookAI/roberta-base")?;
+
     let is_masked = Tensor::from_iter((0..32).map(|at| u8::from(at % 7 == 5)), CPU)?;
     let masked = |text: &Tensor| {
         is_masked
@@ -102,14 +102,12 @@ fn real_roberta_keeps_its_masked_words() -> Result<()> {
         accuracies.push(share_equal(&logits.argmax(D::Minus1)?, &texts.index_select(&places, 1)?)?);
     }
     println!("roberta-base, masked words: dense, magnitude and refit {accuracies:?}");
-    assert!(accuracies[2] >= 0.9 * accuracies[0]);
+    ensure!(accuracies[2] >= 0.9 * accuracies[0]);
     Ok(())
 }
 
-#[test]
-#[ignore = "needs the hub and CANDLE_SPARSE_DATA"]
-fn real_distilbert_keeps_its_labels() -> Result<()> {
-    let model = Model::open("distilbert/distilbert-base-uncased-finetuned-sst-2-english")?;
+/// For `distilbert/distilbert-base-uncased-finetuned-sst-2-english`.
+pub fn distilbert(model: Model) -> Result<()> {
     let (samples, texts) = (
         model.sentences("valid", (1024, 24), [101, 102])?,
         model.sentences("test", (500, 24), [101, 102])?,
@@ -136,15 +134,13 @@ fn real_distilbert_keeps_its_labels() -> Result<()> {
     }
     let agreements = [share_equal(&labels[0], &labels[1])?, share_equal(&labels[0], &labels[2])?];
     println!("distilbert on SST-2, labels that stay: magnitude and refit {agreements:?}");
-    assert!(agreements[1] >= 0.95);
+    ensure!(agreements[1] >= 0.95);
     Ok(())
 }
 
-#[test]
-#[ignore = "needs the hub and CANDLE_SPARSE_DATA"]
-fn real_t5_keeps_more_tokens_than_by_magnitude() -> Result<()> {
-    let model = Model::open("google/flan-t5-small")?;
-    let prompt = Tensor::new(model.tokenizer.encode_plain("Translate to German:")?, CPU)?;
+/// For `google/flan-t5-small`.
+pub fn t5(model: Model) -> Result<()> {
+    let prompt = Tensor::new(model.encode("Translate to German:")?, CPU)?;
     let prompted = |file: &str, count: usize| {
         let sentences = model.sentences(file, (count, 24), [0, 1])?.narrow(1, 1, 23)?;
         anyhow::Ok(Tensor::cat(&[prompt.broadcast_left(count)?, sentences], 1)?.contiguous()?)
@@ -180,6 +176,6 @@ fn real_t5_keeps_more_tokens_than_by_magnitude() -> Result<()> {
         )?);
     }
     println!("flan-t5-small, next tokens that stay: magnitude and refit {agreements:?}");
-    assert!(agreements[1] > agreements[0]);
+    ensure!(agreements[1] > agreements[0]);
     Ok(())
 }
