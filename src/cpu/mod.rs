@@ -17,9 +17,10 @@ mod simd;
 mod skipping;
 mod slabs;
 mod steps;
+mod strided;
 #[cfg(test)]
 mod tests;
-mod threads;
+pub(crate) mod threads;
 mod tiled;
 pub(crate) mod training;
 mod transpose;
@@ -32,8 +33,7 @@ pub(crate) use gather::gather_product;
 pub(crate) use matrix::Matrix;
 pub(crate) use select::{Rule, kept_entries, mask, top_k};
 pub use simd::InstructionSet;
-#[cfg(feature = "embed")]
-pub(crate) use threads::alone;
+pub(crate) use strided::{Stack, multiply_stacks};
 pub(crate) use tiled::Tiled;
 pub(crate) use transpose::transposed;
 

@@ -84,6 +84,18 @@ impl Job {
 
 thread_local! {
     static IS_ALONE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+static LENDER: std::cell::Cell<Option<Lender>> = const { std::cell::Cell::new(None) };
+}
+
+/// Calls a function on each of another pool's threads and on this one, and returns when all have.
+pub type Lender = fn(&(dyn Fn() + Sync));
+
+/// Runs `body` with this thread's kernels on another pool's threads.
+pub fn borrowing<R>(lender: Lender, body: impl FnOnce() -> R) -> R {
+    let before = LENDER.replace(Some(lender));
+    let result = body();
+    LENDER.set(before);
+    result
 }
 
 /// As many as the caller's rayon pool has.
@@ -120,9 +132,15 @@ pub fn run(tasks: usize, task: impl Fn(usize) + Sync) {
         finished: AtomicUsize::new(0),
         panicked: AtomicBool::new(false),
     });
-    Board::lock().post(job.clone(), wanted);
-    job.work();
-    Board::lock().jobs.retain(|(other, _)| !Arc::ptr_eq(other, &job));
+    // A task that runs a kernel itself must not ask the lender again.
+    if let Some(lender) = LENDER.take() {
+        lender(&|| job.work());
+        LENDER.set(Some(lender));
+    } else {
+        Board::lock().post(job.clone(), wanted);
+        job.work();
+        Board::lock().jobs.retain(|(other, _)| !Arc::ptr_eq(other, &job));
+    }
     let mut spins = 0u32;
     while job.finished.load(Ordering::Acquire) < tasks {
         spins = spins.saturating_add(1);

@@ -1,4 +1,4 @@
-//! Transposes in blocks of sixteen by sixteen, between planar images and those with their channels last.
+//! Copies between layouts: runs, and transposes in blocks of sixteen by sixteen.
 
 use super::simd::{InstructionSet, LANES, Lanes, vectorized};
 use super::threads::{self, Shared};
@@ -66,4 +66,29 @@ pub fn transposed(values: &[f32], (rows, cols): (usize, usize)) -> Result<Vec<f3
     // SAFETY: the squares cover all matrices.
     unsafe { result.set_len(values.len()) };
     Ok(result)
+}
+
+/// Copies `count` values that lie `step` apart. For short runs, a call of `memcpy` would cost more than the copy.
+///
+/// # Safety
+/// They exist, `to` has room, and `V`'s instruction set is there.
+#[inline(always)]
+pub unsafe fn copy_run<V: Lanes>((from, step): (*const f32, usize), to: *mut f32, count: usize) {
+    // SAFETY: the caller's.
+    unsafe {
+        if step > 2 {
+            return (0..count).for_each(|at| *to.add(at) = *from.add(at * step));
+        }
+        let mut at = 0;
+        while at < count {
+            let length = LANES.min(count - at);
+            let values = if step == 1 {
+                V::load_first(from.add(at), length)
+            } else {
+                V::load_evens(from.add(2 * at), length)
+            };
+            values.store_first(to.add(at), length);
+            at += LANES;
+        }
+    }
 }

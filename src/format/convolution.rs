@@ -152,10 +152,15 @@ impl ConvShape {
         [&[self.images, self.outputs], &self.output[2 - self.convolution.axes..]].concat()
     }
 
-    /// Whether its patches are the pixels themselves.
+    /// Whether each patch is one pixel.
+    pub fn reads_single_pixels(&self) -> bool {
+        let Convolution { kernel, padding, groups, .. } = self.convolution;
+        (kernel, padding, groups) == ([1; 2], [0; 2], 1)
+    }
+
+    /// Whether its patches are all the pixels.
     pub fn is_pointwise(&self) -> bool {
-        let Convolution { kernel, stride, padding, groups, .. } = self.convolution;
-        (kernel, stride, padding, groups) == ([1; 2], [1; 2], [0; 2], 1)
+        self.reads_single_pixels() && self.convolution.stride == [1; 2]
     }
 
     /// The place along an axis of the input that a tap reads for a place of the result, unless that is padding.

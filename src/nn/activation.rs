@@ -57,7 +57,7 @@ activations!(
 
 impl Module for Activation {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        super::profile::timed("activations", x, || {
+        super::profile::operator("activations", x, || {
             crate::ops::fused::activate((*self).into(), x, None)
         })
     }

@@ -2,7 +2,7 @@
 
 pub use candle_nn::batch_norm::*;
 
-use super::profile::timed;
+use super::profile::operator;
 use super::registry::{Served, start_of};
 use super::request::Request;
 use candle_core::{ModuleT, Result, Tensor};
@@ -100,7 +100,7 @@ impl From<candle_nn::BatchNorm> for BatchNorm {
 
 impl ModuleT for BatchNorm {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
-        timed("batch norms", x, || {
+        operator("batch norms", x, || {
             if train { self.forward_train(x) } else { crate::ops::fused::batch_norm(&self.0, x) }
         })
     }

@@ -7,10 +7,11 @@ pub use candle_nn::conv::*;
 
 use super::input::{Apply, Input};
 use super::linear::Linear;
-use super::profile::timed;
+use super::profile::operator;
 use super::{BatchNorm, load, provenance};
 use crate::error::{ensure, in_layer};
 use crate::format::Convolution;
+use crate::ops::pool::among_candles;
 use candle_core::conv::CudnnFwdAlgo;
 use candle_core::{Module, ModuleT, Result, Tensor};
 use candle_nn::VarBuilder;
@@ -89,13 +90,15 @@ impl Conv {
             dilation: pair(dilation, 1),
             groups,
         };
-        match self.layer.fixed().and(self.layer.as_dense()) {
-            Some(dense) if stays_dense(&self.shape) => timed("depthwise convolutions", x, || {
-                convolution.dense(x, dense.weight(), dense.bias(), algorithm)
-            }),
+        among_candles(x, || match self.layer.fixed().and(self.layer.as_dense()) {
+            Some(dense) if stays_dense(&self.shape) => {
+                operator("depthwise convolutions", x, || {
+                    convolution.dense(x, dense.weight(), dense.bias(), algorithm)
+                })
+            }
             Some(dense) => convolution.dense(x, dense.weight(), dense.bias(), algorithm),
             None => self.layer.apply(Input { x, convolution: Some(convolution) }),
-        }
+        })
     }
 }
 

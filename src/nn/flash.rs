@@ -1,6 +1,6 @@
 //! The functions of the crate candle-flash-attn, for every device and float type.
 
-use super::profile::timed;
+use super::profile::operator;
 use crate::error::ensure;
 use crate::format::Window;
 use crate::ops::fused::{Lengths, Scores, attend};
@@ -38,7 +38,7 @@ pub fn flash_attn_windowed(
     window_size_right: Option<usize>,
 ) -> Result<Tensor> {
     let scores = Scores::new(softmax_scale, Window::new(window_size_left, window_size_right));
-    timed("attention", q, || attend([q, k, v], scores))
+    operator("attention", q, || attend([q, k, v], scores))
 }
 
 /// As [`flash_attn`], for texts of unequal length that lie one after another.
@@ -66,7 +66,7 @@ pub fn flash_attn_varlen(
         lengths: Some(&lengths),
         ..Scores::new(softmax_scale, Window::new(None, causal.then_some(0)))
     };
-    timed("attention", q, || {
+    operator("attention", q, || {
         attend([&q.unsqueeze(0)?, &k.unsqueeze(0)?, &v.unsqueeze(0)?], scores)?.squeeze(0)
     })
 }

@@ -6,7 +6,7 @@ use super::sparse_linear::SparseLinear;
 use crate::error::fail;
 use crate::format::Rounded;
 use crate::ops::convolution::as_matrix;
-use crate::ops::storage::{bytes_of, contiguous};
+use crate::ops::storage::bytes_of;
 use crate::{Precision, SparseMatrix};
 use candle_core::{DType, Device, Module, Result, Tensor};
 
@@ -127,9 +127,7 @@ impl Layer {
 impl Apply for Layer {
     fn apply(&self, Input { x, convolution }: Input) -> Result<Tensor> {
         match (self, convolution) {
-            // For a batch of transposed inputs, Candle's product on the CPU is wrong.
-            (Self::Dense(layer), None) if x.rank() > 2 => layer.forward(&contiguous(x)?),
-            (Self::Dense(layer), None) => layer.forward(x),
+            (Self::Dense(layer), None) => crate::ops::strided::linear(layer, x),
             (Self::Sparse(layer), None) => layer.forward(x),
             (Self::SparseInput(layer), None) => layer.forward(x),
             (Self::Dense(layer), Some(own)) => own.dense(x, layer.weight(), layer.bias(), None),

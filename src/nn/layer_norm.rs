@@ -63,7 +63,7 @@ impl From<candle_nn::LayerNorm> for LayerNorm {
 
 impl Module for LayerNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        super::profile::timed("layer norms", x, || self.0.of(x, None))
+        super::profile::operator("layer norms", x, || self.0.of(x, None))
     }
 }
 

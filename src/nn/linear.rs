@@ -10,6 +10,7 @@ use super::sparse_linear::SparseLinear;
 use super::training::Training;
 use crate::Precision;
 use crate::ops::convolution::as_kernel;
+use crate::ops::pool::among_candles;
 use crate::ops::storage::tensor_of;
 use candle_core::{CpuStorage, Module, Result, Storage, Tensor};
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -183,6 +184,11 @@ impl Linear {
         }
     }
 
+    /// `forward` on threads of our own, for a model that runs none of Candle's operators between its layers.
+    pub(crate) fn product(&self, x: &Tensor) -> Result<Tensor> {
+        self.apply(Input::linear(x))
+    }
+
     pub(crate) fn precision(&self) -> Precision {
         match &self.0 {
             State::Fixed(layer, _) => layer.precision(),
@@ -222,7 +228,7 @@ impl From<SparseInputLinear> for Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.apply(Input::linear(x))
+        among_candles(x, || self.product(x))
     }
 }
 

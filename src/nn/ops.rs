@@ -2,7 +2,7 @@
 
 pub use candle_nn::ops::*;
 
-use super::profile::timed;
+use super::profile::operator;
 use super::{LayerNorm, RmsNorm};
 use crate::error::ensure;
 use crate::format::Window;
@@ -12,7 +12,7 @@ use candle_nn::Activation;
 
 /// The softmax along the last dimension.
 pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
-    timed("softmax", xs, || fused::softmax(xs))
+    operator("softmax", xs, || fused::softmax(xs))
 }
 
 /// The softmax along any dimension.
@@ -22,6 +22,24 @@ pub fn softmax<D: candle_core::shape::Dim>(xs: &Tensor, dim: D) -> Result<Tensor
         softmax_last_dim(xs)
     } else {
         candle_nn::ops::softmax(xs, dim)
+    }
+}
+
+/// The right side of a product: `left.apply(&times(right))` gives what `left.matmul(right)` does. For f32 on a CPU with
+/// AVX-512, it is about twice as fast.
+pub fn times(right: &Tensor) -> Times<'_> {
+    Times(right)
+}
+
+/// See [`times`].
+#[derive(Debug, Clone, Copy)]
+pub struct Times<'a>(&'a Tensor);
+
+impl Module for Times<'_> {
+    fn forward(&self, left: &Tensor) -> Result<Tensor> {
+        operator("other products", left, || {
+            crate::ops::strided::matmul(left, self.0, None)?.map_or_else(|| left.matmul(self.0), Ok)
+        })
     }
 }
 
@@ -39,7 +57,7 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
         xs.dims()
     );
     let half = |first| xs.narrow(D::Minus1, first, width / 2);
-    timed("activations", xs, || {
+    operator("activations", xs, || {
         fused::activate(Activation::Silu, &half(0)?, Some(&half(width / 2)?))
     })
 }
@@ -80,5 +98,5 @@ pub fn sdpa(
         (mask.cloned().map(ScoreBias::Full), Window::new(None, do_causal.then_some(0)));
     let [q, k, v] = [q.transpose(1, 2)?, k.transpose(1, 2)?, v.transpose(1, 2)?];
     let scores = Scores { bias: bias.as_ref(), ..Scores::new(scale, window) };
-    timed("attention", &q, || fused::attend([&q, &k, &v], scores))?.transpose(1, 2)
+    operator("attention", &q, || fused::attend([&q, &k, &v], scores))?.transpose(1, 2)
 }

@@ -4,6 +4,7 @@ use super::input::Apply;
 use super::registry::Hooks;
 use super::tracked::TrackedLayers;
 use crate::lock::locked;
+use crate::ops::pool::among_candles;
 use candle_core::{Device, Result, Tensor};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -19,16 +20,16 @@ thread_local! {
     static OPERATORS: RefCell<Option<Tally>> = const { RefCell::new(None) };
 }
 
-/// Runs one of our operators on `x`.
-pub(super) fn timed(
+/// Runs one of our operators on `x`, for a model that is not ours.
+pub(super) fn operator(
     kind: &str,
     x: &Tensor,
     run: impl FnOnce() -> Result<Tensor>,
 ) -> Result<Tensor> {
-    match OPERATORS.with_borrow(Clone::clone) {
+    among_candles(x, || match OPERATORS.with_borrow(Clone::clone) {
         Some(tally) => count(&tally, kind, x.device(), run),
         None => run(),
-    }
+    })
 }
 
 fn count(

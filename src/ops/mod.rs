@@ -9,12 +9,14 @@ pub(crate) mod fused;
 pub(crate) mod held;
 pub(crate) mod mask;
 mod matrix;
+pub(crate) mod pool;
 pub(crate) mod product;
 pub(crate) mod selection;
 pub(crate) mod storage;
+pub(crate) mod strided;
 pub(crate) mod structure;
 pub(crate) mod training;
-mod transpose;
+pub(crate) mod transpose;
 pub(crate) mod widening;
 
 pub use activations::SparseActivations;

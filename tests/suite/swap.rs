@@ -189,3 +189,29 @@ fn a_dense_layer_takes_a_batch_of_transposes() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn dense_products_of_any_layout_equal_the_reference() -> Result<()> {
+    for (seed, [rows, depth, cols]) in
+        (0..).zip([[16, 16, 16], [37, 50, 17], [300, 20, 130], [25, 1100, 99], [3, 40, 40]])
+    {
+        let (left, right) = (draw(seed, &[2, 3, rows, depth]), draw(9, &[2, 3, depth, cols]));
+        let expected = exact(&left)?.matmul(&exact(&right)?)?;
+        let turned = |tensor: &Tensor| tensor.t()?.contiguous()?.t();
+        for (left, right) in [
+            (left.clone(), right.clone()),
+            (left.clone(), turned(&right)?),
+            (turned(&left)?, turned(&right)?),
+        ] {
+            assert_close(&left.apply(&nn::ops::times(&right))?, &expected, seed);
+        }
+        let (weight, bias, x) =
+            (draw(1, &[cols, depth]), draw(2, &[cols]), inside_wider_buffer(&left)?);
+        assert_close(
+            &Linear::new(weight.clone(), Some(bias.clone())).forward(&x)?,
+            &reference(&x, &weight, Some(&bias))?,
+            seed,
+        );
+    }
+    Ok(())
+}

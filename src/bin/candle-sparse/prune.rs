@@ -158,7 +158,7 @@ fn report(result: &Compressed, options: &Options, generates: bool, is_cpu: bool)
     };
     if let Some([before, after]) = result.speeds() {
         let control = match (generates, is_cpu) {
-            (true, true) => "the source in Candle's dense f32 layers",
+            (true, true) => "the source in dense f32 layers",
             (false, true) => "the source in our exact layers",
             _ => "the source in 16 bits",
         };

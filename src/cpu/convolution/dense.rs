@@ -1,20 +1,19 @@
-//! A dense kernel as Candle holds it, on planar images. Positions lie in the lanes and weights are broadcast from where
-//! they are, so nothing is packed, and a weight that trains needs no copy.
+//! A dense kernel as Candle holds it, on planar images. It is the left matrix of `strided`, so a weight that trains needs no
+//! copy.
 //!
 //! ```text
 //! a panel  [channel][tap][positions]        sums  [output][positions]  =  kernel [output][channel][tap] x panel
 //! ```
 
-use super::copy_run;
-use crate::cpu::panels::{Scratch, with_constant};
-use crate::cpu::simd::{InstructionSet, LANES, Lanes, vectorized};
+use crate::cpu::panels::Scratch;
+use crate::cpu::simd::{InstructionSet, LANES, vectorized};
+use crate::cpu::strided::{Band, DEPTH, ROW_UNIT, Start, widest_panel};
 use crate::cpu::threads::{self, Shared};
+use crate::cpu::transpose::copy_run;
 use crate::error::{Result, reserved};
 use crate::format::ConvShape;
 use std::ops::Range;
 
-/// The rows of a panel that are gathered at once, which stay in the second cache.
-const DEPTH: usize = 1024;
 /// Each band of outputs gathers its panel anew, so a thinner one does not pay.
 const THINNEST_BAND: usize = 64;
 
@@ -51,9 +50,9 @@ pub fn convolve_dense(
     let (groups, planes) = (shape.convolution.groups, shape.group_channels() * shape.pixels());
     assert!(x.len() == shape.images * groups * planes && kernel.len() == shape.outputs * cols);
     let vectors = plane.div_ceil(LANES);
-    let panels = vectors.div_ceil(if set.registers() >= 32 { 4 } else { 1 });
+    let panels = vectors.div_ceil(widest_panel(set));
     let wanted = (4 * threads::count()).div_ceil(shape.images * groups * panels);
-    let band = rows.div_ceil(wanted).max(THINNEST_BAND).next_multiple_of(24).min(rows);
+    let band = rows.div_ceil(wanted).max(THINNEST_BAND).next_multiple_of(ROW_UNIT).min(rows);
     let (bands, mut result) =
         (rows.div_ceil(band), reserved::<f32>(shape.tokens() * shape.outputs)?);
     let y = Shared::new(result.as_mut_ptr());
@@ -70,15 +69,8 @@ pub fn convolve_dense(
             bias: bias.map(|all| &all[first..][..count]),
             y: y.at((part * rows + top) * plane + edge(panel)),
         };
-        with_constant!(task.positions.len().div_ceil(LANES), [1, 2, 3, 4], VECTORS => {
-            // SAFETY: no other task has these positions of these planes.
-            vectorized!(set, V => unsafe {
-                const ROWS: usize = if V::REGISTERS < 8 { 2 } else if V::REGISTERS < 32 || VECTORS == 4 { 6 } else { 8 };
-                if VECTORS == 1 || V::REGISTERS >= 32 {
-                    task.run::<V, ROWS, VECTORS>()
-                }
-            })
-        });
+        // SAFETY: no other task has these positions of these planes.
+        unsafe { task.run(set) }
     });
     // SAFETY: the tasks cover the result.
     unsafe { result.set_len(shape.tokens() * shape.outputs) };
@@ -118,11 +110,11 @@ impl Task<'_> {
         runs
     }
 
-    #[inline(always)]
-    unsafe fn run<V: Lanes, const ROWS: usize, const VECTORS: usize>(&self) {
-        let (shape, width, runs) = (self.shape, VECTORS * LANES, self.runs());
-        let (taps, all) = (shape.taps(), shape.group_channels());
-        let channels = all.div_ceil(shape.cols().div_ceil(DEPTH));
+    unsafe fn run(&self, set: InstructionSet) {
+        let (shape, width, runs) =
+            (self.shape, self.positions.len().next_multiple_of(LANES), self.runs());
+        let (taps, all, cols) = (shape.taps(), shape.group_channels(), shape.cols());
+        let channels = all.div_ceil(cols.div_ceil(DEPTH));
         let mut scratch = Scratch::for_patches(channels * taps * width);
         let panel = &mut scratch.floats()[..channels * taps * width];
         // What no run covers is padding for every channel.
@@ -130,75 +122,26 @@ impl Task<'_> {
             panel.fill(0.0);
         }
         for first in (0..all).step_by(channels) {
-            let own = first..all.min(first + channels);
+            let (count, panel) = (channels.min(all - first), panel.as_mut_ptr());
+            let band = Band {
+                left: (self.kernel[first * taps..].as_ptr(), cols),
+                y: (self.y, shape.positions()),
+                rows: self.kernel.len() / cols,
+            };
+            let start =
+                if first > 0 { Start::Sums } else { self.bias.map_or(Start::Zero, Start::Rows) };
             // SAFETY: the caller's. A run lies inside its plane, and inside its row of the panel.
-            unsafe {
-                for channel in own.clone() {
-                    let (from, to) = (
-                        self.x.as_ptr().add(channel * shape.pixels()),
-                        panel.as_mut_ptr().add((channel - first) * taps * width),
-                    );
+            vectorized!(set, V => unsafe {
+                for channel in 0..count {
+                    let from = self.x.as_ptr().add((first + channel) * shape.pixels());
                     for run in &runs {
-                        copy_run::<V>(
-                            (from.add(run.pixel), shape.convolution.stride[1]),
-                            to.add(run.tap * width + run.place),
-                            run.count,
-                        );
+                        let to = panel.add((channel * taps + run.tap) * width + run.place);
+                        copy_run::<V>((from.add(run.pixel), shape.convolution.stride[1]), to, run.count);
                     }
                 }
-                self.multiply::<V, ROWS, VECTORS>(panel.as_ptr(), own.start * taps..own.end * taps);
-            }
-        }
-    }
-
-    /// Adds the product of some columns to the result, which the first ones start.
-    #[inline(always)]
-    unsafe fn multiply<V: Lanes, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        panel: *const f32,
-        columns: Range<usize>,
-    ) {
-        let (cols, plane) = (self.shape.cols(), self.shape.positions());
-        let (rows, last) = (self.kernel.len() / cols, self.positions.len() - (VECTORS - 1) * LANES);
-        let count = |vector: usize| if vector + 1 < VECTORS { LANES } else { last };
-        for top in (0..rows).step_by(ROWS) {
-            // SAFETY: the caller's. Past the band's end its last row is repeated, to the same result.
-            unsafe {
-                let own: [usize; ROWS] = std::array::from_fn(|row| (top + row).min(rows - 1));
-                let (mut sums, mut weights) =
-                    ([[V::splat(0.0); VECTORS]; ROWS], [self.kernel.as_ptr(); ROWS]);
-                for row in 0..ROWS {
-                    weights[row] = weights[row].add(own[row] * cols + columns.start);
-                    for (vector, sum) in sums[row].iter_mut().enumerate() {
-                        *sum = match columns.start {
-                            0 => V::splat(
-                                self.bias.map_or(0.0, |bias| *bias.get_unchecked(own[row])),
-                            ),
-                            _ => V::load_first(
-                                self.y.add(own[row] * plane + vector * LANES),
-                                count(vector),
-                            ),
-                        };
-                    }
-                }
-                for at in 0..columns.len() {
-                    let mut inputs = [V::splat(0.0); VECTORS];
-                    for (vector, input) in inputs.iter_mut().enumerate() {
-                        *input = V::load(panel.add((at * VECTORS + vector) * LANES));
-                    }
-                    for (sums, weights) in sums.iter_mut().zip(weights) {
-                        let weight = V::splat(*weights.add(at));
-                        for (sum, &input) in sums.iter_mut().zip(&inputs) {
-                            *sum = sum.add_product(weight, input);
-                        }
-                    }
-                }
-                for (sums, row) in sums.iter().zip(own) {
-                    for (vector, sum) in sums.iter().enumerate() {
-                        sum.store_first(self.y.add(row * plane + vector * LANES), count(vector));
-                    }
-                }
-            }
+            });
+            // SAFETY: the caller's, and the panel was just filled.
+            unsafe { band.multiply(set, panel, (count * taps, self.positions.len()), start) }
         }
     }
 }

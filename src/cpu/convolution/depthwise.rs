@@ -7,10 +7,10 @@
 //! A phase has every `stride`th pixel along both axes. Each tap then reads one phase at a fixed distance from the position,
 //! with rows and columns counted as one line, so small planes fill their vectors too.
 
-use super::copy_run;
 use crate::cpu::panels::Scratch;
 use crate::cpu::simd::{InstructionSet, LANES, Lanes, vectorized};
 use crate::cpu::threads::{self, Shared};
+use crate::cpu::transpose::copy_run;
 use crate::error::{Result, reserved};
 use crate::format::{ConvShape, Convolution};
 

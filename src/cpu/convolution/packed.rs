@@ -7,9 +7,9 @@
 use super::patches::gather;
 use crate::cpu::Matrix;
 use crate::cpu::panels::Scratch;
-use crate::cpu::simd::{InstructionSet, LANES};
+use crate::cpu::simd::{InstructionSet, LANES, prefetch, vectorized};
 use crate::cpu::threads::{self, Shared};
-use crate::cpu::transpose::{transpose, transposed};
+use crate::cpu::transpose::{copy_run, transpose, transposed};
 use crate::error::{Result, reserved};
 use crate::format::{ConvShape, Positions};
 use crate::lock::locked;
@@ -19,8 +19,8 @@ use std::sync::Mutex;
 /// A piece's patches and results, which stay in the second cache.
 const PIECE_BYTES: usize = 512 << 10;
 /// Fewer do not outweigh the reading and the unpacking of the weights.
-const FEWEST_TOKENS: usize = 192;
-const MOST_TOKENS: usize = 480;
+const FEWEST_TOKENS: usize = 96;
+const MOST_TOKENS: usize = 432;
 /// Panels of 12, 16 and 48 tokens divide it.
 const TOKEN_UNIT: usize = 48;
 
@@ -35,7 +35,7 @@ struct Problem<'a> {
     y: Shared<f32>,
 }
 
-/// `x` has its channels last, or is planar if the convolution is pointwise.
+/// `x` has its channels last, or is planar if a patch is one pixel.
 pub fn convolve_packed(
     shape: &ConvShape,
     (x, is_planar): (&[f32], bool),
@@ -44,7 +44,7 @@ pub fn convolve_packed(
 ) -> Result<Vec<f32>> {
     assert!(
         x.len() == shape.images * shape.pixels() * shape.channels
-            && (!is_planar || shape.is_pointwise())
+            && (!is_planar || shape.reads_single_pixels())
     );
     assert!(matrices.len() == shape.convolution.groups);
     let (set, tokens, cores) = (InstructionSet::current(), shape.tokens(), threads::count());
@@ -52,8 +52,18 @@ pub fn convolve_packed(
     let problem =
         Problem { set, shape, x, is_planar, matrices, bias, y: Shared::new(result.as_mut_ptr()) };
     let pieces = |count: usize| {
-        let size = tokens.div_ceil(count).next_multiple_of(TOKEN_UNIT);
-        Vec::from_iter((0..tokens).step_by(size).map(|first| first..tokens.min(first + size)))
+        let edge = |index: usize| {
+            if index == count {
+                tokens
+            } else {
+                (index * tokens / count + TOKEN_UNIT / 2) / TOKEN_UNIT * TOKEN_UNIT
+            }
+        };
+        Vec::from_iter(
+            (0..count)
+                .map(|index| edge(index)..edge(index + 1).min(tokens))
+                .filter(|piece| !piece.is_empty()),
+        )
     };
     if tokens * matrices.len() < cores * FEWEST_TOKENS {
         // The threads share each piece's weights.
@@ -88,13 +98,10 @@ impl Problem<'_> {
         let patches = if self.is_planar {
             // SAFETY: the parts are inside x and the patches, and apart.
             self.in_parts(&tokens, cols, |channels, at, (image, position), count| unsafe {
-                let from = x.as_ptr().add((image * cols + channels.start) * plane + position);
-                transpose(
-                    set,
-                    (from, plane),
-                    (channels.len(), count),
-                    (to.at(at * cols + channels.start), cols),
-                    true,
+                self.pixels(
+                    channels.clone(),
+                    (image, position..position + count),
+                    to.at(at * cols + channels.start),
                 )
             });
             &*room
@@ -137,6 +144,60 @@ impl Problem<'_> {
             )
         });
         Ok(())
+    }
+
+    /// Writes some channels of the patches at some positions of a planar image.
+    unsafe fn pixels(
+        &self,
+        channels: Range<usize>,
+        (image, positions): (usize, Range<usize>),
+        to: *mut f32,
+    ) {
+        let (&Self { set, shape, .. }, count) = (self, positions.len());
+        let (plane, [down, across], width) =
+            (shape.pixels(), shape.convolution.stride, shape.output[1]);
+        let from = self.x.as_ptr().wrapping_add((image * shape.channels + channels.start) * plane);
+        if shape.is_pointwise() {
+            // SAFETY: the caller's.
+            return unsafe {
+                transpose(
+                    set,
+                    (from.add(positions.start), plane),
+                    (channels.len(), count),
+                    (to, shape.channels),
+                    true,
+                )
+            };
+        }
+        let mut scratch = Scratch::for_inputs(LANES * count);
+        let kept = scratch.floats().as_mut_ptr();
+        for first in (0..channels.len()).step_by(LANES) {
+            let height = LANES.min(channels.len() - first);
+            // SAFETY: the caller's, and the scratch space has room for sixteen channels.
+            vectorized!(set, V => unsafe {
+                for row in positions.start / width..positions.end.div_ceil(width) {
+                    let own = (row * width).max(positions.start)..positions.end.min((row + 1) * width);
+                    let pixel = row * down * shape.input[1] + (own.start - row * width) * across;
+                    for channel in 0..height {
+                        let to = kept.add(channel * count + own.start - positions.start);
+                        let from = from.add((first + channel) * plane + pixel);
+                        // The rows that are passed over hide the stream from the processor.
+                        (0..=own.len() * across).step_by(LANES).for_each(|at| prefetch(from.wrapping_add(LANES * plane + at)));
+                        copy_run::<V>((from, across), to, own.len());
+                    }
+                }
+            });
+            // SAFETY: as above.
+            unsafe {
+                transpose(
+                    set,
+                    (kept, count),
+                    (height, count),
+                    (to.add(first), shape.channels),
+                    true,
+                )
+            }
+        }
     }
 
     /// Calls `each`, on all cores, with some channels and some tokens of one image: their place among `tokens`, their

@@ -1,8 +1,8 @@
 //! Patches from images that have their channels last, and the way back for their gradients.
 
-use super::copy_run;
 use crate::cpu::simd::{InstructionSet, Lanes, vectorized};
 use crate::cpu::threads::{self, Shared};
+use crate::cpu::transpose::copy_run;
 use crate::error::{Result, reserved};
 use crate::format::{ConvShape, Positions};
 

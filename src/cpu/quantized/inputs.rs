@@ -39,6 +39,8 @@ impl Grid {
         // do not all have one sign. The level that is left takes an end that rounds outwards.
         let steps = if B::SATURATES && weights == Bits::Eight { 126.0 } else { 254.0 };
         let scale = highest * (1.0 / steps) - lowest * (1.0 / steps) + f32::MIN_POSITIVE;
+        // Zeros alone, as padding has them, would make the scales' products subnormal, which is many times slower.
+        let scale = if highest == lowest { 1e-10 } else { scale };
         // The quarter keeps the lowest value off the tie below level 0, from where it would wrap around.
         let zero = (-lowest * (1.0 / scale) + 0.25 + ROUNDER).to_bits() as u8;
         Self { scale, offset: -((i32::from(zero) + B::LOWEST_INPUT) as f32) }

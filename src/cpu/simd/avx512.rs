@@ -122,6 +122,15 @@ impl Lanes for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn load_evens(from: *const f32, count: usize) -> Self {
+        let wanted = u32::MAX >> (33 - 2 * count);
+        let low = _mm512_maskz_loadu_ps(wanted as u16, from);
+        let high = _mm512_maskz_loadu_ps((wanted >> 16) as u16, from.wrapping_add(LANES));
+        let evens = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+        Self(_mm512_permutex2var_ps(low, evens, high))
+    }
+
+    #[inline(always)]
     unsafe fn store_first(self, to: *mut f32, count: usize) {
         _mm512_mask_storeu_ps(to, first(count), self.0);
     }

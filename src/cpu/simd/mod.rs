@@ -92,6 +92,11 @@ impl InstructionSet {
         }
     }
 
+    /// Whether a vector is one register.
+    pub(crate) fn has_wide_floats(self) -> bool {
+        self.registers() >= 32
+    }
+
     pub(super) fn registers(self) -> usize {
         vectorized!(self, V => V::REGISTERS)
     }
@@ -198,6 +203,17 @@ pub trait Lanes: Copy {
                 return Self::load(from);
             }
             from.copy_to_nonoverlapping(array.as_mut_ptr(), count);
+            Self::load(array.as_ptr())
+        }
+    }
+
+    /// As `load_first`, for every other value. It reads none after the last of them, and `count` is not zero.
+    #[inline(always)]
+    unsafe fn load_evens(from: *const f32, count: usize) -> Self {
+        // SAFETY: the caller's.
+        unsafe {
+            let array: [f32; LANES] =
+                std::array::from_fn(|i| if i < count { *from.add(2 * i) } else { 0.0 });
             Self::load(array.as_ptr())
         }
     }

@@ -1,7 +1,7 @@
 //! Takes many texts through an encoder, in batches with no padding.
 
 use super::reader::Reader;
-use crate::cpu::{InstructionSet, alone};
+use crate::cpu::{InstructionSet, threads::alone};
 use crate::error::ensure;
 use crate::models::parts::classifier::{Classifier, Scored};
 use crate::models::parts::embeddings::{Text, in_batches};

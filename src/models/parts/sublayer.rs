@@ -5,7 +5,7 @@ use super::attention::{Attention, LayerCache, Positions, Room};
 use crate::Precision;
 use crate::nn::{Linear, linear_b};
 use crate::ops::fused::{self, activate};
-use candle_core::{D, Module, Result, Tensor};
+use candle_core::{D, Result, Tensor};
 use candle_nn::{Activation, VarBuilder};
 
 #[derive(Debug, Clone)]
@@ -55,9 +55,9 @@ impl Projections {
 
     pub fn read(&self, input: &Tensor) -> Result<Vec<Tensor>> {
         if self.layers.len() == self.widths.len() {
-            return self.layers.iter().map(|layer| layer.linear.forward(input)).collect();
+            return self.layers.iter().map(|layer| layer.linear.product(input)).collect();
         }
-        let (all, mut end) = (self.layers[0].linear.forward(input)?, 0);
+        let (all, mut end) = (self.layers[0].linear.product(input)?, 0);
         let part = |&width: &usize| {
             end += width;
             all.narrow(D::Minus1, end - width, width)
@@ -119,7 +119,7 @@ impl Sublayer {
         cache: Option<(&mut LayerCache, Room)>,
     ) -> Result<Stream> {
         let output = |input: &Tensor| {
-            self.out_projection.linear.forward(&self.mix(input, positions, cache)?)
+            self.out_projection.linear.product(&self.mix(input, positions, cache)?)
         };
         match &self.norm {
             Norm::Before(None) => Ok(Stream(stream.clone(), Some(output(&stream)?))),

@@ -11,7 +11,7 @@ use crate::ops::storage::bytes_of;
 use crate::ops::widening;
 use crate::precision::Bits;
 use crate::{Precision, SparseMatrix};
-use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::VarBuilder;
 
 /// A `[vocabulary, hidden]` matrix, which in a small model is a large part of what each decode step reads.
@@ -207,7 +207,7 @@ impl Head {
     /// `[tokens, hidden]` gives `[tokens, vocabulary]` in f32.
     pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
         let logits = match self {
-            Self::Layer(layer) => layer.forward(x),
+            Self::Layer(layer) => layer.product(x),
             Self::Tied(table) | Self::Own(table) => match &table.values {
                 Values::Quantized(matrix) => matrix.linear(x, None),
                 Values::Exact(values) if values.dtype() != x.dtype() => {

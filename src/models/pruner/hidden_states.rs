@@ -6,7 +6,7 @@ use crate::models::parts::attention::Positions;
 use crate::models::parts::embeddings::{Embeddings, Text, in_batches};
 use crate::models::parts::sublayer::{Layer, Sublayer};
 use crate::ops::{dense::as_rows, fused::Norm, storage::bytes_of};
-use candle_core::{Module, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 /// How many tokens go through a layer together, unless one text has more.
 const PIECE_TOKENS: usize = 1024;
@@ -58,7 +58,7 @@ impl HiddenStates {
     /// The dense streams with a sublayer's outputs added.
     fn dense_sums(&self, sublayer: &Sublayer) -> Result<Vec<Tensor>> {
         let sum =
-            |piece| sublayer.out_projection.linear.forward(&self.mix(sublayer, piece)?)? + piece.1;
+            |piece| sublayer.out_projection.linear.product(&self.mix(sublayer, piece)?)? + piece.1;
         self.dense.iter().enumerate().map(sum).collect()
     }
 
@@ -103,7 +103,7 @@ impl HiddenStates {
         self.dense = sums.into_iter().map(|sum| original.finish(sum)).collect::<Result<_>>()?;
         let mixes = mixes.map_or_else(|| self.pruned_mixes(&latest), Ok)?;
         for (stream, x) in self.pruned.iter_mut().zip(mixes) {
-            *stream = latest.finish((latest.out_projection.linear.forward(&x)? + &*stream)?)?;
+            *stream = latest.finish((latest.out_projection.linear.product(&x)? + &*stream)?)?;
         }
         job.hand_over(&members)
     }

@@ -199,7 +199,7 @@ fn on_cpu(
     bias: Option<&Tensor>,
 ) -> Result<Tensor> {
     let matrices = Vec::from_iter(groups.iter().filter_map(|group| group.held().on_cpu()));
-    let is_planar = shape.is_pointwise() && x.is_contiguous();
+    let is_planar = shape.reads_single_pixels() && x.is_contiguous();
     let y = with_floats(&if is_planar { x.clone() } else { channels_last(x)? }, |x| {
         with_bias(bias, |bias| {
             Ok(crate::cpu::convolve_packed(shape, (x, is_planar), &matrices, bias)?)

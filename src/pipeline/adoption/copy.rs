@@ -30,6 +30,26 @@ const OWN_LINEAR: [(&str, &str); 4] = [
     ),
 ];
 
+const PRODUCT: &str = ".matmul(";
+
+/// Turns each `.matmul(right)` into `.apply(&candle_nn::ops::times(right))`, which needs no import.
+fn with_our_products(text: &str) -> String {
+    let Some((before, rest)) = text.split_once(PRODUCT) else { return text.into() };
+    let mut depth = 1;
+    let closes = |letter: char| {
+        depth += i32::from(letter == '(') - i32::from(letter == ')');
+        depth == 0
+    };
+    match rest.split_once(closes) {
+        Some((right, after)) => format!(
+            "{before}.apply(&candle_nn::ops::times({})){}",
+            with_our_products(right),
+            with_our_products(after)
+        ),
+        None => text.into(),
+    }
+}
+
 /// The files under a folder, less what Cargo adds to a package.
 fn files(folder: &Path) -> Result<Vec<PathBuf>> {
     let is_cargos = |name: &str| {
@@ -75,6 +95,8 @@ pub fn write(package: &Path, folder: &Path, settings: Vec<(&str, Value)>) -> Res
                 text =
                     text.replace(&call, &format!(".apply(&candle_nn::Activation::{activation})"));
             }
+            calls += text.matches(PRODUCT).count();
+            text = with_our_products(&text);
             if OWN_LINEAR.iter().all(|(old, _)| text.matches(old).count() == 1) {
                 text = OWN_LINEAR.iter().fold(text, |text, (old, new)| text.replace(old, new));
                 owners.push(format!(
@@ -95,5 +117,5 @@ pub fn write(package: &Path, folder: &Path, settings: Vec<(&str, Value)>) -> Res
     manifest.set(&["lints", "rust", "warnings"], "allow".into())?;
     manifest.write()?;
     let methods = REDIRECTED.map(|(method, _)| format!("{method}()")).join(", ");
-    Ok([vec![format!("{calls} calls of {methods}")], owners].concat().join("; "))
+    Ok([vec![format!("{calls} calls of {methods}, matmul()")], owners].concat().join("; "))
 }
