@@ -2,7 +2,7 @@
 //!
 //! - [`SparseLinear`] replaces `candle_nn::Linear`, and [`SparseMatrix`] is its weight.
 //! - [`Pattern`] says which weights may go, and [`Precision`] how the others are stored.
-//! - [`nn`], [`pruned`] and [`quantized`] compress a whole model as it loads, with one changed import.
+//! - [`nn`] replaces all of `candle_nn`, and [`pruned`] and [`quantized`] then compress a whole model as it loads.
 //! - [`tracked`] calibrates, trains and saves any such model in place, and [`recover`] wins back what it lost.
 //! - [`SparseActivations`] holds each token's largest entries, and [`SparseInputLinear`] skips the rest.
 //! - [`TrainableSparseLinear`] fine-tunes a pruned layer.
