@@ -56,7 +56,7 @@ def openvino_runs(name: str, folder: Path) -> dict[str, Callable[[], object]]:
             ),
             "whisper": lambda: hf.WhisperModel(hf.WhisperConfig(**sound, decoder_attention_heads=8)).encoder,
         }
-        dense = openvino.convert_model(make[name]().eval(), example_input=x, input=x.shape)
+        dense = openvino.convert_model(torch.export.export(make[name]().eval(), (x,)), input=x.shape)
         openvino.save_model(dense, paths["f32"], compress_to_fp16=False)
         kind = nncf.ModelType.TRANSFORMER if name in ("vit", "whisper") else None
         openvino.save_model(
