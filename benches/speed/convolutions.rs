@@ -44,7 +44,8 @@ fn compare(
     check_values(&ours.forward(&x)?, &candles.forward(&x)?, values)?;
     let tokens = normal(((side / stride).pow(2), size * size * inputs), dtype, device)?;
     let timer = Timer { device, copies: 1, effort: Duration::from_millis(10) };
-    let time = |layer: &dyn Module, x: &Tensor| timer.replayed(|_| layer.forward(x));
+    // Candle's convolution uploads its sizes in each call, which a graph cannot replay.
+    let time = |layer: &dyn Module, x: &Tensor| timer.eager(|_| layer.forward(x));
     let round = |_| {
         Ok((
             time(&ours, &x)?,

@@ -9,7 +9,7 @@ use crate::Pattern;
 use crate::element::Float;
 use crate::error::{ensure, fail};
 use crate::pattern::Contest;
-use crate::prune::Ranking;
+use crate::prune::{Ranking, balance::Balance};
 use std::{fmt, str::FromStr};
 
 /// How the weights that go are chosen, and the others adjusted. As text, its name in lower case.
@@ -32,12 +32,13 @@ pub enum Method {
 impl Method {
     const ALL: [Self; 4] = [Self::Magnitude, Self::Wanda, Self::SparseGpt, Self::Refit];
 
-    /// `gram` is `Xᵀ X`, which magnitude goes without.
+    /// `gram` is `Xᵀ X`, which magnitude goes without. A `balance` that is given replaces the one that they would get.
     pub(crate) fn prune<M: Dense>(
         self,
         gram: Option<&M>,
         problems: &[Problem<M>],
         Recipe { pattern, bits }: &Recipe,
+        balance: Option<&Balance>,
     ) -> Fallible<M, Vec<M::Packed>> {
         let mean = gram.map_or(Ok(0.0), |gram| {
             total(&gram.diagonal()?).map(|sum| sum / gram.size().0 as f64)
@@ -83,7 +84,10 @@ impl Method {
             column_sizes(&pruned)?,
             gram.as_ref().map(|gram| gram.diagonal()?.mapped(Unary::Root)?.listed()).transpose()?,
         );
-        let inputs = columns.input_scales(norms.as_deref(), (bits, problems[0].float));
+        let inputs = match balance {
+            Some(Balance::Given(scales)) => scales.clone(),
+            _ => columns.input_scales(norms.as_deref(), (bits, problems[0].float)),
+        };
         let importance = norms.map(|norms| {
             Vec::from_iter(columns.raised(&norms, 1e-3).into_iter().map(|norm| norm * norm))
         });

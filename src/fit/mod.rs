@@ -23,10 +23,11 @@ pub(crate) use {
     algebra::{multiplied, sums},
     calls::{Call, Group, Place},
     dense::{Dense, Operator, Unary},
+    levels::column_sizes,
     method::output_error,
     passes::{Member, Passes, Version, Watches},
     problem::Recipe,
     report::{Movement, Tally},
     samples::Samples,
-    statistics::Subject,
+    statistics::{Statistics, Subject},
 };

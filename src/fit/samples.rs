@@ -40,6 +40,6 @@ impl<M: Dense> Samples<M> {
         };
         let cross = self.drift.0.as_ref().map(|drift| self.weight.product(gram)?.plus(drift));
         let problem = Problem { weight: self.weight.clone(), cross: cross.transpose()?, float };
-        Ok(method.prune(Some(gram), &[problem], recipe)?.remove(0))
+        Ok(method.prune(Some(gram), &[problem], recipe, None)?.remove(0))
     }
 }

@@ -6,6 +6,7 @@ use super::method::{Method, output_error};
 use super::problem::{Problem, Recipe};
 use crate::element::Float;
 use crate::error::in_layer;
+use crate::prune::balance::Balance;
 
 /// Sums over samples `X`, which are `[tokens, inputs]`. All samples of one set are added in one way.
 pub struct Statistics<M> {
@@ -17,6 +18,8 @@ pub struct Statistics<M> {
     cross: Sum<M>,
     /// The energy of made-up samples, one for each input alone, on which a layer is to stay as it is.
     prior: f64,
+    /// The inputs' scales, where they are settled already.
+    pub balance: Option<Balance>,
 }
 
 /// A layer that is to be fitted.
@@ -31,7 +34,13 @@ pub struct Subject<'a, M> {
 
 impl<M> Default for Statistics<M> {
     fn default() -> Self {
-        Self { gram: Sum::default(), overlap: Sum::default(), cross: Sum::default(), prior: 0.0 }
+        Self {
+            gram: Sum::default(),
+            overlap: Sum::default(),
+            cross: Sum::default(),
+            prior: 0.0,
+            balance: None,
+        }
     }
 }
 
@@ -53,7 +62,12 @@ impl<M: Dense> Statistics<M> {
     pub fn hold_rare_inputs(&mut self, threshold: f32, tokens: f64) {
         /// Each input counts as if it reached the threshold in this share of the tokens more.
         const SHARE: f64 = 0.01;
-        self.prior += SHARE * tokens * f64::from(threshold).powi(2);
+        self.hold(SHARE * tokens * f64::from(threshold).powi(2));
+    }
+
+    /// Adds a made-up sample of this energy for each input.
+    pub fn hold(&mut self, energy: f64) {
+        self.prior += energy;
     }
 
     pub fn merge(&mut self, other: Self) -> Fallible<M, ()> {
@@ -90,8 +104,9 @@ impl<M: Dense> Statistics<M> {
         let mut fitted = Vec::new();
         for alike in subjects.chunk_by(|a, b| a.recipe == b.recipe) {
             let problems = alike.iter().map(problem).collect::<Fallible<M, Vec<_>>>()?;
-            let weights =
-                method.prune(gram, &problems, &alike[0].recipe).map_err(in_layer(alike[0].name))?;
+            let weights = method
+                .prune(gram, &problems, &alike[0].recipe, self.balance.as_ref())
+                .map_err(in_layer(alike[0].name))?;
             for (subject, weight) in alike.iter().zip(weights) {
                 let error = output_error(&subject.weight, &weight, gram)?;
                 fitted.push((weight, error));

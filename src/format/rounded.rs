@@ -269,12 +269,24 @@ impl Rounded {
             return Ok(None);
         }
         let mask = self.mask.window(rows.clone(), cols.clone())?;
-        let levels = rows.clone().flat_map(|row| &self.levels[row * self.dims().1..][cols.clone()]);
+        let levels = Vec::from_iter(
+            rows.clone().map(|row| &self.levels[row * self.dims().1..][cols.clone()]),
+        )
+        .concat();
         let values =
             rows.flat_map(|row| cols.clone().step_by(group).map(move |at| self.scale(row, at)));
         let scales =
             Scales { group, values: values.collect(), inputs: self.scales.inputs_in(cols.clone()) };
-        Self::new(self.bits, mask.into(), levels.copied().collect(), scales).map(Some)
+        Self::new(self.bits, mask.into(), levels, scales).map(Some)
+    }
+
+    /// The same weights, with a scale for each `group` of inputs, which divides its own groups.
+    pub fn in_groups(mut self, group: usize) -> Self {
+        let (rows, cols) = self.dims();
+        let places = (0..rows).flat_map(|row| (0..cols).step_by(group).map(move |at| (row, at)));
+        self.scales.values = places.map(|(row, at)| self.scale(row, at)).collect();
+        self.scales.group = group;
+        self
     }
 
     /// The rows of several matrices, unless their widths, bits, groups or input scales differ.

@@ -85,6 +85,15 @@ impl Config {
         self.architecture.ties_head().is_some()
     }
 
+    pub(crate) fn check_no_experts(&self, job: &str) -> Result<()> {
+        ensure!(
+            !self.architecture.has_experts(),
+            "{} is a mixture of experts, which {job} does not take: expected a model without them",
+            self.model_type
+        );
+        Ok(())
+    }
+
     /// For a model that predicts the next token, whether its head is tied. Fails for any other.
     pub(crate) fn ties_head(&self) -> Result<bool> {
         let Some(is_tied) = self.architecture.ties_head() else {

@@ -72,7 +72,7 @@ impl Transformer {
     }
 
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
-        self.sublayers.iter().flat_map(Sublayer::layers).map(|layer| &layer.linear)
+        self.sublayers.iter().flat_map(Sublayer::linears)
     }
 
     /// The bytes of its linear layers and its embeddings.

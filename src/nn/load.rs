@@ -85,7 +85,16 @@ pub(crate) fn joined(
     let each = || layers.iter().zip(&requests);
     let loaded =
         each().map(|((out_dim, vb), request)| load(&[*out_dim, in_dim], bias, request, vb));
-    let mut loaded = loaded.collect::<Result<Vec<_>>>()?;
+    join(loaded.collect::<Result<_>>()?, in_dim, layers, &requests)
+}
+
+/// The rest of `joined`, for layers that are loaded as their requests ask.
+pub(super) fn join(
+    mut loaded: Vec<Loaded>,
+    in_dim: usize,
+    layers: &[(usize, VarBuilder)],
+    requests: &[Request],
+) -> Result<Vec<Linear>> {
     Loaded::round_together(&mut loaded).map_err(in_layer(&layers[0].1.prefix()))?;
     if layers.len() > 1
         && requests.iter().all(|request| request.tracker.is_none())
@@ -96,7 +105,7 @@ pub(crate) fn joined(
     let finish = |(layer, ((out_dim, vb), request)): (Loaded, (&(usize, VarBuilder), _))| {
         register(layer.packed(vb)?, &[*out_dim, in_dim], request, vb)
     };
-    loaded.into_iter().zip(each()).map(finish).collect()
+    loaded.into_iter().zip(layers.iter().zip(requests)).map(finish).collect()
 }
 
 /// The layer that the model is to hold: the same one or, if the builder is tracked, a handle on it.
@@ -119,7 +128,7 @@ pub(crate) fn register(
 
 /// A builder for a layer's parts, which a registry does not count among the model's other tensors. What is noted of
 /// them for `Linear::new` goes with it.
-fn for_parts<'a>(request: &Request, vb: &VarBuilder<'a>) -> VarBuilder<'a> {
+pub(super) fn for_parts<'a>(request: &Request, vb: &VarBuilder<'a>) -> VarBuilder<'a> {
     let (own, tracker) = (start_of(&vb.prefix()), request.tracker.clone());
     let uncount = move |name: &str, _: &_| {
         if let Some(((registry, layer), part)) = tracker.as_ref().zip(name.strip_prefix(&own)) {
@@ -156,14 +165,21 @@ pub(crate) fn load(
     stored.and_then(requested).map_err(in_layer(&prefix))
 }
 
+/// Lends the tensors behind a builder, and the start of its own names among them.
+pub(super) fn with_tensors<R>(
+    request: &Request,
+    vb: &VarBuilder,
+    using: impl FnOnce(&dyn Tensors, &str) -> Result<R>,
+) -> Result<R> {
+    match &request.origin {
+        Some(origin) => using(origin.checkpoint.files(), &start_of(&origin.layer)),
+        None => using(&BuilderTensors::new(vb), &start_of(&vb.prefix())),
+    }
+}
+
 /// How the builder's own weight is stored, if it is.
 pub(crate) fn form_of(request: &Request, vb: &VarBuilder) -> Result<Option<Form>> {
-    match &request.origin {
-        Some(origin) => origin.checkpoint.form(&format!("{}weight", start_of(&origin.layer))),
-        None => {
-            Ok(Form::of(&BuilderTensors::new(vb), &format!("{}weight", start_of(&vb.prefix())))?)
-        }
-    }
+    with_tensors(request, vb, |source, start| Ok(Form::of(source, &format!("{start}weight"))?))
 }
 
 /// Whether the weight is compressed, and to be loaded so.

@@ -14,6 +14,7 @@ pub mod batch_norm;
 pub mod conv;
 pub mod layer_norm;
 pub mod linear;
+pub mod moe;
 pub mod ops;
 pub mod rotary_emb;
 
@@ -24,6 +25,7 @@ pub mod embedding {
 }
 
 mod builder;
+pub(crate) mod experts;
 mod flash;
 pub(crate) mod gradient_check;
 pub(crate) mod input;
@@ -47,6 +49,7 @@ pub use activation::Activation;
 pub use batch_norm::{BatchNorm, batch_norm};
 pub use candle_nn::*;
 pub use conv::{Conv1d, Conv2d, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias};
+pub use experts::{Experts, experts};
 pub use flash::{flash_attn, flash_attn_varlen, flash_attn_windowed};
 pub use layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use linear::Linear;

@@ -11,6 +11,7 @@ pub(crate) mod mask;
 mod matrix;
 pub(crate) mod pool;
 pub(crate) mod product;
+pub(crate) mod routes;
 pub(crate) mod selection;
 pub(crate) mod storage;
 pub(crate) mod strided;

@@ -132,8 +132,12 @@ impl Benchmark {
         prompts.extend(prompts.is_empty().then_some((most.min(256), 0)));
         let (dense, stored) =
             (checkpoint.dense_var_builder(dtype, device), checkpoint.var_builder(dtype, device));
+        // As in `prune`, the routers of experts stay dense.
+        let is_chosen = |name: &str| {
+            name.contains("layer") && !name.contains("router") && !name.ends_with(".gate")
+        };
         let pruned =
-            |vb, pattern| crate::pruned(vb, move |name| name.contains("layer").then_some(pattern));
+            |vb, pattern| crate::pruned(vb, move |name| is_chosen(name).then_some(pattern));
         let mut builders = vec![("dense".to_string(), dense.clone())];
         // Our CPU layers keep a 16-bit file's values in 16 bits, which is a gain that owes nothing to pruning.
         builders.extend(
@@ -146,7 +150,7 @@ impl Benchmark {
         {
             let vb = crate::quantized(pruned(stored.clone(), pattern), move |name| match name {
                 "lm_head" if values != Precision::Exact => Some(Precision::Int8),
-                _ => name.contains("layer").then_some(values),
+                _ => is_chosen(name).then_some(values),
             });
             builders.push((
                 if values == Precision::Exact {

@@ -326,6 +326,8 @@ impl Job<'_> {
             }
         };
         pruner.run_on_texts(&self.calibration, recipe.skipped(), self.device, each)?;
+        drop(advance);
+        warn_of_rare_experts(pruner.rare_experts(), listener);
         Ok(Compressed {
             recipe: recipe.clone(),
             method: *method,
@@ -338,4 +340,21 @@ impl Job<'_> {
             speeds: None,
         })
     }
+}
+
+fn warn_of_rare_experts(mut experts: Vec<(String, usize)>, listener: Listener) {
+    const MOST_NAMED: usize = 8;
+    if experts.is_empty() {
+        return;
+    }
+    experts.sort_by_key(|expert| expert.1);
+    let named = experts.iter().take(MOST_NAMED).map(|(name, tokens)| format!("{name} ({tokens})"));
+    let (count, named) = (experts.len(), Vec::from_iter(named).join(", "));
+    warn(
+        listener,
+        format!(
+            "{count} experts saw fewer tokens than they have inputs, so their fits stay near their own weights. \
+                 More --windows, or more varied text, would reach them. Those of the fewest tokens: {named}"
+        ),
+    );
 }

@@ -375,12 +375,14 @@ fn a_network_is_fitted_trained_recovered_and_saved(device: &Device) -> Result<()
         let seed = if let Batch::Training(step) = batch { step as u64 } else { 98 };
         Ok((model.run(seed, device)?, teacher.run(seed, device)?))
     };
-    layers.recover(&Recovery::for_steps(12), outputs)?;
-    assert!(error(&model)? < 0.9 * by_magnitude);
+    let (outcome, left) =
+        (layers.recover(&Recovery::for_steps(40), outputs)?, error(&model)? / by_magnitude);
+    assert!(left < 0.9, "{left} of the error is left {outcome}");
 
     for precision in [Precision::Exact, Precision::Int8] {
         let ((model, layers), folder) = (fitted(Method::Refit, precision)?, tempfile::tempdir()?);
-        assert!(error(&model)? < 0.5 * by_magnitude);
+        let left = error(&model)? / by_magnitude;
+        assert!(left < 0.5, "{left} of the error is left in {precision}");
         layers.save(folder.path())?;
         let again =
             Network::load(Checkpoint::open(folder.path())?.var_builder(DType::F32, device))?;

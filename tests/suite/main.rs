@@ -15,6 +15,7 @@ mod convolutions;
 #[cfg(feature = "cli")]
 mod embedding;
 mod errors;
+mod experts;
 mod files;
 mod folders;
 mod fp8;

@@ -154,7 +154,13 @@ impl Architecture for Bert {
         let block = self.root(vb).pp(self.names.blocks).pp(index / 2);
         let ((inputs, output, norm), window) =
             (self.names.halves[index % 2], Window::new(None, None));
-        let attention = Attention { head_size: sizes.head_size, window, rotary: None, norms: None };
+        let attention = Attention {
+            head_size: sizes.head_size,
+            window,
+            rotary: None,
+            norms: None,
+            scale: None,
+        };
         let (width, mixer) = match index % 2 {
             0 => (sizes.hidden, Mixer::Attention(attention)),
             _ => (sizes.intermediate, Mixer::Activation(self.activation)),
@@ -164,7 +170,7 @@ impl Architecture for Bert {
             norm: Norm::After(self.norm(sizes.hidden, block.pp(norm))?),
             in_projections: Projections::load(sizes.hidden, &projections, 1, true)?,
             mixer,
-            out_projection: Layer::load(width, sizes.hidden, true, block.pp(output))?,
+            out_projection: Some(Layer::load(width, sizes.hidden, true, block.pp(output))?),
         })
     }
 

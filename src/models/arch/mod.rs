@@ -2,6 +2,7 @@
 
 mod bert;
 mod llama;
+mod mixtures;
 mod modernbert;
 
 #[cfg(feature = "embed")]
@@ -19,6 +20,9 @@ pub const ROWS: &[Row] = &[
     Row { model_type: "mistral", read: llama::read, tokenizer: Always("TokenizersBackend") },
     Row { model_type: "qwen2", read: llama::read, tokenizer: Always("Qwen2Tokenizer") },
     Row { model_type: "qwen3", read: llama::read, tokenizer: Usual("Qwen2Tokenizer") },
+    Row { model_type: "mixtral", read: llama::read, tokenizer: Always("TokenizersBackend") },
+    Row { model_type: "qwen3_moe", read: llama::read, tokenizer: Usual("Qwen2Tokenizer") },
+    Row { model_type: "granitemoe", read: llama::read, tokenizer: Always("TokenizersBackend") },
     Row { model_type: "bert", read: bert::read, tokenizer: Usual("BertTokenizer") },
     Row { model_type: "roberta", read: bert::read, tokenizer: Usual("RobertaTokenizer") },
     Row { model_type: "xlm-roberta", read: bert::read, tokenizer: Usual("XLMRobertaTokenizer") },
@@ -70,6 +74,15 @@ pub trait Architecture: std::fmt::Debug + Send + Sync {
     /// For a model that predicts the next token: whether its `lm_head` is tied to the table of words.
     fn ties_head(&self) -> Option<bool> {
         None
+    }
+
+    /// What multiplies a decoder's logits.
+    fn logit_gain(&self) -> f64 {
+        1.0
+    }
+
+    fn has_experts(&self) -> bool {
+        false
     }
 
     /// The heads that stay dense, whose names do not say what they are.

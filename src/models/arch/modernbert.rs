@@ -132,7 +132,7 @@ impl Architecture for ModernBert {
                 norm: Norm::Before(Some(self.norm(sizes, block.pp("mlp_norm"))?)),
                 in_projections: Projections::load(hidden, &gate_and_up, 2, bias)?,
                 mixer: Mixer::Activation(self.activation),
-                out_projection: Layer::load(intermediate, hidden, bias, block.pp("mlp.Wo"))?,
+                out_projection: Some(Layer::load(intermediate, hidden, bias, block.pp("mlp.Wo"))?),
             });
         }
         let is_local = match &self.locals {
@@ -150,8 +150,14 @@ impl Architecture for ModernBert {
                 3,
                 bias,
             )?,
-            mixer: Mixer::Attention(Attention { head_size, window, rotary, norms: None }),
-            out_projection: Layer::load(hidden, hidden, bias, block.pp("attn.Wo"))?,
+            mixer: Mixer::Attention(Attention {
+                head_size,
+                window,
+                rotary,
+                norms: None,
+                scale: None,
+            }),
+            out_projection: Some(Layer::load(hidden, hidden, bias, block.pp("attn.Wo"))?),
         })
     }
 

@@ -51,37 +51,41 @@ impl Llama {
     /// a model records no CUDA graphs. What the builder prunes or rounds as it loads is chosen within each part.
     ///
     /// # Errors
-    /// As for [`load`](Self::load), and if the builder is not a [`Checkpoint`](crate::io::Checkpoint)'s, the
+    /// As for [`load`](Self::load), and if the model has experts, the builder is not a [`Checkpoint`](crate::io::Checkpoint)'s, the
     /// number of ranks does not divide the heads and the MLP's width, or a part would cut an N:M group or a
     /// group of inputs that share a scale.
     pub fn load_parallel(vb: VarBuilder, config: &Config, ranks: Arc<dyn Ranks>) -> Result<Self> {
         config.ties_head()?;
+        config.check_no_experts("a model on several ranks")?;
         let share = Share::new(ranks, &vb, &config.sizes)?;
         let part = Config { sizes: share.part_of(config.sizes), ..config.clone() };
         Self::load_share(share.cutting(vb), part, Some(share))
     }
 
     fn load_share(vb: VarBuilder, config: Config, share: Option<Share>) -> Result<Self> {
-        let (is_tied, device) = (config.ties_head()?, vb.device().clone());
+        config.ties_head()?;
+        let device = vb.device().clone();
         let prepare = if device.is_cuda() { Sublayer::with_joined_projections } else { Ok };
         let mut body = Transformer::load(&vb, &config, prepare)?;
         let is_rounded = body.linears().any(|layer| layer.precision() != crate::Precision::Exact);
         let halves_cache = is_rounded && device.is_cpu() && vb.dtype() == DType::F32;
         let cache_dtype = if halves_cache { DType::F16 } else { vb.dtype() };
-        let head = Head::load(&mut body.embeddings.words, is_tied, vb.pp("lm_head"))?;
+        let head = Head::load(&mut body.embeddings.words, &config, vb.pp("lm_head"))?;
         body.embeddings.words.report_to(&config.architecture.words(&vb));
         Ok(Self { config, body, head, cache_dtype, device, share, uses_graphs: false })
     }
 
     /// On CUDA, records a decode step as a graph and replays it, so that the host no longer launches
     /// each kernel. That takes f16 or bf16, and heads that [`flash_attn`](crate::nn::flash_attn) has a kernel
-    /// for. Other models and devices run as before.
+    /// for, and no experts. Other models and devices run as before.
     ///
     /// It takes effect only in a program that has called [`allow_cuda_graphs`](super::allow_cuda_graphs).
     pub fn with_cuda_graphs(self) -> Self {
         // A recording would go on naming the memory of a tracked layer that has been replaced.
         let is_tracked = self.body.linears().any(|layer| layer.fixed().is_none());
-        Self { uses_graphs: self.device.is_cuda() && !is_tracked && self.share.is_none(), ..self }
+        // The host chooses which experts run.
+        let is_fixed = !is_tracked && !self.config.architecture.has_experts();
+        Self { uses_graphs: self.device.is_cuda() && is_fixed && self.share.is_none(), ..self }
     }
 
     /// The logits after every token. The tokens follow those in the cache, and join them.
@@ -120,7 +124,11 @@ impl Llama {
 
     fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
         let look_up = |tokens: &Tensor| self.body.embeddings.words.look_up(tokens);
-        self.share.as_ref().map_or_else(|| look_up(tokens), |share| share.embed(tokens, look_up))
+        let words = self
+            .share
+            .as_ref()
+            .map_or_else(|| look_up(tokens), |share| share.embed(tokens, look_up));
+        self.body.embeddings.scaled(words?)
     }
 
     /// As [`forward`](Self::forward), before the head: `[batch, tokens, hidden]`.

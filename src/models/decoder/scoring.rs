@@ -83,7 +83,7 @@ pub fn top_tokens_in_turns(
         }
     }
     let norm = architecture.final_norm(vb, sizes)?;
-    let head = Head::load(&mut embeddings.words, config.ties_head()?, vb.pp("lm_head"))?;
+    let head = Head::load(&mut embeddings.words, config, vb.pp("lm_head"))?;
     for (stream, _) in streams {
         head.each_logits(&stream.finish(norm.as_ref())?.get(0)?, |logits| {
             logits.argmax(D::Minus1)?.to_vec1::<u32>().map(|more| best.extend(more))

@@ -67,6 +67,8 @@ pub struct Attention {
     pub rotary: Option<usize>,
     /// For each head's queries and keys.
     pub norms: Option<[Norm; 2]>,
+    /// Of the scores, in place of one over the root of a head's size.
+    pub scale: Option<f32>,
 }
 
 impl Attention {
@@ -97,7 +99,7 @@ impl Attention {
             bias: positions.bias.as_ref(),
             position: positions.replayed.as_ref(),
             may_round,
-            ..Scores::new((size as f32).sqrt().recip(), self.window)
+            ..Scores::new(self.scale.unwrap_or((size as f32).sqrt().recip()), self.window)
         };
         let fresh = |q: &Tensor, k: &Tensor| attend([&split(q)?, &split(k)?, &split(v)?], scores);
         let mixed = match (self.rotary.map(|index| &positions.rotations[index]), cache) {

@@ -35,6 +35,8 @@ pub fn in_batches(mut texts: &[Text], most_tokens: usize) -> impl Iterator<Item 
 #[derive(Debug, Clone)]
 pub struct Embeddings {
     pub words: Table,
+    /// Multiplies the words' vectors.
+    pub gain: f64,
     /// A vector for each position, and the padding token after whose number the positions start.
     pub places: Option<(Table, Option<u32>)>,
     pub types: Option<Table>,
@@ -52,6 +54,7 @@ impl Embeddings {
     pub fn new(words: Table, context: usize) -> Self {
         Self {
             words,
+            gain: 1.0,
             places: None,
             types: None,
             norm: None,
@@ -59,6 +62,10 @@ impl Embeddings {
             relative: None,
             context,
         }
+    }
+
+    pub fn scaled(&self, words: Tensor) -> Result<Tensor> {
+        if self.gain == 1.0 { Ok(words) } else { words * self.gain }
     }
 
     pub fn check_context(&self, end: usize) -> Result<()> {
@@ -100,7 +107,7 @@ impl Embeddings {
                 &Tensor::from_iter(texts.iter().flat_map(ids), device)?.reshape((batch, ()))?,
             )
         };
-        let mut sum = rows(&self.words, &|text| text.tokens.clone())?;
+        let mut sum = self.scaled(rows(&self.words, &|text| text.tokens.clone())?)?;
         if let Some(table) = &self.types {
             let types = |text: &Text| {
                 (0..text.tokens.len()).map(|at| text.types.get(at).copied().unwrap_or(0)).collect()

@@ -5,6 +5,7 @@ pub mod cache;
 #[cfg(feature = "embed")]
 pub mod classifier;
 pub mod embeddings;
+pub mod mixture;
 #[cfg(feature = "cuda")]
 pub mod replay;
 pub mod rope;

@@ -2,6 +2,7 @@
 //! one more layer writes it back. Decoders, encoders and calibration all go by this one shape.
 
 use super::attention::{Attention, LayerCache, Positions, Room};
+use super::mixture::Mixture;
 use crate::Precision;
 use crate::nn::{Linear, linear_b};
 use crate::ops::fused::{self, activate};
@@ -78,6 +79,8 @@ pub enum Mixer {
     Attention(Attention),
     /// Of the first layer's output, times the second's if there is one.
     Activation(Activation),
+    /// The one layer is their router, and they write the stream themselves.
+    Experts(Mixture),
 }
 
 /// The residual stream, and the last sublayer's output if the next norm is still to add that.
@@ -89,7 +92,7 @@ pub struct Sublayer {
     pub norm: Norm,
     pub in_projections: Projections,
     pub mixer: Mixer,
-    pub out_projection: Layer,
+    pub out_projection: Option<Layer>,
 }
 
 impl Sublayer {
@@ -118,9 +121,7 @@ impl Sublayer {
         positions: &Positions,
         cache: Option<(&mut LayerCache, Room)>,
     ) -> Result<Stream> {
-        let output = |input: &Tensor| {
-            self.out_projection.linear.product(&self.mix(input, positions, cache)?)
-        };
+        let output = |input: &Tensor| self.project(self.mix(input, positions, cache)?);
         match &self.norm {
             Norm::Before(None) => Ok(Stream(stream.clone(), Some(output(&stream)?))),
             Norm::Before(Some(norm)) => {
@@ -156,7 +157,16 @@ impl Sublayer {
             }
             (Mixer::Activation(activation), [only]) => fused::activate_spent(*activation, only),
             (Mixer::Activation(activation), [gate, up]) => activate(*activation, gate, Some(up)),
+            (Mixer::Experts(mixture), [logits]) => mixture.mix(input, logits),
             _ => unreachable!("each mixer is built with its projections"),
+        }
+    }
+
+    /// From what the mixer gives to what is added to the stream.
+    pub fn project(&self, mixed: Tensor) -> Result<Tensor> {
+        match &self.out_projection {
+            Some(layer) => layer.linear.product(&mixed),
+            None => Ok(mixed),
         }
     }
 
@@ -166,11 +176,18 @@ impl Sublayer {
     }
 
     pub fn layers_mut(&mut self) -> impl Iterator<Item = &mut Layer> {
-        self.in_projections.layers.iter_mut().chain([&mut self.out_projection])
+        self.in_projections.layers.iter_mut().chain(&mut self.out_projection)
     }
 
     pub fn layers(&self) -> impl Iterator<Item = &Layer> {
-        self.in_projections.layers.iter().chain([&self.out_projection])
+        self.in_projections.layers.iter().chain(&self.out_projection)
+    }
+
+    /// Those of its experts too.
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        let mixture = if let Mixer::Experts(mixture) = &self.mixer { Some(mixture) } else { None };
+        let of_experts = mixture.into_iter().flat_map(|mixture| mixture.experts.layers());
+        self.layers().map(|layer| &layer.linear).chain(of_experts)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The two ends of a model: tokens to vectors, and vectors to logits.
 
 use crate::error::ensure;
+use crate::models::config::Config;
 
 use crate::nn::load::{form_of, is_packed, load, register};
 use crate::nn::loaded::Loaded;
@@ -140,17 +141,24 @@ impl Table {
 }
 
 #[derive(Debug, Clone)]
-pub enum Head {
+pub struct Head {
+    weight: HeadWeight,
+    /// Multiplies the logits.
+    gain: f64,
+}
+
+#[derive(Debug, Clone)]
+enum HeadWeight {
     Tied(Table),
     Own(Table),
     Layer(Linear),
 }
 
-impl Head {
+impl HeadWeight {
     /// A tied head that is only to be rounded takes the embedding with it, to int8. One that is to be
     /// pruned gets a copy of its own, so that the embedding stays whole. As in transformers, a head that
     /// the file holds is used whatever the config says.
-    pub fn load(embedding: &mut Table, is_tied: bool, vb: VarBuilder) -> Result<Self> {
+    fn load(embedding: &mut Table, is_tied: bool, vb: VarBuilder) -> Result<Self> {
         let ((vocabulary, hidden), request) = (embedding.dims, Request::of(&vb));
         let form = form_of(&request, &vb)?;
         if is_tied && form.is_none() {
@@ -182,13 +190,24 @@ impl Head {
             Self::Own(own)
         })
     }
+}
+
+impl Head {
+    pub fn load(embedding: &mut Table, config: &Config, vb: VarBuilder) -> Result<Self> {
+        let weight = HeadWeight::load(embedding, config.ties_head()?, vb)?;
+        Ok(Self { weight, gain: config.architecture.logit_gain() })
+    }
+
+    fn scaled(&self, factor: &Tensor) -> Result<Tensor> {
+        if self.gain == 1.0 { Ok(factor.clone()) } else { factor * self.gain }
+    }
 
     #[cfg(feature = "pipeline")]
     pub fn to_dense(&self) -> Result<Tensor> {
-        match self {
-            Self::Layer(layer) => layer.try_weight(),
-            Self::Tied(table) | Self::Own(table) => table.to_dense(),
-        }
+        self.scaled(&match &self.weight {
+            HeadWeight::Layer(layer) => layer.try_weight(),
+            HeadWeight::Tied(table) | HeadWeight::Own(table) => table.to_dense(),
+        }?)
     }
 
     /// Gives `each` the logits of `[tokens, hidden]`, a few tokens at a time.
@@ -206,9 +225,10 @@ impl Head {
 
     /// `[tokens, hidden]` gives `[tokens, vocabulary]` in f32.
     pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
-        let logits = match self {
-            Self::Layer(layer) => layer.product(x),
-            Self::Tied(table) | Self::Own(table) => match &table.values {
+        let x = &self.scaled(x)?;
+        let logits = match &self.weight {
+            HeadWeight::Layer(layer) => layer.product(x),
+            HeadWeight::Tied(table) | HeadWeight::Own(table) => match &table.values {
                 Values::Quantized(matrix) => matrix.linear(x, None),
                 Values::Exact(values) if values.dtype() != x.dtype() => {
                     widening::multiply(x, values)
@@ -220,10 +240,10 @@ impl Head {
     }
 
     pub fn size_in_bytes(&self) -> usize {
-        match self {
-            Self::Tied(_) => 0,
-            Self::Own(table) => table.size_in_bytes(),
-            Self::Layer(layer) => layer.size_in_bytes(),
+        match &self.weight {
+            HeadWeight::Tied(_) => 0,
+            HeadWeight::Own(table) => table.size_in_bytes(),
+            HeadWeight::Layer(layer) => layer.size_in_bytes(),
         }
     }
 }

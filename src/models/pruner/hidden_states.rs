@@ -1,10 +1,12 @@
 //! The calibration tokens on their way through a model, whose sublayers the engine compresses one at a time.
 
 use super::job::Job;
+use super::mixture::{self, Routed};
 use crate::fit::{Group, Method, Passes, Place, Version, Watches};
 use crate::models::parts::attention::Positions;
 use crate::models::parts::embeddings::{Embeddings, Text, in_batches};
-use crate::models::parts::sublayer::{Layer, Sublayer};
+use crate::models::parts::mixture::Mixture;
+use crate::models::parts::sublayer::{Layer, Mixer, Sublayer};
 use crate::ops::{dense::as_rows, fused::Norm, storage::bytes_of};
 use candle_core::{Result, Tensor};
 
@@ -55,18 +57,28 @@ impl HiddenStates {
         self.pruned.iter().enumerate().map(|piece| self.mix(sublayer, piece)).collect()
     }
 
+    /// Where a sublayer's router sends the tokens, if there are any.
+    fn routed(&self, sublayer: &Sublayer, mixture: &Mixture) -> Result<Option<Routed>> {
+        if self.pruned.is_empty() {
+            return Ok(None);
+        }
+        let inputs = self.pruned.iter().map(|stream| as_rows(&sublayer.input(stream)?));
+        let x = Tensor::cat(&inputs.collect::<Result<Vec<_>>>()?, 0)?;
+        let logits = sublayer.in_projections.read(&x)?;
+        Routed::new(mixture, x, &logits[0]).map(Some)
+    }
+
     /// The dense streams with a sublayer's outputs added.
     fn dense_sums(&self, sublayer: &Sublayer) -> Result<Vec<Tensor>> {
-        let sum =
-            |piece| sublayer.out_projection.linear.product(&self.mix(sublayer, piece)?)? + piece.1;
+        let sum = |piece| sublayer.project(self.mix(sublayer, piece)?)? + piece.1;
         self.dense.iter().enumerate().map(sum).collect()
     }
 
     /// Compresses a dense sublayer's chosen layers, and moves the streams past it.
     pub fn prune_sublayer(&mut self, original: &Sublayer, job: &mut Job) -> Result<()> {
         let members = job.take(original.layers());
-        let readers =
-            members.iter().filter(|own| own.name() != original.out_projection.name).count();
+        let writer = original.out_projection.as_ref().map(|layer| layer.name.as_str());
+        let readers = members.iter().filter(|own| Some(own.name()) != writer).count();
         let groups = [
             self.group(0..readers, Place::AfterNorm),
             self.group(readers..members.len(), Place::BeforeSum),
@@ -99,11 +111,15 @@ impl HiddenStates {
             let groups = groups.into_iter().flatten().collect();
             Passes::fit(job.method, members.clone(), groups, &mut run)?;
         }
-        let (latest, sums) = (latest(), sums.map_or_else(|| self.dense_sums(original), Ok)?);
+        let (mut latest, sums) = (latest(), sums.map_or_else(|| self.dense_sums(original), Ok)?);
+        if let Mixer::Experts(dense) = &original.mixer {
+            let routed = self.routed(&latest, dense)?;
+            latest.mixer = Mixer::Experts(mixture::fit(dense, routed.as_ref(), job)?);
+        }
         self.dense = sums.into_iter().map(|sum| original.finish(sum)).collect::<Result<_>>()?;
         let mixes = mixes.map_or_else(|| self.pruned_mixes(&latest), Ok)?;
         for (stream, x) in self.pruned.iter_mut().zip(mixes) {
-            *stream = latest.finish((latest.out_projection.linear.product(&x)? + &*stream)?)?;
+            *stream = latest.finish((latest.project(x)? + &*stream)?)?;
         }
         job.hand_over(&members)
     }

@@ -21,6 +21,8 @@ pub struct Job<'a> {
     /// With their dtypes and recipes.
     pub pending: BTreeMap<String, (DType, Recipe)>,
     pub sink: Sink<'a>,
+    /// As [`Pruner::rare_experts`](super::Pruner::rare_experts).
+    pub rare_experts: Vec<(String, usize)>,
 }
 
 pub struct Chosen {
@@ -65,6 +67,16 @@ impl Chosen {
     }
 }
 
+/// A fitted layer for the calibration to go on through.
+pub fn in_f32(weight: &SparseMatrix, bias: Option<Tensor>) -> Result<Linear> {
+    let weight = match weight.device().is_cuda() {
+        // A GPU would round its inputs and results to bf16.
+        true => weight.to_dtype(DType::F32)?.quantize(Precision::Exact)?,
+        false => weight.clone(),
+    };
+    Ok(SparseLinear::new(weight, bias)?.into())
+}
+
 impl Member<Tensor> for Chosen {
     fn subject(&self) -> Result<Subject<'_, Tensor>> {
         let (weight, float) = (self.dense.linear.try_weight()?, self.dtype.try_into()?);
@@ -77,12 +89,8 @@ impl Member<Tensor> for Chosen {
             let dense = candle_nn::Linear::new(weight.to_dtype(DType::F32)?.to_dense()?, bias);
             let threshold = Threshold { magnitude: threshold, share: self.skipped as f32 };
             SparseInputLinear::exact(&dense, threshold.into())?.into()
-        } else if weight.device().is_cuda() {
-            // A GPU would round these inputs and results to bf16.
-            SparseLinear::new(weight.to_dtype(DType::F32)?.quantize(Precision::Exact)?, bias)?
-                .into()
         } else {
-            SparseLinear::new(weight.clone(), bias)?.into()
+            in_f32(&weight, bias)?
         };
         *locked(&self.fitted) = Some((layer, weight, error, threshold));
         Ok(())

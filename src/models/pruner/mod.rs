@@ -1,9 +1,10 @@
 //! Prunes a checkpoint's layers, with one sublayer in memory at a time.
 
-mod experts;
 mod hidden_states;
 mod job;
+mod mixture;
 mod roles;
+mod stack;
 
 use super::config::Config;
 use super::parts::{embeddings::Text, sublayer::Layer};
@@ -13,11 +14,13 @@ use crate::fit::{Method, Recipe, output_error};
 use crate::format::checkpoint::CONFIG_FILE;
 use crate::io::Checkpoint;
 use crate::io::StoredLayer;
+use crate::lock::locked;
 use crate::precision::Bits;
 use crate::{Pattern, Precision, SparseMatrix};
 use candle_core::{DType, Device, Result, Tensor};
 use hidden_states::HiddenStates;
 use job::Job;
+use std::sync::Mutex;
 
 const HEAD: &str = "lm_head";
 
@@ -34,6 +37,7 @@ pub struct Pruner {
     layers: Vec<Candidate>,
     /// Which of them is an encoder's table of words.
     words: Option<usize>,
+    rare_experts: Mutex<Vec<(String, usize)>>,
 }
 
 struct Candidate {
@@ -107,7 +111,14 @@ impl Pruner {
             }
             _ => {}
         }
-        Ok(Self { checkpoint: checkpoint.clone(), pattern, method, layers, words })
+        Ok(Self {
+            checkpoint: checkpoint.clone(),
+            pattern,
+            method,
+            layers,
+            words,
+            rare_experts: Mutex::default(),
+        })
     }
 
     /// Has the kept weights rounded, as by [`Calibration::compress`](crate::calibrate::Calibration::compress).
@@ -191,6 +202,12 @@ impl Pruner {
         Ok(all)
     }
 
+    /// The experts that saw fewer tokens in the last run than they have inputs, each with its tokens. The fewer those
+    /// are, the nearer its weights stay to what magnitude would give.
+    pub fn rare_experts(&self) -> Vec<(String, usize)> {
+        locked(&self.rare_experts).clone()
+    }
+
     /// Chooses anew. `choose` gets each candidate's name, and whether it is chosen now. A head that
     /// is tied to the embedding is pruned as a copy, and embeddings always by magnitude.
     pub fn choosing(mut self, mut choose: impl FnMut(&str, bool) -> bool) -> Self {
@@ -233,7 +250,7 @@ impl Pruner {
     /// As [`run`](Self::run), on the tokens of texts of any lengths, for layers that will skip a `share` of
     /// their inputs. `each` also gets the threshold for
     /// [`CheckpointWriter::put_input_threshold`](crate::io::CheckpointWriter::put_input_threshold), or 0.
-    /// The error is that on the inputs that stay.
+    /// The error is that on the inputs that stay. Experts take all their inputs.
     ///
     /// # Errors
     /// As for [`run`](Self::run). A share above 0 must be below 1, and needs the pattern `0` and texts.
@@ -267,7 +284,13 @@ impl Pruner {
             .filter(|layer| !layer.is_rounded_vocabulary())
             .map(|layer| (layer.name.clone(), (layer.stored.dtype(), layer.recipe)))
             .collect();
-        let mut job = Job { skipped: share, method: self.method, pending, sink: &mut each };
+        let mut job = Job {
+            skipped: share,
+            method: self.method,
+            pending,
+            sink: &mut each,
+            rare_experts: Vec::new(),
+        };
         let config = self.checkpoint.config().and_then(|text| Config::from_json(&text));
         let rounds = job.pending.values().any(|(_, recipe)| recipe.bits.is_some());
         if self.method != Method::Magnitude || share > 0.0 {
@@ -279,6 +302,7 @@ impl Pruner {
             // Layers that share their inputs are balanced together, so that they can run as one product.
             self.by_sublayers(&config, &[], device, &mut job)?;
         }
+        *locked(&self.rare_experts) = std::mem::take(&mut job.rare_experts);
         let config = self.checkpoint.settings(CONFIG_FILE)?.values.into();
         for Candidate { name, stored, recipe, .. } in
             chosen().filter(|layer| job.pending.contains_key(&layer.name))
@@ -293,7 +317,7 @@ impl Pruner {
                 2 if stored.is_transposed => SparseMatrix::prune(&weight.t()?, &recipe.pattern)
                     .and_then(|upright| upright.t()),
                 2 => SparseMatrix::prune(&weight, &recipe.pattern),
-                _ => experts::prune(&weight, stored, &recipe.pattern, &config),
+                _ => stack::prune(&weight, stored, &recipe.pattern, &config),
             };
             let pruned = pruned
                 .and_then(|pruned| pruned.quantize(recipe.precision()))

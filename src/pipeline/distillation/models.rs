@@ -74,6 +74,7 @@ impl Models {
     ) -> Result<Self> {
         let (config, other) =
             (Config::from_checkpoint(student)?, Config::from_checkpoint(teacher)?);
+        config.check_no_experts("a recovery")?;
         let [own, theirs] = [&config, &other].map(|config| config.model_type);
         ensure!(
             own == theirs,
