@@ -43,7 +43,12 @@ fn compare(
     let candles = candle_nn::Conv2d::new(ours.weight().clone(), None, config);
     check_values(&ours.forward(&x)?, &candles.forward(&x)?, values)?;
     let tokens = normal(((side / stride).pow(2), size * size * inputs), dtype, device)?;
-    let timer = Timer { device, copies: 1, effort: Duration::from_millis(10) };
+    // Each wait for a GPU gives its freed memory back, so many calls share one.
+    let timer = Timer {
+        device,
+        copies: if device.is_cpu() { 1 } else { 32 },
+        effort: Duration::from_millis(10),
+    };
     // Candle's convolution uploads its sizes in each call, which a graph cannot replay.
     let time = |layer: &dyn Module, x: &Tensor| timer.eager(|_| layer.forward(x));
     let round = |_| {

@@ -33,6 +33,7 @@ pub(crate) use gather::gather_product;
 pub(crate) use matrix::Matrix;
 pub(crate) use select::{Rule, kept_entries, mask, top_k};
 pub use simd::InstructionSet;
+pub(crate) use simd::LANES as SLAB_ROWS;
 pub(crate) use strided::{Stack, multiply_stacks};
 pub(crate) use tiled::Tiled;
 pub(crate) use transpose::transposed;

@@ -50,6 +50,18 @@ pub fn gram<M: Dense>(x: &M) -> Fallible<M> {
     x.beside(x.with_matrix(|x| Ok(built((size, size), |result| fill(x, result))?))?, (size, size))
 }
 
+/// The eigenvalues of a symmetric matrix as one row, in rising order, and their vectors as columns.
+pub fn eigenvectors<M: Dense>(matrix: &M) -> Fallible<M, (M, M)> {
+    let size = matrix.size().0;
+    let found = matrix.with_matrix(|square| Ok(square.self_adjoint_eigen(Side::Lower)))?;
+    let Ok(found) = found else {
+        fail!("the products of the inputs or the weights overflow f32: expected values below 1e15")
+    };
+    let values = matrix.beside(found.S().column_vector().iter().copied().collect(), (1, size))?;
+    let vectors = built((size, size), |mut vectors| vectors.copy_from(found.U()))?;
+    Ok((values, matrix.beside(vectors, (size, size))?))
+}
+
 /// The upper triangular `U` with `Uᵀ U = (gram + damping I)⁻¹`. Where rounding has left the matrix
 /// short of positive definite, the damping grows until it is.
 pub fn inverse_root<M: Dense>(gram: &M, damping: f64) -> Fallible<M> {

@@ -4,9 +4,12 @@ use super::output::Output;
 use super::output_config::{Compressed, HEAD};
 use super::spool::Piece;
 use super::{Checkpoint, StoredLayer};
+use crate::element::Float;
 use crate::error::{ensure, fail, in_layer};
-use crate::format::checkpoint::Values;
 use crate::format::checkpoint::levels::THRESHOLD;
+use crate::format::checkpoint::{Raw, SCREEN, Values, is_of_a_screen};
+use crate::nn::Screen;
+use crate::ops::storage::with_floats;
 use crate::{Pattern, SparseMatrix};
 use candle_core::{Device, Result};
 use std::path::Path;
@@ -113,6 +116,30 @@ impl CheckpointWriter {
         self.output.put_threshold(name, threshold, share)
     }
 
+    /// Stores a screen for the head `name`, in the place of any that the source has.
+    ///
+    /// # Errors
+    /// If its layers are tracked, or the disk is full.
+    pub fn put_screen(&mut self, name: &str, screen: &Screen) -> Result<()> {
+        for (part, layer) in [("project", &screen.project), ("score", &screen.score)] {
+            let Some((matrix, bias)) = layer.fixed().and_then(|own| own.matrix().zip(own.bias()))
+            else {
+                fail!("a screen that a builder has changed: expected one as it was fitted")
+            };
+            let (name, (rows, cols)) = (format!("{name}.{SCREEN}.{part}"), matrix.dims());
+            let names = (name.as_str(), format!("{name}.weight"));
+            self.output.put(
+                names,
+                (&[rows, cols], None),
+                (matrix.to_stored()?, Float::F32),
+                &Pattern::DENSE,
+            )?;
+            let bias = with_floats(bias, |bias| Ok(Raw::of_floats(bias, Float::F32, vec![rows])))?;
+            self.output.add(format!("{name}.bias"), bias)?;
+        }
+        Ok(())
+    }
+
     /// Adds the source's other tensors and all its files that are not weights, and gives the folder
     /// its name. Returns the bytes of all tensors.
     ///
@@ -149,16 +176,21 @@ impl CheckpointWriter {
                 )?;
             }
         }
-        self.finish_dense()
+        self.finish_with(|_| true)
     }
 
     /// As [`finish`](Self::finish), but writes the layers that the source holds compressed with their
-    /// zeros, and without their thresholds. With no layer put, that gives an ordinary checkpoint for
+    /// zeros, and without their thresholds or a head's screen. With no layer put, that gives an ordinary checkpoint for
     /// other tools.
-    pub fn finish_dense(mut self) -> Result<usize> {
+    pub fn finish_dense(self) -> Result<usize> {
+        self.finish_with(|name| !is_of_a_screen(name))
+    }
+
+    /// Adds those of the source's tensors that stay and are still missing, with their zeros.
+    fn finish_with(mut self, stays: impl Fn(&str) -> bool) -> Result<usize> {
         let source = self.source.clone();
         for (name, form) in source.tensors()? {
-            if self.output.has(&name) {
+            if self.output.has(&name) || !stays(&name) {
                 continue;
             }
             if form.is_plain() {

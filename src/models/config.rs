@@ -85,6 +85,14 @@ impl Config {
         self.architecture.ties_head().is_some()
     }
 
+    #[cfg(feature = "pipeline")]
+    pub(crate) fn embeddings(
+        &self,
+        vb: &candle_nn::VarBuilder,
+    ) -> Result<super::parts::embeddings::Embeddings> {
+        self.architecture.embeddings(vb, &self.sizes)
+    }
+
     pub(crate) fn check_no_experts(&self, job: &str) -> Result<()> {
         ensure!(
             !self.architecture.has_experts(),

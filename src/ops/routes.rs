@@ -1,7 +1,7 @@
 //! Which tokens go to which expert. A pair is one of a token's choices, and has the number `token × choices + slot`.
 
 use super::storage::{upload, with_floats};
-use crate::cpu::threads;
+use crate::cpu::{InstructionSet, threads};
 use crate::error::{ensure, filled};
 use crate::lock::locked;
 use candle_core::{DType, Device, Result, Tensor};
@@ -70,7 +70,8 @@ impl Routes {
         let results = Vec::from_iter(groups.iter().map(|_| Mutex::new(None)));
         let run = |at: usize| *locked(&results[at]) = Some(task(groups[at].0, &groups[at].1));
         (0..shared).for_each(run);
-        threads::run(groups.len() - shared, |at| threads::alone(|| run(shared + at)));
+        let set = InstructionSet::current();
+        threads::run(groups.len() - shared, |at| set.scope(|| threads::alone(|| run(shared + at))));
         results.iter().filter_map(|result| locked(result).take()).collect()
     }
 

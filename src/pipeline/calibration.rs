@@ -46,12 +46,13 @@ pub enum Purpose {
 
 impl Purpose {
     pub fn of(recipe: &Recipe, method: Method) -> Self {
-        match method {
+        let of_layers = match method {
             Method::Magnitude if recipe.skipped() == 0.0 => Self::Check,
             _ if recipe.removes_weights() => Self::Mask,
             Method::Wanda if recipe.skipped() == 0.0 => Self::Balance,
             _ => Self::Values,
-        }
+        };
+        if recipe.screens_head { of_layers.max(Self::Values) } else { of_layers }
     }
 }
 

@@ -1,10 +1,10 @@
 //! Compresses a model's folder, by a recipe or by the agreement that it must keep.
 
-use super::agreement::{Agreement, HeldOut, Reference};
+use super::agreement::{Agreement, HeldOut, Reference, Texts};
 use super::calibration::{Purpose, Sampling};
 use super::event::{Event, Listener, task, warn};
 use super::macros::{results, settings};
-use super::{recipe::Recipe, speed::speed, task::Task};
+use super::{recipe::Recipe, screening, speed::speed, task::Task};
 use crate::SparseMatrix;
 use crate::calibrate::Method;
 use crate::error::{ensure, fail};
@@ -100,6 +100,8 @@ results! {
         bytes_after: usize,
         /// There is none for a model that this crate cannot run.
         agreement: Option<Agreement>,
+/// With a screened head, the share of the top tokens that the screen leaves as they are.
+screen_agreement: Option<Agreement>,
         /// For a `min_agreement`, every recipe that was tried.
         tried: Vec<Trial>,
         /// If they were timed, the speeds of the source and of the result, as in [`Trial::speed`].
@@ -155,7 +157,11 @@ impl Compression {
             [&self.include, &self.exclude].map(|globs| globs.as_deref().unwrap_or_default());
         let plan = |recipe: Recipe| {
             let method = method(&recipe);
-            Ok(Plan { pruner: recipe.pruner(&source, method, filters)?, recipe, method })
+            let pruner = recipe.pruner(&source, method, filters)?;
+            if recipe.screens_head {
+                screening::check(model, &source, &pruner, &recipe)?;
+            }
+            Ok(Plan { pruner, recipe, method })
         };
         let plans =
             self.recipes(model, device)?.into_iter().map(plan).collect::<Result<Vec<_>>>()?;
@@ -215,6 +221,10 @@ impl Compression {
                 ),
             );
         }
+        if let (true, Texts::Windows(texts)) = (result.recipe.screens_head, &reference.texts) {
+            result.screen_agreement =
+                Some(screening::agreement(&Checkpoint::open(output)?, texts, device)?);
+        }
         if self.time == Some(true) {
             // The model is saved by now, so one that does not fit in memory is no failure.
             let speeds = speed(model, &reference, device)
@@ -242,7 +252,11 @@ impl Compression {
             Recipe::candidates(task("--min-agreement")? == Task::Generate, device.is_cpu())?;
         // A threshold needs calibration, which magnitude goes without.
         all.retain(|recipe| self.method != Some(Method::Magnitude) || recipe.skip_inputs.is_none());
-        Ok(all)
+        let screens = device.is_cpu()
+            && self.method != Some(Method::Magnitude)
+            && self.include.iter().chain(&self.exclude).all(Vec::is_empty)
+            && screening::suits(model).is_ok();
+        Ok(all.into_iter().map(|recipe| recipe.with_screen_head(screens)).collect())
     }
 }
 
@@ -325,9 +339,17 @@ impl Job<'_> {
                 Ok(())
             }
         };
-        pruner.run_on_texts(&self.calibration, recipe.skipped(), self.device, each)?;
+        if !recipe.only_screens() {
+            pruner.run_on_texts(&self.calibration, recipe.skipped(), self.device, each)?;
+        }
         drop(advance);
         warn_of_rare_experts(pruner.rare_experts(), listener);
+        if recipe.screens_head {
+            writer.put_screen(
+                "lm_head",
+                &screening::fit(&self.source, &self.calibration, self.device)?,
+            )?;
+        }
         Ok(Compressed {
             recipe: recipe.clone(),
             method: *method,
@@ -336,6 +358,7 @@ impl Job<'_> {
             bytes_before: self.source.size_in_bytes(),
             bytes_after: writer.finish()?,
             agreement: None,
+            screen_agreement: None,
             tried: Vec::new(),
             speeds: None,
         })

@@ -32,6 +32,7 @@ mod macros;
 mod ranking;
 mod recipe;
 mod retrieval;
+mod screening;
 mod speed;
 mod task;
 mod vectors;

@@ -69,6 +69,7 @@ pub struct Recipe {
     patterns: Vec<Rule<Pattern>>,
     values: Vec<Rule<Precision>>,
     pub(super) skip_inputs: Option<f64>,
+    pub(super) screens_head: bool,
 }
 
 impl Recipe {
@@ -87,6 +88,22 @@ impl Recipe {
     /// Has each layer skip about this share of its inputs, the smallest.
     pub fn with_skip_inputs(self, share: impl Into<Option<f64>>) -> Self {
         Self { skip_inputs: share.into(), ..self }
+    }
+
+    /// Gives a decoder's rounded head a [`Screen`](crate::nn::Screen). Alone, it adds one to a model that is rounded already.
+    pub fn with_screen_head(self, screens_head: bool) -> Self {
+        Self { screens_head, ..self }
+    }
+
+    pub(super) fn rounds(&self, layer: &str) -> bool {
+        first_match(&self.values, layer).is_some_and(|values| values != Precision::Exact)
+    }
+
+    pub(super) fn only_screens(&self) -> bool {
+        self.screens_head
+            && self.patterns.is_empty()
+            && self.values.is_empty()
+            && self.skip_inputs.is_none()
     }
 
     pub(super) fn skipped(&self) -> f64 {
@@ -139,6 +156,7 @@ impl Recipe {
                 patterns: vec![pattern.parse()?],
                 values: vec![values.parse()?],
                 skip_inputs,
+                screens_head: false,
             })
         };
         rows.iter().map(parsed).collect()
@@ -224,7 +242,8 @@ impl fmt::Display for Recipe {
             listed(&self.patterns, "0"),
             listed(&self.values, "exact")
         )?;
-        self.skip_inputs.iter().try_for_each(|share| write!(f, " --skip-inputs {share}"))
+        self.skip_inputs.iter().try_for_each(|share| write!(f, " --skip-inputs {share}"))?;
+        f.write_str(if self.screens_head { " --screen-head" } else { "" })
     }
 }
 
@@ -234,7 +253,7 @@ impl serde::Serialize for Recipe {
         serializer: S,
     ) -> std::result::Result<S::Ok, S::Error> {
         let (pattern, values) = (listed(&self.patterns, "0"), listed(&self.values, "exact"));
-        serde_json::json!({"pattern": pattern, "values": values, "skip_inputs": self.skipped()})
+        serde_json::json!({"pattern": pattern, "values": values, "skip_inputs": self.skipped(), "screen_head": self.screens_head})
             .serialize(serializer)
     }
 }

@@ -42,6 +42,7 @@ mod recover_command;
 mod recovery;
 #[cfg(feature = "cli")]
 mod results;
+mod screen;
 mod settings;
 mod swap;
 mod threads;

@@ -18,7 +18,7 @@ pub struct Options {
     model: String,
     /// Such as 0.5, 50%, row:0.5, 2:4, block:16x16:0.75 or within:2x2:0.5. With 0, no weight goes. Repeat it as
     /// GLOB=P to give layers different ones: the first match wins.
-    #[arg(long = "pattern", value_name = "[GLOB=]P", required_unless_present_any = ["values", "skip_inputs", "min_agreement"])]
+    #[arg(long = "pattern", value_name = "[GLOB=]P", required_unless_present_any = ["values", "skip_inputs", "screen_head", "min_agreement"])]
     patterns: Vec<Rule<Pattern>>,
     /// How the kept weights are stored: exact, int8, int4 or fp8. It repeats as --pattern does.
     #[arg(long, value_name = "[GLOB=]V")]
@@ -26,9 +26,12 @@ pub struct Options {
     /// Have each layer skip about this share of its inputs, the smallest, such as 0.25.
     #[arg(long, value_name = "SHARE", value_parser = share)]
     skip_inputs: Option<f64>,
+    /// Add a small copy of a decoder's rounded head, which picks the tokens whose logits a CPU computes exactly.
+    #[arg(long)]
+    screen_head: bool,
     /// In place of a recipe: try a few, time each here, and save the fastest whose agreement is at least this,
     /// such as 0.9.
-    #[arg(long, value_name = "SHARE", conflicts_with_all = ["patterns", "values", "skip_inputs"])]
+    #[arg(long, value_name = "SHARE", conflicts_with_all = ["patterns", "values", "skip_inputs", "screen_head"])]
     min_agreement: Option<f64>,
     /// The folder to write.
     #[arg(long, value_name = "DIR")]
@@ -82,18 +85,20 @@ pub fn run(options: &Options) -> Result<Report> {
     }
     let recipe = options.patterns.iter().cloned().fold(Recipe::default(), Recipe::with_pattern);
     let recipe = options.values.iter().cloned().fold(recipe, Recipe::with_values);
-    let result = Compression::new(recipe.with_skip_inputs(options.skip_inputs))
-        .with_min_agreement(options.min_agreement)
-        .with_method(options.method)
-        .with_calibration(options.calibration.clone())
-        .with_windows(options.windows.windows.map(usize::from))
-        .with_window(options.windows.window.map(usize::from))
-        .with_include(options.include.clone())
-        .with_exclude(options.exclude.clone())
-        .with_seed(options.seed)
-        .with_force(options.force)
-        .with_time(options.time)
-        .run(&model, output, &device, listener())?;
+    let result = Compression::new(
+        recipe.with_skip_inputs(options.skip_inputs).with_screen_head(options.screen_head),
+    )
+    .with_min_agreement(options.min_agreement)
+    .with_method(options.method)
+    .with_calibration(options.calibration.clone())
+    .with_windows(options.windows.windows.map(usize::from))
+    .with_window(options.windows.window.map(usize::from))
+    .with_include(options.include.clone())
+    .with_exclude(options.exclude.clone())
+    .with_seed(options.seed)
+    .with_force(options.force)
+    .with_time(options.time)
+    .run(&model, output, &device, listener())?;
     let mut report = report(
         &result,
         options,
@@ -122,14 +127,16 @@ fn report(result: &Compressed, options: &Options, generates: bool, is_cpu: bool)
     json["left_out"] =
         left_out.iter().map(|(name, reason)| json!({"name": name, "reason": reason})).collect();
     json["agreement"] = result.agreement().map(|own| own.share()).into();
-    let mut text = format!(
-        "{}{}\npruned layers: {}\nwhole model: {}, in {:?}",
+    let sum = |bytes: fn(&CompressedLayer) -> usize| layers.iter().map(bytes).sum();
+    let of_layers = format!(
+        "{}{}\npruned layers: {}\n",
         kinds_of(&layers),
         left_out_lines(&left_out),
-        change(
-            layers.iter().map(|own| own.bytes_before()).sum(),
-            layers.iter().map(|own| own.bytes_after()).sum()
-        ),
+        change(sum(CompressedLayer::bytes_before), sum(CompressedLayer::bytes_after))
+    );
+    let mut text = format!(
+        "{}whole model: {}, in {:?}",
+        if layers.is_empty() { "" } else { &of_layers },
         change(result.bytes_before(), result.bytes_after()),
         options.output
     );
@@ -156,6 +163,14 @@ fn report(result: &Compressed, options: &Options, generates: bool, is_cpu: bool)
         Some(agreement) => format!("\nagreement {agreement}"),
         None => "\nnothing was checked: for a model that this command cannot run, see `candle_sparse::tracked`".into(),
     };
+    if let Some(agreement) = result.screen_agreement() {
+        text += &format!(
+            "\nthe screen alone changes {} of {} top tokens",
+            ((1.0 - agreement.share()) * agreement.count() as f64).round(),
+            agreement.count()
+        );
+        json["screen_agreement"] = agreement.share().into();
+    }
     if let Some([before, after]) = result.speeds() {
         let control = match (generates, is_cpu) {
             (true, true) => "the source in dense f32 layers",

@@ -34,6 +34,8 @@ pub const STACK: &str = "stack";
 pub const KERNEL_SHAPE: &str = "kernel_shape";
 /// Follows the name of an embedding, for the layer that a model makes of the same tensor.
 pub const TIED: &str = "as_layer";
+/// Follows the name of a head, for the two layers of its screen.
+pub const SCREEN: &str = "logit_screen";
 /// Tensors of a layer that change its result, in formats that we do not read.
 const UNKNOWN_PARTS: [&str; 16] = [
     "weight_scale_inv",
@@ -403,6 +405,11 @@ fn read_mask(source: &dyn Tensors, start: &str, of_values: &[usize]) -> Result<(
         }
     }
     Ok((shape, mask))
+}
+
+/// Whether a tensor or a layer belongs to the screen of a head, and so is no part of the model itself.
+pub fn is_of_a_screen(name: &str) -> bool {
+    name.split('.').any(|part| part == SCREEN)
 }
 
 /// From version 2 the version is a tensor too, for sources that hide a file's metadata.

@@ -14,7 +14,9 @@ pub use files::{
     CONFIG_FILE, Entry, FILES_KEY, INDEX_FILE, PATTERN_KEY, SINGLE_FILE, TensorFiles, VERSION_KEY,
     WEIGHT_FILES, WEIGHTS_KEY, shards_in,
 };
-pub use form::{Form, KERNEL_SHAPE, STACK, TIED, check_version_tensor, logical_tensors};
+pub use form::{
+    Form, KERNEL_SHAPE, SCREEN, STACK, TIED, check_version_tensor, is_of_a_screen, logical_tensors,
+};
 pub use raw::{Raw, Tensors, as_matrix};
 pub use scaled::check_quantization_config;
 pub use weight::{Values, Weight};

@@ -4,7 +4,11 @@ use super::Llama;
 use crate::error::ensure;
 use crate::models::parts::cache::Cache;
 #[cfg(feature = "pipeline")]
-use crate::models::{config::Config, parts::sublayer::Stream, parts::vocabulary::Head};
+use crate::models::{
+    config::Config,
+    parts::sublayer::Stream,
+    parts::vocabulary::{Head, Table},
+};
 use crate::ops::fused;
 use candle_core::{D, Result, Tensor};
 
@@ -62,15 +66,15 @@ impl Llama {
     }
 }
 
-/// As [`Llama::top_tokens`] for each of some texts, which are not empty, with one sublayer in memory at a time.
+/// The last states of some texts, which are not empty, with one sublayer in memory at a time. The table of words comes
+/// with them, for a tied head.
 #[cfg(feature = "pipeline")]
-pub fn top_tokens_in_turns(
+pub fn states_in_turns(
     vb: &candle_nn::VarBuilder,
     config: &Config,
     texts: &[Vec<u32>],
-) -> Result<Vec<u32>> {
-    let (Config { architecture, sizes, .. }, mut best) = (config, Vec::new());
-    let mut embeddings = architecture.embeddings(vb, sizes)?;
+) -> Result<(Vec<Tensor>, Table)> {
+    let (Config { architecture, sizes, .. }, embeddings) = (config, config.embeddings(vb)?);
     let start = |text: &Vec<u32>| {
         let (states, positions) = embeddings.look_up(&[text.into()])?;
         Ok((Stream(states, None), positions))
@@ -83,11 +87,17 @@ pub fn top_tokens_in_turns(
         }
     }
     let norm = architecture.final_norm(vb, sizes)?;
-    let head = Head::load(&mut embeddings.words, config, vb.pp("lm_head"))?;
-    for (stream, _) in streams {
-        head.each_logits(&stream.finish(norm.as_ref())?.get(0)?, |logits| {
-            logits.argmax(D::Minus1)?.to_vec1::<u32>().map(|more| best.extend(more))
-        })?;
-    }
-    Ok(best)
+    let states = streams.iter().map(|(stream, _)| stream.finish(norm.as_ref())?.get(0));
+    Ok((states.collect::<Result<_>>()?, embeddings.words))
+}
+
+/// As [`Llama::top_tokens`] for each of such texts.
+#[cfg(feature = "pipeline")]
+pub fn top_tokens_in_turns(
+    vb: &candle_nn::VarBuilder,
+    config: &Config,
+    texts: &[Vec<u32>],
+) -> Result<Vec<u32>> {
+    let (states, mut words) = states_in_turns(vb, config, texts)?;
+    Head::load(&mut words, config, vb.pp("lm_head"))?.top_tokens(&Tensor::cat(&states, 0)?)
 }

@@ -7,7 +7,7 @@ use crate::nn::load::{form_of, is_packed, load, register};
 use crate::nn::loaded::Loaded;
 use crate::nn::registry::{Served, start_of};
 use crate::nn::request::Request;
-use crate::nn::{Linear, linear_no_bias};
+use crate::nn::{Linear, Screen, linear_no_bias};
 use crate::ops::storage::bytes_of;
 use crate::ops::widening;
 use crate::precision::Bits;
@@ -143,6 +143,7 @@ impl Table {
 #[derive(Debug, Clone)]
 pub struct Head {
     weight: HeadWeight,
+    screen: Option<Screen>,
     /// Multiplies the logits.
     gain: f64,
 }
@@ -190,12 +191,21 @@ impl HeadWeight {
             Self::Own(own)
         })
     }
+
+    #[cfg(feature = "pipeline")]
+    fn to_dense(&self) -> Result<Tensor> {
+        match self {
+            Self::Layer(layer) => layer.try_weight(),
+            Self::Tied(table) | Self::Own(table) => table.to_dense(),
+        }
+    }
 }
 
 impl Head {
     pub fn load(embedding: &mut Table, config: &Config, vb: VarBuilder) -> Result<Self> {
-        let weight = HeadWeight::load(embedding, config.ties_head()?, vb)?;
-        Ok(Self { weight, gain: config.architecture.logit_gain() })
+        let weight = HeadWeight::load(embedding, config.ties_head()?, vb.clone())?;
+        let screen = Screen::load(embedding.dims.1, embedding.dims.0, vb)?;
+        Ok(Self { weight, screen, gain: config.architecture.logit_gain() })
     }
 
     fn scaled(&self, factor: &Tensor) -> Result<Tensor> {
@@ -204,10 +214,40 @@ impl Head {
 
     #[cfg(feature = "pipeline")]
     pub fn to_dense(&self) -> Result<Tensor> {
-        self.scaled(&match &self.weight {
-            HeadWeight::Layer(layer) => layer.try_weight(),
-            HeadWeight::Tied(table) | HeadWeight::Own(table) => table.to_dense(),
-        }?)
+        self.scaled(&self.weight.to_dense()?)
+    }
+
+    #[cfg(feature = "pipeline")]
+    pub fn fit_screen(&self, inputs: &Tensor) -> Result<Screen> {
+        Screen::fit(&self.weight.to_dense()?, &self.scaled(inputs)?)
+    }
+
+    /// Whether a screen could spare it work.
+    #[cfg(feature = "pipeline")]
+    pub fn has_slabs(&self) -> bool {
+        let matrix = match &self.weight {
+            HeadWeight::Layer(layer) => layer.as_sparse().map(crate::SparseLinear::weight),
+            HeadWeight::Tied(table) | HeadWeight::Own(table) => match &table.values {
+                Values::Quantized(matrix) => Some(matrix),
+                Values::Exact(_) => None,
+            },
+        };
+        matrix.and_then(|matrix| matrix.held().on_cpu()).is_some_and(crate::cpu::Matrix::has_slabs)
+    }
+
+    #[cfg(feature = "pipeline")]
+    pub fn without_screen(self) -> Self {
+        Self { screen: None, ..self }
+    }
+
+    /// For each of `[tokens, hidden]`.
+    #[cfg(feature = "pipeline")]
+    pub fn top_tokens(&self, hidden: &Tensor) -> Result<Vec<u32>> {
+        let mut best = Vec::new();
+        self.each_logits(hidden, |logits| {
+            logits.argmax(1)?.to_vec1::<u32>().map(|more| best.extend(more))
+        })?;
+        Ok(best)
     }
 
     /// Gives `each` the logits of `[tokens, hidden]`, a few tokens at a time.
@@ -227,9 +267,15 @@ impl Head {
     pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
         let x = &self.scaled(x)?;
         let logits = match &self.weight {
-            HeadWeight::Layer(layer) => layer.product(x),
+            HeadWeight::Layer(layer) => self
+                .screen
+                .as_ref()
+                .map_or_else(|| layer.product(x), |screen| screen.of_layer(layer, x)),
             HeadWeight::Tied(table) | HeadWeight::Own(table) => match &table.values {
-                Values::Quantized(matrix) => matrix.linear(x, None),
+                Values::Quantized(matrix) => self
+                    .screen
+                    .as_ref()
+                    .map_or_else(|| matrix.linear(x, None), |screen| screen.of_matrix(matrix, x)),
                 Values::Exact(values) if values.dtype() != x.dtype() => {
                     widening::multiply(x, values)
                 }
@@ -240,10 +286,12 @@ impl Head {
     }
 
     pub fn size_in_bytes(&self) -> usize {
-        match &self.weight {
-            HeadWeight::Tied(_) => 0,
-            HeadWeight::Own(table) => table.size_in_bytes(),
-            HeadWeight::Layer(layer) => layer.size_in_bytes(),
-        }
+        let of_screen = self.screen.as_ref().map_or(0, Screen::size_in_bytes);
+        of_screen
+            + match &self.weight {
+                HeadWeight::Tied(_) => 0,
+                HeadWeight::Own(table) => table.size_in_bytes(),
+                HeadWeight::Layer(layer) => layer.size_in_bytes(),
+            }
     }
 }

@@ -11,7 +11,7 @@ use super::parts::{embeddings::Text, sublayer::Layer};
 use crate::error::in_layer;
 use crate::error::{ensure, fail};
 use crate::fit::{Method, Recipe, output_error};
-use crate::format::checkpoint::CONFIG_FILE;
+use crate::format::checkpoint::{CONFIG_FILE, is_of_a_screen};
 use crate::io::Checkpoint;
 use crate::io::StoredLayer;
 use crate::lock::locked;
@@ -64,7 +64,8 @@ impl Pruner {
     /// # Errors
     /// If [`Checkpoint::layers`] refuses it, or the method needs an architecture that is not supported.
     pub fn new(checkpoint: &Checkpoint, &pattern: &Pattern, method: Method) -> Result<Self> {
-        let stored = checkpoint.layers()?;
+        let mut stored = checkpoint.layers()?;
+        stored.retain(|layer| !is_of_a_screen(layer.name()));
         let roles = roles::roles(&stored.iter().map(StoredLayer::name).collect::<Vec<_>>());
         let candidate = |name: &str, stored: &StoredLayer, role: Option<_>| Candidate {
             name: name.into(),
@@ -195,7 +196,10 @@ impl Pruner {
         for (name, form) in self.checkpoint.tensors()? {
             let sides =
                 form.header(self.checkpoint.files())?.0.iter().filter(|&&size| size > 1).count();
-            if sides > 1 && self.layers.iter().all(|layer| layer.stored.tensor != name) {
+            if sides > 1
+                && !is_of_a_screen(&name)
+                && self.layers.iter().all(|layer| layer.stored.tensor != name)
+            {
                 all.push((name, "no layer's weight"));
             }
         }

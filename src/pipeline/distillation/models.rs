@@ -201,6 +201,11 @@ impl Models {
         if matches!(self.pair, Pair::Reading(_)) {
             recovery.rate = ENCODER_RATE;
         }
-        recovery.distil(&self.layers, |name| name != "lm_head", (&mut batches, spent), show)
+        recovery.distil(
+            &self.layers,
+            |name| !name.starts_with("lm_head"),
+            (&mut batches, spent),
+            show,
+        )
     }
 }
