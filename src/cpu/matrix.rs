@@ -76,21 +76,6 @@ impl Matrix {
         matrix.look_up(ids, self.dims.1)
     }
 
-    /// Whether it is int8 or int4 in a layout whose slabs of rows can be multiplied alone.
-    pub fn has_slabs(&self) -> bool {
-        matches!(&self.packed, Packed::Quantized(matrix) if matrix.is_regular())
-    }
-
-    /// For one token, sets the outputs of some slabs, which are in rising order. The matrix `has_slabs`.
-    pub fn multiply_slabs(&self, x: &[f32], slabs: &[usize], y: &mut [f32]) {
-        let (Packed::Quantized(matrix), (rows, cols)) = (&self.packed, self.dims) else {
-            unreachable!("it has slabs")
-        };
-        assert!((y.len(), x.len()) == (rows, cols));
-        let (set, y) = (InstructionSet::current(), Shared::new(y.as_mut_ptr()));
-        matrix.multiply_slabs(&GemmArgs { set, x, tokens: 1, rows, cols, bias: None, y }, slabs)
-    }
-
     /// Whether `multiply` takes `[cols][tokens]` to `[rows][tokens]`, and not the transposes.
     pub fn takes_columns(&self) -> bool {
         match &self.packed {

@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 mod broadcast;
+mod candidates;
 mod convolution;
 mod csr;
 mod dense;
@@ -26,6 +27,7 @@ pub(crate) mod training;
 mod transpose;
 mod widened;
 
+pub(crate) use candidates::Rows;
 pub(crate) use convolution::{convolve_dense, convolve_depthwise, convolve_packed, fold, patches};
 pub(crate) use csr::Places;
 pub(crate) use dense::multiply_dense;
@@ -33,7 +35,6 @@ pub(crate) use gather::gather_product;
 pub(crate) use matrix::Matrix;
 pub(crate) use select::{Rule, kept_entries, mask, top_k};
 pub use simd::InstructionSet;
-pub(crate) use simd::LANES as SLAB_ROWS;
 pub(crate) use strided::{Stack, multiply_stacks};
 pub(crate) use tiled::Tiled;
 pub(crate) use transpose::transposed;

@@ -57,4 +57,4 @@ pub use linear::Linear;
 pub use load::{embedding, linear, linear_b, linear_no_bias};
 pub use profile::Profile;
 pub use request::with_sparse_inputs;
-pub use screen::Screen;
+pub use screen::{Screen, ScreenedHead};

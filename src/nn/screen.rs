@@ -4,7 +4,7 @@ use super::layer::Layer;
 use super::linear::Linear;
 use super::load::{linear, with_tensors};
 use super::request::Request;
-use crate::cpu::SLAB_ROWS;
+use crate::cpu::Rows;
 use crate::error::{ensure, fail};
 use crate::fit::{eigenvectors, gram};
 use crate::format::checkpoint::{Form, SCREEN};
@@ -14,20 +14,19 @@ use crate::ops::pool::among_candles;
 use crate::ops::storage::{upload, with_floats};
 use crate::precision::Bits;
 use crate::prune::balance::Balance;
-use crate::{SparseLinear, SparseMatrix};
-use candle_core::{D, DType, Device, Result, Tensor};
+use crate::{Precision, SparseLinear, SparseMatrix};
+use candle_core::{D, DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
+use std::sync::Arc;
 
-/// How many slabs of the head get exact logits. A slab's rows are interleaved, so all cost what one does.
-const EXACT_SLABS: usize = 256;
+/// The tokens that get exact logits: at least so many, and this part of the vocabulary. The top token needs far fewer,
+/// but a text's perplexity depends on its unlikely ones.
+const LEAST_CANDIDATES: usize = 4096;
+const TOKENS_A_CANDIDATE: usize = 12;
 /// Directions that the samples hardly show count with this share of the mean variance, for other kinds of text.
 const DAMPING: f64 = 1e-3;
 
-/// Estimates a head's logits from a third of the directions of its input, in int4. The head then reads only its rows
-/// near the highest estimates, which spares about three quarters of an int8 head's bytes.
-///
-/// The vocabulary is cut into runs of 16 tokens. The 256 runs with the highest estimates get exact logits, and the others
-/// keep their estimates.
+/// Estimates a head's logits from a third of the directions of its input, in int4, for a [`ScreenedHead`].
 #[derive(Debug, Clone)]
 pub struct Screen {
     /// To those directions, and last to the mean of all logits.
@@ -37,7 +36,7 @@ pub struct Screen {
 
 impl Screen {
     /// A smaller vocabulary would gain nothing.
-    const LEAST_VOCABULARY: usize = 2 * EXACT_SLABS * SLAB_ROWS;
+    const LEAST_VOCABULARY: usize = 2 * LEAST_CANDIDATES;
 
     /// Fits a screen on the CPU, to a head's weight and to some thousands of its inputs.
     ///
@@ -123,60 +122,7 @@ impl Screen {
         }
     }
 
-    /// The head's logits through the screen. All are exact, and no time is saved, unless the head is int8 or int4, dense or N:M,
-    /// with no bias, on the CPU, and `x` takes no gradient.
-    ///
-    /// # Shapes
-    /// `[.., hidden]` gives `[.., vocabulary]`.
-    ///
-    /// # Errors
-    /// If `x` does not fit the head, or the head has another shape than the screen was fitted to.
-    pub fn logits(&self, head: &Linear, x: &Tensor) -> Result<Tensor> {
-        among_candles(x, || self.of_layer(head, x))
-    }
-
-    pub(crate) fn of_layer(&self, head: &Linear, x: &Tensor) -> Result<Tensor> {
-        match head.fixed() {
-            Some(Layer::Sparse(layer)) if layer.bias().is_none() => {
-                self.of_matrix(layer.weight(), x)
-            }
-            _ => head.product(x),
-        }
-    }
-
-    pub(crate) fn of_matrix(&self, head: &SparseMatrix, x: &Tensor) -> Result<Tensor> {
-        let (vocabulary, hidden) = head.dims();
-        let fits = x.device().is_cpu()
-            && x.dims().last() == Some(&hidden)
-            && x.elem_count() > 0
-            && !x.track_op();
-        let Some(matrix) = head.held().on_cpu().filter(|matrix| fits && matrix.has_slabs()) else {
-            return head.linear(x, None);
-        };
-        let (rows, slabs) = (x.reshape(((), hidden))?, vocabulary.div_ceil(SLAB_ROWS));
-        let mut logits = self.estimates(&rows.to_dtype(DType::F32)?, vocabulary)?;
-        // For many tokens, one pass over the head is less work. Its logits count in the same places.
-        if rows.dim(0)? * EXACT_SLABS > slabs {
-            with_floats(&head.linear(&rows, None)?, |exact| {
-                for (logits, exact) in logits.chunks_mut(vocabulary).zip(exact.chunks(vocabulary)) {
-                    for slab in highest_slabs(logits) {
-                        let own = slab * SLAB_ROWS..vocabulary.min((slab + 1) * SLAB_ROWS);
-                        logits[own.clone()].copy_from_slice(&exact[own]);
-                    }
-                }
-                Ok(())
-            })?;
-        } else {
-            with_floats(&rows, |rows| {
-                for (logits, x) in logits.chunks_mut(vocabulary).zip(rows.chunks(hidden)) {
-                    matrix.multiply_slabs(x, &highest_slabs(logits), logits);
-                }
-                Ok(())
-            })?;
-        }
-        upload(logits, [&x.dims()[..x.rank() - 1], &[vocabulary]].concat(), x.dtype(), x.device())
-    }
-
+    /// `[tokens, hidden]` in f32 gives `[tokens][vocabulary]`.
     fn estimates(&self, x: &Tensor, vocabulary: usize) -> Result<Vec<f32>> {
         let projected = self.project.product(x)?;
         let rank = projected.dim(D::Minus1)? - 1;
@@ -195,24 +141,84 @@ impl Screen {
             Ok(all)
         })
     }
+}
 
-    /// The bytes that it holds.
-    pub fn size_in_bytes(&self) -> usize {
-        self.project.size_in_bytes() + self.score.size_in_bytes()
+/// A head that reads only the rows of its likely tokens: about a quarter of an int8 head's bytes, with its screen's.
+///
+/// The twelfth of the vocabulary with the highest estimates, and at least about 4,096 tokens, get exact logits. The others
+/// keep their estimates. It holds the head's levels a second time, by rows.
+///
+/// All logits are exact, and no time is saved, unless the head is int8, has no bias, is on the CPU and not tracked, and the
+/// input takes no gradient.
+///
+/// # Shapes
+/// `[.., hidden]` gives `[.., vocabulary]`.
+#[derive(Clone)]
+pub struct ScreenedHead {
+    head: Linear,
+    screen: Screen,
+    /// With the head's vocabulary and hidden size.
+    rows: Option<(Arc<Rows>, (usize, usize))>,
+}
+
+impl ScreenedHead {
+    /// The screen is one that was fitted to this head, before or after its rounding.
+    ///
+    /// # Errors
+    /// If there is no memory for the rows.
+    pub fn new(head: Linear, screen: Screen) -> Result<Self> {
+        let levels = Self::matrix_of(&head).map(SparseMatrix::to_rounded).transpose()?.flatten();
+        let rows = levels.and_then(|levels| Some((Arc::new(Rows::new(&levels)?), levels.dims())));
+        Ok(Self { head, screen, rows })
+    }
+
+    /// A head's weight, if a screen can spare it work.
+    pub(crate) fn matrix_of(head: &Linear) -> Option<&SparseMatrix> {
+        let Layer::Sparse(layer) = head.fixed()? else { return None };
+        let weight = layer.weight();
+        (layer.bias().is_none()
+            && weight.device().is_cpu()
+            && weight.precision() == Precision::Int8)
+            .then_some(weight)
+    }
+
+    /// `forward` on threads of our own.
+    pub(crate) fn product(&self, x: &Tensor) -> Result<Tensor> {
+        let fits = |hidden| {
+            x.device().is_cpu()
+                && x.dims().last() == Some(&hidden)
+                && x.elem_count() > 0
+                && !x.track_op()
+        };
+        let Some((rows, (vocabulary, hidden))) =
+            self.rows.as_ref().filter(|(_, dims)| fits(dims.1))
+        else {
+            return self.head.product(x);
+        };
+        let tokens = x.reshape(((), *hidden))?.to_dtype(DType::F32)?;
+        let mut logits = self.screen.estimates(&tokens, *vocabulary)?;
+        with_floats(&tokens, |x| {
+            rows.refine(x, &mut logits, LEAST_CANDIDATES.max(vocabulary / TOKENS_A_CANDIDATE));
+            Ok(())
+        })?;
+        upload(logits, [&x.dims()[..x.rank() - 1], &[*vocabulary]].concat(), x.dtype(), x.device())
+    }
+
+    /// The bytes that it holds beside the head's own.
+    pub fn added_bytes(&self) -> usize {
+        let rows = self.rows.as_ref().map_or(0, |(rows, _)| rows.size_in_bytes());
+        rows + self.screen.project.size_in_bytes() + self.screen.score.size_in_bytes()
     }
 }
 
-/// Those that hold the highest estimates, in rising order.
-fn highest_slabs(logits: &[f32]) -> Vec<usize> {
-    // As whole numbers in the floats' order, whose maximum the compiler takes in vectors.
-    let key = |logit: &f32| logit.to_bits() as i32 ^ (logit.to_bits() as i32 >> 31 & i32::MAX);
-    let highest = |slab: &[f32]| i64::from(slab.iter().map(key).fold(i32::MIN, i32::max));
-    let mut slabs = Vec::from_iter(
-        logits.chunks(SLAB_ROWS).zip(0..).map(|(slab, index)| !highest(slab) << 32 | index),
-    );
-    let count = EXACT_SLABS.min(slabs.len());
-    slabs.select_nth_unstable(count - 1);
-    let mut chosen = Vec::from_iter(slabs[..count].iter().map(|&slab| slab as u32 as usize));
-    chosen.sort_unstable();
-    chosen
+impl Module for ScreenedHead {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        among_candles(x, || self.product(x))
+    }
+}
+
+impl std::fmt::Debug for ScreenedHead {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Screened[{:?}]", self.head)
+    }
 }

@@ -28,11 +28,11 @@ pub fn check(model: &Path, source: &Checkpoint, pruner: &Pruner, recipe: &Recipe
     suits(model)?;
     let is_rounded = match pruner.chosen().contains(&"lm_head") {
         true => recipe.rounds("lm_head"),
-        false => load_head(source)?.has_slabs(),
+        false => load_head(source)?.can_be_screened()?,
     };
     ensure!(
         is_rounded,
-        "--screen-head for a head of exact values: expected --values too, or a model that is rounded already"
+        "--screen-head for a head that is not int8: expected --values too, or a model that is rounded already"
     );
     Ok(())
 }

@@ -130,33 +130,6 @@ impl Quantized {
         });
     }
 
-    pub fn is_regular(&self) -> bool {
-        matches!(self.structure, Structure::Regular(_))
-    }
-
-    /// Stores only some slabs of one token's product, for a matrix that `is_regular`.
-    pub fn multiply_slabs(&self, args: &GemmArgs, slabs: &[usize]) {
-        let Structure::Regular(regular) = &self.structure else { unreachable!("it is regular") };
-        assert!(
-            slabs.is_sorted_by(|a, b| a < b) && slabs.iter().all(|slab| slab * LANES < args.rows)
-        );
-        let (bits, scales) = (self.levels.bits, self.scales.inputs.as_deref());
-        let chunk = self.chunk(on_bytes!(args.set, B => B::SATURATES));
-        let rounding =
-            Rounding { widths: &[1], unit: LANES, chunk, takes_even: false, bits, scales };
-        let inputs = Inputs::new(args, &rounding);
-        let pass = Pass { args, scales: &self.scales, chunk_blocks: chunk / BLOCK };
-        let parts = Vec::from_iter(slabs.chunks(threads::items_per_task(slabs.len(), args.cols)));
-        threads::run(parts.len(), |task| {
-            for run in parts[task].chunk_by(|a, b| a + 1 == *b) {
-                // SAFETY: the inputs were cut for this kernel, and each slab exists and is listed once.
-                unsafe {
-                    self.stream(regular, &pass, &inputs.panels[0], run[0]..run[0] + run.len())
-                }
-            }
-        });
-    }
-
     #[inline(always)]
     pub(super) fn slab<const S: usize, const L: usize, const P: usize>(
         &self,

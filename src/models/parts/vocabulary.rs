@@ -7,7 +7,7 @@ use crate::nn::load::{form_of, is_packed, load, register};
 use crate::nn::loaded::Loaded;
 use crate::nn::registry::{Served, start_of};
 use crate::nn::request::Request;
-use crate::nn::{Linear, Screen, linear_no_bias};
+use crate::nn::{Linear, Screen, ScreenedHead, linear_no_bias};
 use crate::ops::storage::bytes_of;
 use crate::ops::widening;
 use crate::precision::Bits;
@@ -143,7 +143,7 @@ impl Table {
 #[derive(Debug, Clone)]
 pub struct Head {
     weight: HeadWeight,
-    screen: Option<Screen>,
+    screened: Option<ScreenedHead>,
     /// Multiplies the logits.
     gain: f64,
 }
@@ -192,6 +192,19 @@ impl HeadWeight {
         })
     }
 
+    /// There is none for a table of exact values.
+    fn as_layer(&self) -> Result<Option<Linear>> {
+        Ok(match self {
+            Self::Layer(layer) => Some(layer.clone()),
+            Self::Tied(table) | Self::Own(table) => match &table.values {
+                Values::Quantized(matrix) => {
+                    Some(crate::SparseLinear::new(matrix.clone(), None)?.into())
+                }
+                Values::Exact(_) => None,
+            },
+        })
+    }
+
     #[cfg(feature = "pipeline")]
     fn to_dense(&self) -> Result<Tensor> {
         match self {
@@ -205,7 +218,11 @@ impl Head {
     pub fn load(embedding: &mut Table, config: &Config, vb: VarBuilder) -> Result<Self> {
         let weight = HeadWeight::load(embedding, config.ties_head()?, vb.clone())?;
         let screen = Screen::load(embedding.dims.1, embedding.dims.0, vb)?;
-        Ok(Self { weight, screen, gain: config.architecture.logit_gain() })
+        let screened = screen
+            .zip(weight.as_layer()?)
+            .map(|(screen, head)| ScreenedHead::new(head, screen))
+            .transpose()?;
+        Ok(Self { weight, screened, gain: config.architecture.logit_gain() })
     }
 
     fn scaled(&self, factor: &Tensor) -> Result<Tensor> {
@@ -224,20 +241,13 @@ impl Head {
 
     /// Whether a screen could spare it work.
     #[cfg(feature = "pipeline")]
-    pub fn has_slabs(&self) -> bool {
-        let matrix = match &self.weight {
-            HeadWeight::Layer(layer) => layer.as_sparse().map(crate::SparseLinear::weight),
-            HeadWeight::Tied(table) | HeadWeight::Own(table) => match &table.values {
-                Values::Quantized(matrix) => Some(matrix),
-                Values::Exact(_) => None,
-            },
-        };
-        matrix.and_then(|matrix| matrix.held().on_cpu()).is_some_and(crate::cpu::Matrix::has_slabs)
+    pub fn can_be_screened(&self) -> Result<bool> {
+        Ok(self.weight.as_layer()?.is_some_and(|head| ScreenedHead::matrix_of(&head).is_some()))
     }
 
     #[cfg(feature = "pipeline")]
     pub fn without_screen(self) -> Self {
-        Self { screen: None, ..self }
+        Self { screened: None, ..self }
     }
 
     /// For each of `[tokens, hidden]`.
@@ -266,16 +276,13 @@ impl Head {
     /// `[tokens, hidden]` gives `[tokens, vocabulary]` in f32.
     pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
         let x = &self.scaled(x)?;
+        if let Some(screened) = &self.screened {
+            return screened.product(x)?.to_dtype(DType::F32);
+        }
         let logits = match &self.weight {
-            HeadWeight::Layer(layer) => self
-                .screen
-                .as_ref()
-                .map_or_else(|| layer.product(x), |screen| screen.of_layer(layer, x)),
+            HeadWeight::Layer(layer) => layer.product(x),
             HeadWeight::Tied(table) | HeadWeight::Own(table) => match &table.values {
-                Values::Quantized(matrix) => self
-                    .screen
-                    .as_ref()
-                    .map_or_else(|| matrix.linear(x, None), |screen| screen.of_matrix(matrix, x)),
+                Values::Quantized(matrix) => matrix.linear(x, None),
                 Values::Exact(values) if values.dtype() != x.dtype() => {
                     widening::multiply(x, values)
                 }
@@ -286,7 +293,7 @@ impl Head {
     }
 
     pub fn size_in_bytes(&self) -> usize {
-        let of_screen = self.screen.as_ref().map_or(0, Screen::size_in_bytes);
+        let of_screen = self.screened.as_ref().map_or(0, ScreenedHead::added_bytes);
         of_screen
             + match &self.weight {
                 HeadWeight::Tied(_) => 0,
