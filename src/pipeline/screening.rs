@@ -71,7 +71,8 @@ pub fn agreement(
     device: &Device,
 ) -> Result<Agreement> {
     let (head, inputs) = head_and_inputs(checkpoint, texts, device)?;
-    let (screened, whole) = (head.top_tokens(&inputs)?, head.without_screen().top_tokens(&inputs)?);
+    let (screened, whole) =
+        (head.top_tokens(&inputs)?, head.without_screen()?.top_tokens(&inputs)?);
     let (count, same) = (whole.len(), screened.iter().zip(&whole).filter(|(a, b)| a == b).count());
     Ok(Agreement {
         share: same as f64 / count as f64,

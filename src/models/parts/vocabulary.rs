@@ -245,9 +245,12 @@ impl Head {
         Ok(self.weight.as_layer()?.is_some_and(|head| ScreenedHead::matrix_of(&head).is_some()))
     }
 
+    /// The same weights with no screen, in a product that does not round its inputs, as that of the candidates does not.
     #[cfg(feature = "pipeline")]
-    pub fn without_screen(self) -> Self {
-        Self { screened: None, ..self }
+    pub fn without_screen(self) -> Result<Self> {
+        let weight =
+            HeadWeight::Layer(candle_nn::Linear::new(self.weight.to_dense()?, None).into());
+        Ok(Self { weight, screened: None, ..self })
     }
 
     /// For each of `[tokens, hidden]`.
