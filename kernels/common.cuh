@@ -80,6 +80,8 @@ INLINE float warp_sum(float value, u32 width = 32) {
   return value;
 }
 
+INLINE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // On Hopper a kernel may start while the one before it still runs. Until `await_earlier_kernels`
 // it may read weights, which never change, and must touch no other global memory.
 INLINE void admit_next_kernel() {

@@ -25,6 +25,39 @@ template <class T, int HALF> INLINE void sparse_mma(float* c, const u32* a, cons
   else SPARSE_MMA("f16");
 }
 
+// Multiplies 32 columns of a tile with all tokens of x.
+template <class Format, class T, int GROUPS, int HALF>
+INLINE void multiply_half(float (&sums)[GROUPS][4], const typename Format::Fragment& f, u32 note, u32 x) {
+  const u32 lane = lane_id();
+  auto address = [&](u32 token, u32 piece) { return x + token * 128 + (piece ^ lane % 8) * 16; };
+  if constexpr (Format::HALF_EMPTY || GROUPS == 1) {
+    if (!Format::has_step(note, 2 * HALF) && !Format::has_step(note, 2 * HALF + 1)) return;
+#pragma unroll
+    for (int group = 0; group < GROUPS; group++) {
+      u32 b[4];
+      load_matrices(b, address(8 * group + lane % 8, 4 * HALF + lane / 8));
+      if constexpr (Format::HALF_EMPTY) {
+        sparse_mma<T, HALF>(sums[group], f.a + 4 * HALF, b, f.places);
+      } else {
+        dense_mma<T>(sums[group], f.a + 8 * HALF, b);
+        dense_mma<T>(sums[group], f.a + 8 * HALF + 4, b + 2);
+      }
+    }
+  } else {
+#pragma unroll
+    for (int step = 2 * HALF; step < 2 * HALF + 2; step++) {
+      if (!Format::has_step(note, step)) continue;
+#pragma unroll
+      for (int group = 0; group < GROUPS; group += 2) {
+        u32 b[4];
+        load_matrices(b, address(8 * (group + lane / 16) + lane % 8, 2 * step + lane / 8 % 2));
+        dense_mma<T>(sums[group], f.a + 4 * step, b);
+        dense_mma<T>(sums[group + 1], f.a + 4 * step, b + 2);
+      }
+    }
+  }
+}
+
 // Adds up, in order, the sums of the `slices` warps that split a strip's inputs, and stores them.
 // `partial` has 512 bytes for each of their groups. All of the block's warps call this.
 template <int GROUPS, class Out>

@@ -5,6 +5,7 @@
 //
 // A block has one band of one token, and a cluster divides its inputs. A warp takes 32 inputs at a time,
 // rounds those that stay to bytes, and multiplies four of them at once.
+#include "bytes.cuh"
 #include "hopper.cuh"
 #include "select.cuh"
 
@@ -15,19 +16,6 @@ struct ByInput {
   u32 group_spans;  // how many times 32 inputs share a scale
 };
 SHARED_LAYOUT(ByInput, 32, AT(levels, 0) && AT(scales, 8) && AT(inputs, 16) && AT(outputs, 20) && AT(bands, 24) && AT(group_spans, 28))
-
-INLINE int dot(u32 levels, u32 inputs, int sum) {
-  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(levels), "r"(inputs));
-  return sum;
-}
-
-// Result i gets byte i of each of the four.
-INLINE void transpose_bytes(u32* to, const u32* rows) {
-  const u32 low[2] = {__byte_perm(rows[0], rows[1], 0x5140), __byte_perm(rows[2], rows[3], 0x5140)};
-  const u32 high[2] = {__byte_perm(rows[0], rows[1], 0x7362), __byte_perm(rows[2], rows[3], 0x7362)};
-  to[0] = __byte_perm(low[0], low[1], 0x5410), to[1] = __byte_perm(low[0], low[1], 0x7632);
-  to[2] = __byte_perm(high[0], high[1], 0x5410), to[3] = __byte_perm(high[0], high[1], 0x7632);
-}
 
 // Dynamic shared memory holds each warp's sums, then for a top-k rule whether each input stays.
 template <class T, int BITS> INLINE void gather(const ByInput& w, const T* all_x, const T* input_scales, Rule rule, const T* bias, T* y) {
@@ -79,27 +67,16 @@ template <class T, int BITS> INLINE void gather(const ByInput& w, const T* all_x
 #pragma unroll
       for (int i = 0; i < 4; i++) rows[4 * four + i] = __ldcs(first + at.at[i]);
     }
-    // For int4, the sums of whole bytes and of their low halves give those of both.
-    int of_bytes[4] = {}, of_low[4] = {};
+    ByteSums<BITS> sums;
 #pragma unroll
     for (int four = 0; four < 8; four++) {
       if (4 * four >= count) break;
-      const u32 inputs = reinterpret_cast<const u32*>(rounded[warp])[four];
-      u32 columns[4];
-      transpose_bytes(columns, rows + 4 * four);
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        of_bytes[i] = dot(columns[i], inputs, of_bytes[i]);
-        if (BITS == 4) of_low[i] = dot(columns[i] & 0x0f0f0f0f, inputs, of_low[i]);
-      }
+      sums.add(rows + 4 * four, reinterpret_cast<const u32*>(rounded[warp])[four]);
     }
-    const int offset = __reduce_add_sync(ALL_LANES, level) << (BITS - 1);
+    const int level_sum = __reduce_add_sync(ALL_LANES, level);
     const float step = peak * (1.f / 127);
 #pragma unroll
-    for (int i = 0; i < OUTPUTS; i++) {
-      const int sum = BITS == 8 ? of_bytes[i % 4] : i % 2 ? (of_bytes[i / 2] - of_low[i / 2]) >> 4 : of_low[i / 2];
-      totals[i] += float(sum - offset) * (BITS == 4 ? step * float(scales.at[i]) : step);
-    }
+    for (int i = 0; i < OUTPUTS; i++) totals[i] += sums.of_output(i, level_sum) * (BITS == 4 ? step * float(scales.at[i]) : step);
   }
 
 #pragma unroll

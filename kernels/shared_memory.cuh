@@ -53,9 +53,22 @@ INLINE void load_matrices(u32* to, u32 row) {
                : "memory");
 }
 
+// The same, with each matrix transposed.
+INLINE void load_transposed_matrices(u32* to, u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
 // Copies 16 bytes that are read once, past L1.
 INLINE void copy_async(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+// The same, and brings the rest of their line into L2, for runs that are shorter than one.
+INLINE void copy_async_with_line(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
 // Copies 16 bytes, or writes zeros and reads nothing.

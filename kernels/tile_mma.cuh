@@ -12,39 +12,6 @@
 
 constexpr int STAGES = 4;
 
-// Multiplies 32 columns of a tile with all tokens of x.
-template <class Format, class T, int GROUPS, int HALF>
-INLINE void multiply_half(float (&sums)[GROUPS][4], const typename Format::Fragment& f, u32 note, u32 x) {
-  const u32 lane = lane_id();
-  auto address = [&](u32 token, u32 piece) { return x + token * 128 + (piece ^ lane % 8) * 16; };
-  if constexpr (Format::HALF_EMPTY || GROUPS == 1) {
-    if (!Format::has_step(note, 2 * HALF) && !Format::has_step(note, 2 * HALF + 1)) return;
-#pragma unroll
-    for (int group = 0; group < GROUPS; group++) {
-      u32 b[4];
-      load_matrices(b, address(8 * group + lane % 8, 4 * HALF + lane / 8));
-      if constexpr (Format::HALF_EMPTY) {
-        sparse_mma<T, HALF>(sums[group], f.a + 4 * HALF, b, f.places);
-      } else {
-        dense_mma<T>(sums[group], f.a + 8 * HALF, b);
-        dense_mma<T>(sums[group], f.a + 8 * HALF + 4, b + 2);
-      }
-    }
-  } else {
-#pragma unroll
-    for (int step = 2 * HALF; step < 2 * HALF + 2; step++) {
-      if (!Format::has_step(note, step)) continue;
-#pragma unroll
-      for (int group = 0; group < GROUPS; group += 2) {
-        u32 b[4];
-        load_matrices(b, address(8 * (group + lane / 16) + lane % 8, 2 * step + lane / 8 % 2));
-        dense_mma<T>(sums[group], f.a + 4 * step, b);
-        dense_mma<T>(sums[group + 1], f.a + 4 * step, b + 2);
-      }
-    }
-  }
-}
-
 template <class Format, class T, int TOKENS> INLINE void product(const Tiles& w, const Operands& io) {
   constexpr int GROUPS = TOKENS / 8;
   extern __shared__ __align__(128) u8 memory[];

@@ -64,18 +64,23 @@ pub(crate) fn reserved<T>(count: usize) -> Result<Vec<T>> {
     let mut items = Vec::new();
     let size = size_of::<T>();
     ensure!(items.try_reserve_exact(count).is_ok(), "no memory for {count} items of {size} bytes");
-    #[cfg(target_os = "linux")]
-    ask_for_huge_pages(items.spare_capacity_mut());
+    // The allocator maps memory this large anew each time, and filling it in small pages can take longer than a kernel does.
+    if count * size >= 32 << 20 {
+        ask_for_huge_pages(items.spare_capacity_mut());
+    }
     Ok(items)
 }
 
-/// The allocator maps memory this large anew each time, and filling it in small pages can take longer than a kernel does.
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn ask_for_huge_pages<T>(_: &mut [T]) {}
+
+/// For memory that is not yet written.
 #[cfg(target_os = "linux")]
-fn ask_for_huge_pages<T>(memory: &mut [T]) {
+pub(crate) fn ask_for_huge_pages<T>(memory: &mut [T]) {
     const HUGE: usize = 2 << 20;
     let (start, size) = (memory.as_mut_ptr().cast::<u8>(), size_of_val(memory));
     let before = start.align_offset(HUGE);
-    if size >= 16 * HUGE {
+    if size >= 2 * HUGE {
         // SAFETY: the pages lie inside the memory, and advice changes none of it.
         unsafe {
             libc::madvise(

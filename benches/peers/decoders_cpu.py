@@ -3,7 +3,7 @@
     python benches/peers/decoders_cpu.py PROGRAM LLAMA DENSE COMPRESSED ... --text test.txt --plot decoders.png
 
 PROGRAM is a built `candle-sparse`, and LLAMA a folder with `llama-bench` and `llama-quantize`, built for this
-processor. The models are folders of Llama's architecture. It needs gguf, PyTorch and transformers.
+processor. The models are folders of Llama or Granite MoE. It needs gguf, PyTorch and transformers.
 llama.cpp's perplexity is that of transformers on its weights, so it leaves out its rounding of activations.
 """
 
@@ -26,6 +26,21 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 WINDOW = 512
 
 
+def gguf_tensors(model: Any) -> dict[Any, Any]:
+    """The model's own weights, or views of them, under llama.cpp's names."""
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers), {}
+    for name, value in model.named_parameters():
+        if "block_sparse_moe" not in name:
+            tensors[names.get_name(name, try_suffixes=(".weight",))] = value
+            continue
+        if "gate_up_proj" in name:
+            parts = dict(zip(("gate_exps", "up_exps"), value.chunk(2, 1), strict=True))
+        else:
+            parts = {"gate_inp" if "router" in name else "down_exps": value}
+        tensors.update({f"blk.{name.split('.')[2]}.ffn_{part}.weight": own for part, own in parts.items()})
+    return tensors
+
+
 class LlamaCpp:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self.options, self.folder = options, folder
@@ -33,11 +48,15 @@ class LlamaCpp:
             options.dense, dtype=torch.float32 if options.text else "auto"
         )
         config = self.model.config
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-        self.tensors: dict[Any, Any] = {
-            names.get_name(name, try_suffixes=(".weight",)): value for name, value in self.model.named_parameters()
-        }
-        writer = gguf.GGUFWriter(folder / "whole", "llama")
+        self.tensors = gguf_tensors(self.model)
+        writer = gguf.GGUFWriter(folder / "whole", config.model_type)
+        if config.model_type == "granitemoe":
+            writer.add_expert_count(config.num_local_experts)
+            writer.add_expert_used_count(config.num_experts_per_tok)
+            writer.add_embedding_scale(float(config.embedding_multiplier))
+            writer.add_attention_scale(config.attention_multiplier)
+            writer.add_residual_scale(config.residual_multiplier)
+            writer.add_logit_scale(config.logits_scaling)
         writer.add_block_count(config.num_hidden_layers)
         writer.add_context_length(config.max_position_embeddings)
         writer.add_embedding_length(config.hidden_size)
@@ -48,7 +67,8 @@ class LlamaCpp:
         writer.add_vocab_size(config.vocab_size)
         writer.add_tokenizer_model("none")
         for name, value in self.tensors.items():
-            writer.add_tensor(name, (value.half() if value.dim() == 2 else value.float()).numpy())
+            is_matrix = value.dim() > 1 and "ffn_gate_inp" not in name
+            writer.add_tensor(name, (value.half() if is_matrix else value.float()).contiguous().numpy())
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -3,6 +3,7 @@
 mod activations;
 mod calibration;
 mod convolutions;
+mod experts;
 mod graphs;
 mod layers;
 mod limits;
@@ -29,6 +30,8 @@ enum Table {
     Quantized,
     /// ResNet-50's convolutions.
     Convolutions,
+    /// One layer of a mixture: exact, 2:4, int4 or --values, and that skipping neurons.
+    Experts,
     /// Bytes held, and the time to prune.
     Packing,
     /// Top-k, the layer that skips inputs, and an autoencoder's decoder.
@@ -73,7 +76,7 @@ struct Options {
     /// Such as 4096x1024, or six of real models: those that the GPU's plans are `tuned` on, or `untuned` ones.
     #[arg(long, value_delimiter = ',', value_parser = support::parse_shapes)]
     shapes: Vec<support::Shapes>,
-    /// What `layers`, `convolutions`,  `memory`, `scaling` and `sweep` round the weights to.
+    /// What `layers`, `convolutions`, `memory`, `scaling` and `sweep` round the weights to.
     #[arg(long, default_value_t)]
     values: Precision,
     /// Sweep only the plans that have one of these in their description.
@@ -124,6 +127,7 @@ fn main() -> Result<()> {
             Table::Layers => layers::print(&options, &device),
             Table::Quantized => quantized::print(&options, &device),
             Table::Convolutions => convolutions::print(&options, &device),
+            Table::Experts => experts::print(&options, &device),
             Table::Packing => layers::print_packing(&options, &device),
             Table::Activations => activations::print(&options, &device),
             Table::Graphs => graphs::print(&options, &device),

@@ -37,7 +37,9 @@ impl Packed {
         let layout = match matrix {
             matrix if !is_flex(&device) => Layout::Cube(Masked::new(matrix, &device)?.into()),
             Stored::Exact(matrix) => Layout::Flex(Matrix::new(matrix).into()),
-            Stored::Levels(matrix) => Layout::Flex(Matrix::quantized(&matrix, by_input).into()),
+            Stored::Levels(matrix) => Layout::Flex(
+                Matrix::quantized(&matrix, crate::format::Order::of_layer(by_input)).into(),
+            ),
         };
         Ok(Self { layout, dims, nnz, dtype, device, listed: Arc::default() })
     }

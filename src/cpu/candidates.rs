@@ -2,15 +2,16 @@
 
 use super::simd::{InstructionSet, LANES, Lanes, prefetch, vectorized};
 use super::threads::{self, Shared};
-use crate::format::{InputScales, Rounded};
+use crate::error::ask_for_huge_pages;
+use crate::format::{InputScales, Rounded, visit_bits};
 use crate::precision::Bits;
 
 /// The rows of one task.
-const PART: usize = 2048;
+const PART: usize = 4096;
 /// How many wanted rows ahead the kernel asks for. The processor cannot guess them.
-const LOOKAHEAD: usize = 4;
+const LOOKAHEAD: usize = 6;
 /// A threshold is judged by one estimate in so many, which costs far less than ranking them all.
-const SAMPLE_STEP: usize = 13;
+const SAMPLE_STEP: usize = 37;
 
 pub struct Rows {
     levels: Vec<i8>,
@@ -23,8 +24,15 @@ impl Rows {
     /// There are none for other levels than int8.
     pub fn new(matrix: &Rounded) -> Option<Self> {
         let scales = matrix.scales();
-        (matrix.bits() == Bits::Eight).then(|| Self {
-            levels: matrix.levels().into(),
+        if matrix.bits() != Bits::Eight {
+            return None;
+        }
+        let mut levels = Vec::with_capacity(matrix.levels().len());
+        // In small pages, nearly every wanted row would be in a page of its own.
+        ask_for_huge_pages(levels.spare_capacity_mut());
+        levels.extend_from_slice(matrix.levels());
+        Some(Self {
+            levels,
             scales: scales.values.clone(),
             input_scales: scales.inputs.clone(),
             cols: matrix.dims().1,
@@ -36,7 +44,8 @@ impl Rows {
     }
 
     /// Replaces about `count` of each token's highest `estimates`, `[tokens][rows]`, by their products with `x`.
-    pub fn refine(&self, x: &[f32], estimates: &mut [f32], count: usize) {
+    /// The others get their token's offset added.
+    pub fn refine(&self, x: &[f32], (estimates, offsets): (&mut [f32], &[f32]), count: usize) {
         let (rows, cols, set) = (self.scales.len(), self.cols, InstructionSet::current());
         assert!(x.len() / cols * rows == estimates.len());
         let x = self
@@ -57,36 +66,48 @@ impl Rows {
             let own = unsafe {
                 std::slice::from_raw_parts_mut(all.at(token * rows + first), PART.min(rows - first))
             };
-            let (mut wanted, mut found) = ([0u16; PART], 0);
-            for (row, &estimate) in (0..).zip(&*own) {
-                wanted[found] = row;
-                found += usize::from(estimate >= thresholds[token]);
-            }
-            let (wanted, x) = (&wanted[..found], &x[token * cols..][..cols]);
+            let (x, threshold, offset) =
+                (&x[token * cols..][..cols], thresholds[token], offsets[token]);
             let levels = |row: u16| &self.levels[(first + usize::from(row)) * cols..][..cols];
-            let ask = |&row: &u16| levels(row).chunks(64).for_each(|line| prefetch(line.as_ptr()));
-            wanted.iter().take(LOOKAHEAD).for_each(ask);
             // SAFETY: the set is the one that was detected.
             vectorized!(set, V => unsafe {
+                let (mut wanted, mut found) = ([0u16; PART], 0);
+                let masks = own.chunks_mut(64).map(|estimates| {
+                    let mut mask = 0;
+                    for (at, estimate) in estimates.iter_mut().enumerate() {
+                        mask |= u64::from(*estimate >= threshold) << at;
+                        *estimate += offset;
+                    }
+                    mask
+                });
+                visit_bits(masks, |row| (wanted[found], found) = (row as u16, found + 1));
+                let wanted = &wanted[..found];
+                for &row in wanted.iter().take(LOOKAHEAD) {
+                    levels(row).chunks(64).for_each(|line| prefetch(line.as_ptr()));
+                }
                 for (at, &row) in wanted.iter().enumerate() {
-                    wanted.get(at + LOOKAHEAD).into_iter().for_each(ask);
-                    own[usize::from(row)] = dot::<V>(levels(row), x) * self.scales[first + usize::from(row)];
+                    let (ahead, scale) = (levels(wanted[(at + LOOKAHEAD).min(found - 1)]), self.scales[first + usize::from(row)]);
+                    own[usize::from(row)] = dot::<V>(levels(row), x, ahead) * scale;
                 }
             });
         });
     }
 }
 
+/// It asks for the row `ahead` as it goes.
+///
 /// # Safety
 /// `V`'s instruction set is there.
 #[inline(always)]
-unsafe fn dot<V: Lanes>(levels: &[i8], x: &[f32]) -> f32 {
+unsafe fn dot<V: Lanes>(levels: &[i8], x: &[f32], ahead: &[i8]) -> f32 {
     let ((levels, last_levels), (x, last)) =
         (levels.as_chunks::<{ 2 * LANES }>(), x.as_chunks::<{ 2 * LANES }>());
     // SAFETY: the caller's, and each load is from a whole chunk.
     unsafe {
         let mut sums = [V::splat(0.0); 2];
-        for (levels, x) in levels.iter().zip(x) {
+        prefetch(&ahead[ahead.len() - 1]);
+        for (chunk, (levels, x)) in levels.iter().zip(x).enumerate() {
+            prefetch(ahead.as_ptr().wrapping_add(2 * LANES * chunk));
             let mut wide = [0f32; 2 * LANES];
             for (wide, &level) in wide.iter_mut().zip(levels) {
                 *wide = level.into();

@@ -8,7 +8,7 @@ use super::simd::InstructionSet;
 use super::threads::Shared;
 use super::widened::Widened;
 use crate::error::{Result, reserved};
-use crate::format::{Csr, Host, Rounded};
+use crate::format::{Csr, Host, Order, Rounded};
 use crate::precision::Bits;
 
 /// Longer inputs go through in pieces, which bounds the scratch space.
@@ -30,11 +30,10 @@ impl Matrix {
         Self { dims: host.dims(), packed: Packed::Exact(Exact::new(host)) }
     }
 
-    /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
-    pub fn quantized(matrix: &Rounded, by_input: bool) -> Self {
+    pub fn quantized(matrix: &Rounded, order: Order) -> Self {
         let packed = match matrix.bits() {
             Bits::Fp8 => Packed::Widened(Widened::new(matrix).into()),
-            _ => Packed::Quantized(Quantized::new(matrix, by_input)),
+            _ => Packed::Quantized(Quantized::new(matrix, order)),
         };
         Self { dims: matrix.dims(), packed }
     }
@@ -104,6 +103,22 @@ impl Matrix {
             }
             _ => self.multiply(&mask(x, self.dims.1, rule, x), bias),
         }
+    }
+
+    /// Multiplies `factors` by the product. A matrix that lies by output need not read the rows of those that are zero.
+    pub fn scale_by_product(
+        &self,
+        rule: Option<Rule>,
+        x: &[f32],
+        factors: &mut [f32],
+    ) -> Result<()> {
+        assert_eq!(x.len() * self.dims.0, factors.len() * self.dims.1);
+        if !matches!(&self.packed, Packed::Quantized(matrix) if matrix.scales_by_rows(x, self.dims, factors))
+        {
+            let products = self.multiply_by(rule, x, None)?;
+            factors.iter_mut().zip(products).for_each(|(factor, product)| *factor *= product);
+        }
+        Ok(())
     }
 
     /// A matrix that lies by input skips the inputs of no more than a magnitude.

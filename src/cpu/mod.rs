@@ -7,6 +7,7 @@ mod convolution;
 mod csr;
 mod dense;
 mod exact;
+pub(crate) mod experts;
 mod gather;
 mod math;
 mod matrix;

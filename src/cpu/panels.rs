@@ -86,7 +86,7 @@ thread_local! {
     static FOR_INPUTS: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
     static FOR_WEIGHTS: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
     static FOR_PATCHES: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
- static FOR_SUMS: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
+    static FOR_SUMS: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
 }
 
 impl Scratch {

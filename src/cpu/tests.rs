@@ -3,7 +3,7 @@
 
 use super::{InstructionSet, Matrix, Places, Rule, gather_product, multiply_dense, top_k};
 use crate::element::{Element, Float, with_element};
-use crate::format::{Bitmask, Host, Mask, Rounded, Scales};
+use crate::format::{Bitmask, Host, Mask, Order, Rounded, Scales};
 use crate::precision::Bits;
 use crate::prune::random_weights;
 use crate::prune::round::{round, round_to};
@@ -104,19 +104,23 @@ fn quantized_layouts_equal_the_dense_product() {
         "block:16x4:0.5",
         "block:32x64:0.6",
         "by input",
+        "by output",
     ];
     let values =
         [(Bits::Eight, None), (Bits::Four, None), (Bits::Four, Some(32)), (Bits::Four, Some(192))];
     let cases = patterns.into_iter().flat_map(|p| values.map(|v| (p, v)));
-    for ((pattern, (bits, group)), dims) in
-        cases.flat_map(|case| [(case, (131, 333)), (case, (70, 320))])
-    {
+    for ((pattern, (bits, group)), dims) in cases.flat_map(|case| {
+        [(case, (131, 333)), (case, (70, if case.0 == "by output" { 1470 } else { 320 }))]
+    }) {
         let (cols, by_input) = (dims.1, pattern == "by input");
-        let host = match by_input {
+        let order =
+            if pattern == "by output" { Order::ByOutput } else { Order::of_layer(by_input) };
+        let group = group.filter(|&group| order != Order::ByOutput || group > 32);
+        let host = match order != Order::Usual {
             true => rounded(dims, "0", bits, group).with_all_entries().unwrap(),
             false => rounded(dims, pattern, bits, group),
         };
-        let (matrix, weights) = (Matrix::quantized(&host, by_input), host.to_dense());
+        let (matrix, weights) = (Matrix::quantized(&host, order), host.to_dense());
         assert!(matrix.to_rounded().unwrap().unwrap() == host, "{pattern}, {bits:?}");
         for tokens in [1, 2, 3, 7, 13, 41, 83] {
             let threshold = if by_input { 0.5 } else { 0.0 };
@@ -143,6 +147,14 @@ fn quantized_layouts_equal_the_dense_product() {
                 let got = set.scope(|| matrix.multiply(&x, None)).unwrap();
                 let is_close = got.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-4 * norm);
                 assert!(is_close, "{set:?}, {pattern}, {bits:?}, {group:?}, {tokens}");
+                let factor = |at: usize| [0.0, 1.0, -0.5, 0.0, 0.0][at * at % 7 % 5];
+                let mut got = Vec::from_iter((0..expected.len()).map(factor));
+                set.scope(|| matrix.scale_by_product(None, &x, &mut got)).unwrap();
+                let is_close = got
+                    .iter()
+                    .enumerate()
+                    .all(|(at, got)| (got - factor(at) * expected[at]).abs() <= 1e-4 * norm);
+                assert!(is_close, "some rows: {set:?}, {pattern}, {bits:?}, {group:?}, {tokens}");
             }
         }
     }
@@ -160,7 +172,7 @@ fn the_ends_of_a_token_stay_on_its_grid() {
     let x = Vec::from_iter(tokens.flat_map(of_token).flatten());
     for bits in [Bits::Eight, Bits::Four] {
         let host = rounded((16, 32), "0", bits, None);
-        let (matrix, weights) = (Matrix::quantized(&host, false), host.to_dense());
+        let (matrix, weights) = (Matrix::quantized(&host, Order::Usual), host.to_dense());
         for set in InstructionSet::available() {
             let got = set.scope(|| matrix.multiply(&x, None)).unwrap();
             assert_within_rounding(&got, &x, &weights, 32, (set, bits));

@@ -84,7 +84,7 @@ impl Job {
 
 thread_local! {
     static IS_ALONE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
-static LENDER: std::cell::Cell<Option<Lender>> = const { std::cell::Cell::new(None) };
+    static LENDER: std::cell::Cell<Option<Lender>> = const { std::cell::Cell::new(None) };
 }
 
 /// Calls a function on each of another pool's threads and on this one, and returns when all have.
@@ -103,12 +103,20 @@ pub fn count() -> usize {
     if IS_ALONE.get() { 1 } else { rayon::current_num_threads() }
 }
 
-/// Runs `body` with its kernels on this thread only, for work that is already divided among the cores.
-pub fn alone<R>(body: impl FnOnce() -> R) -> R {
+/// Runs `body` with its kernels on this thread only and in this set, for work that is already divided among the cores.
+pub fn alone<R>(set: super::InstructionSet, body: impl FnOnce() -> R) -> R {
     let before = IS_ALONE.replace(true);
-    let result = body();
+    let result = set.scope(body);
     IS_ALONE.set(before);
     result
+}
+
+/// The result of `task` for each index below `tasks`. Each runs `alone`, in the caller's set.
+pub fn each_alone<R: Send>(tasks: usize, task: impl Fn(usize) -> R + Sync) -> Vec<R> {
+    let (set, results) =
+        (super::InstructionSet::current(), Vec::from_iter((0..tasks).map(|_| Mutex::new(None))));
+    run(tasks, |index| *crate::lock::locked(&results[index]) = Some(alone(set, || task(index))));
+    results.iter().filter_map(|result| crate::lock::locked(result).take()).collect()
 }
 
 /// How many of `items` make one task, if each takes about `cycles`.

@@ -2,6 +2,7 @@
 
 use super::activations::KernelRule;
 use super::dense::{Operands, gemm};
+use super::experts::Addresses;
 use super::gpu::{Argument, Gpu, Grid, Source, shared_layout, source};
 use super::memory::{Buffer, Values};
 use crate::cpu::Rule;
@@ -82,6 +83,15 @@ impl ByInput {
 
     pub fn size_in_bytes(&self) -> usize {
         self.levels.size() + self.scales.size()
+    }
+
+    pub fn addresses(&self) -> Addresses {
+        Addresses { levels: self.levels.at, scales: self.scales.at, input_scales: 0 }
+    }
+
+    /// How many times 64 inputs share a scale, if that is a whole number.
+    pub fn group_tiles(&self) -> Option<usize> {
+        self.view.group_spans.is_multiple_of(2).then_some(self.view.group_spans as usize / 2)
     }
 
     /// Downloads the levels, for a function that sets those of one band of rows.

@@ -1,8 +1,10 @@
 //! A packed matrix on the device, with the table that picks its layout and its kernel.
 
 use super::by_input::{ByInput, MOST_GATHERED_TOKENS};
+use super::by_output::ByOutput;
 use super::csr::Places;
 use super::dense::{Dense, Operands};
+use super::experts::{Addresses, Kind, Operand};
 use super::gpu::Gpu;
 use super::input::{Input, optional};
 use super::memory::{Buffer, Values, aligned_stride};
@@ -15,7 +17,7 @@ use crate::cpu::Rule;
 use crate::element::Float;
 use crate::error::ensure;
 use crate::format::{
-    Csr, Host, InputScales, Rounded, Scales, check_dense_dims, check_entries, is_hypersparse,
+    Csr, Host, InputScales, Order, Rounded, Scales, check_dense_dims, check_entries, is_hypersparse,
 };
 use crate::precision::Bits;
 use candle_core::backend::BackendStorage;
@@ -34,6 +36,7 @@ enum Layout {
     Dense(Dense),
     Csr(Places, Buffer),
     ByInput(ByInput),
+    ByOutput(ByOutput),
 }
 
 /// What the host keeps of a quantised matrix, to give it back as it came: the device may round its scales.
@@ -81,20 +84,23 @@ impl Matrix {
         Self::from_row_bitmap(&gpu, RowBitmap::upload(&gpu, &host.into_bitmask()?, float)?)
     }
 
-    /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
     pub fn quantized(
         device: &CudaDevice,
         matrix: &Rounded,
         float: Float,
-        by_input: bool,
+        order: Order,
     ) -> Result<Self> {
         let (gpu, float) =
             (Gpu::new(device)?, if float == Float::F32 { Float::BF16 } else { float });
-        let (layout, holes) = if by_input {
-            (Layout::ByInput(ByInput::upload(&gpu, matrix, float)?), Vec::new())
-        } else {
-            let (packed, holes) = Packed::new(matrix, float);
-            (Layout::Tiles(Tiles::upload(&gpu, &packed, matrix.dims(), float)?), holes)
+        let (layout, holes) = match order {
+            Order::ByInput => (Layout::ByInput(ByInput::upload(&gpu, matrix, float)?), Vec::new()),
+            Order::ByOutput => {
+                (Layout::ByOutput(ByOutput::upload(&gpu, matrix, float)?), Vec::new())
+            }
+            Order::Usual => {
+                let (packed, holes) = Packed::new(matrix, float);
+                (Layout::Tiles(Tiles::upload(&gpu, &packed, matrix.dims(), float)?), holes)
+            }
         };
         let (Scales { group, values, inputs }, kind) =
             (matrix.scales(), Float::narrowest(&matrix.scales().values));
@@ -194,6 +200,9 @@ impl Matrix {
             Layout::ByInput(matrix) => {
                 Rounded::unpacked(values, self.dims, holes, matrix.unpacker(&gpu)?)
             }
+            Layout::ByOutput(matrix) => {
+                Rounded::unpacked(values, self.dims, holes, matrix.unpacker(&gpu)?)
+            }
             _ => unreachable!("no other layout is quantized"),
         }?))
     }
@@ -251,6 +260,7 @@ impl Matrix {
             Layout::Dense(dense) => dense.values.size(),
             Layout::Csr(places, values) => places.size_in_bytes() + values.size(),
             Layout::ByInput(matrix) => matrix.size_in_bytes(),
+            Layout::ByOutput(matrix) => matrix.size_in_bytes(),
         }) + self.input_scales().map_or(0, Buffer::size)
     }
 
@@ -258,6 +268,7 @@ impl Matrix {
         match &self.layout {
             Layout::Tiles(tiles) => using(&tiles.expand(gpu)?),
             Layout::RowBitmap(rows) => using(&rows.expand(gpu)?),
+            Layout::ByOutput(matrix) => using(&matrix.expand(gpu)?),
             Layout::Dense(dense) => using(dense),
             _ => unreachable!("no other layout passes through a padded matrix"),
         }
@@ -304,6 +315,37 @@ impl Matrix {
 
     pub fn format(&self) -> Option<super::format::Format> {
         if let Layout::Tiles(tiles) = &self.layout { Some(tiles.format) } else { None }
+    }
+
+    /// There is none for a layout that the kernels of experts do not read.
+    pub fn as_operand(&self) -> Option<Operand> {
+        let bits = self.rounding.as_ref().map_or(16, |own| own.bits.count());
+        let (kind, addresses, strip_bytes) = match &self.layout {
+            Layout::Tiles(tiles) if tiles.format.is_regular() => {
+                let view = tiles.view;
+                let addresses =
+                    Addresses { levels: view.data, scales: view.row_scales, input_scales: 0 };
+                (
+                    Kind::Tiled(tiles.format),
+                    addresses,
+                    Some((view.per_strip * view.capacity) as usize),
+                )
+            }
+            Layout::ByInput(matrix) => {
+                (Kind::ByInput(bits, matrix.group_tiles()?), matrix.addresses(), None)
+            }
+            Layout::ByOutput(matrix) => (Kind::ByOutput(bits), matrix.addresses(), None),
+            _ => return None,
+        };
+        let scales = self.rounding.as_ref().and_then(|own| own.input_scales.as_ref());
+        Some(Operand {
+            kind,
+            float: self.float,
+            dims: self.dims,
+            addresses: Addresses { input_scales: scales.map_or(0, |own| own.1.at), ..addresses },
+            input_scales: scales.map(|own| own.0.clone()),
+            strip_bytes,
+        })
     }
 
     /// Every plan that is worth timing for this many tokens. Only tiles have any.

@@ -54,7 +54,7 @@ pub struct View {
     pub per_strip: u32,
     /// Bytes of the largest tile.
     pub capacity: u32,
-    row_scales: u64,
+    pub row_scales: u64,
 }
 shared_layout!(View, 48, data: 0, table: 8, rows: 16, cols: 20, strips: 24, per_strip: 28, capacity: 32, row_scales: 40);
 

@@ -4,7 +4,7 @@ use super::Checkpoint;
 use crate::error::{fail, in_layer};
 use crate::format::checkpoint::levels::Threshold;
 use crate::format::checkpoint::{
-    CONFIG_FILE, Form, as_matrix, check_quantization_config, logical_tensors,
+    CONFIG_FILE, Form, NEURON_CUTOFFS, as_matrix, check_quantization_config, logical_tensors,
 };
 use crate::format::matrix_dims;
 use crate::{Pattern, SparseMatrix};
@@ -121,6 +121,12 @@ impl Checkpoint {
             weight.into_matrix(self.stored_dtype(&tensor)?, device)
         };
         load().map_err(in_layer(name))
+    }
+
+    /// The prefixes of its gated MLPs and layers of experts that skip neurons.
+    pub fn skipping_neurons(&self) -> Vec<&str> {
+        let starts = self.files().names().filter_map(|name| name.strip_suffix(NEURON_CUTOFFS));
+        starts.map(|start| start.trim_end_matches('.')).collect()
     }
 
     /// The name of a layer's tensor. Stacked experts often have no `.weight`.

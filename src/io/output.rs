@@ -10,8 +10,7 @@ use crate::element::Float;
 use crate::error::ensure;
 use crate::format::checkpoint::levels::{self, THRESHOLD, Threshold};
 use crate::format::checkpoint::{
-    CONFIG_FILE, FILES_KEY, KERNEL_SHAPE, PATTERN_KEY, Raw, STACK, TIED, VERSION_KEY,
-    is_of_a_screen,
+    CONFIG_FILE, FILES_KEY, KERNEL_SHAPE, PATTERN_KEY, Raw, STACK, TIED, VERSION_KEY, is_shortcut,
 };
 use crate::format::{Bitmask, Stored};
 use crate::precision::Bits;
@@ -114,7 +113,7 @@ impl Output {
         }
         let version_of = |piece: &Piece| match piece.name.rsplit('.').next() {
             Some(levels::INPUT_SCALES | KERNEL_SHAPE) if !self.has(&piece.name) => 3,
-            _ if piece.name.rsplit('.').nth(1) == Some(TIED) || is_of_a_screen(&piece.name) => 3,
+            _ if piece.name.rsplit('.').nth(1) == Some(TIED) || is_shortcut(&piece.name) => 3,
             Some("rounding" | THRESHOLD) => 2,
             _ => 1,
         };

@@ -7,11 +7,11 @@ use super::{Checkpoint, StoredLayer};
 use crate::element::Float;
 use crate::error::{ensure, fail, in_layer};
 use crate::format::checkpoint::levels::THRESHOLD;
-use crate::format::checkpoint::{Raw, SCREEN, Values, is_of_a_screen};
+use crate::format::checkpoint::{NEURON_CUTOFFS, Raw, SCREEN, Values, is_shortcut};
 use crate::nn::Screen;
 use crate::ops::storage::with_floats;
 use crate::{Pattern, SparseMatrix};
-use candle_core::{Device, Result};
+use candle_core::{Device, Result, Tensor};
 use std::path::Path;
 
 /// Writes a copy of a checkpoint in which some layers are replaced by compressed ones.
@@ -116,6 +116,27 @@ impl CheckpointWriter {
         self.output.put_threshold(name, threshold, share)
     }
 
+    /// Has the gated MLP or the layer of experts under the prefix `name` skip neurons, by its
+    /// [`neuron_cutoffs`](crate::nn::Experts::neuron_cutoffs).
+    ///
+    /// # Errors
+    /// If the source has no layer under that prefix, a cutoff is below 0, or the disk is full.
+    pub fn put_neuron_cutoffs(&mut self, name: &str, cutoffs: &Tensor) -> Result<()> {
+        let start = crate::nn::registry::start_of(name);
+        ensure!(
+            self.layers.iter().any(|layer| layer.name().starts_with(&start)),
+            "cutoffs for {name:?}: the source has no layer under that prefix"
+        );
+        let raw = with_floats(cutoffs, |values| {
+            ensure!(
+                values.iter().all(|value| *value >= 0.0),
+                "cutoffs for {name:?}: expected numbers from 0"
+            );
+            Ok(Raw::of_floats(values, Float::F32, vec![values.len()]))
+        })?;
+        self.output.add(format!("{start}{NEURON_CUTOFFS}"), raw)
+    }
+
     /// Stores a screen for the head `name`, in the place of any that the source has.
     ///
     /// # Errors
@@ -180,10 +201,10 @@ impl CheckpointWriter {
     }
 
     /// As [`finish`](Self::finish), but writes the layers that the source holds compressed with their
-    /// zeros, and without their thresholds or a head's screen. With no layer put, that gives an ordinary checkpoint for
+    /// zeros, and without their thresholds, their neurons' cutoffs or a head's screen. With no layer put, that gives an ordinary checkpoint for
     /// other tools.
     pub fn finish_dense(self) -> Result<usize> {
-        self.finish_with(|name| !is_of_a_screen(name))
+        self.finish_with(|name| !is_shortcut(name))
     }
 
     /// Adds those of the source's tensors that stay and are still missing, with their zeros.

@@ -93,9 +93,13 @@ impl Config {
         self.architecture.embeddings(vb, &self.sizes)
     }
 
+    pub(crate) fn has_experts(&self) -> bool {
+        self.architecture.has_experts()
+    }
+
     pub(crate) fn check_no_experts(&self, job: &str) -> Result<()> {
         ensure!(
-            !self.architecture.has_experts(),
+            !self.has_experts(),
             "{} is a mixture of experts, which {job} does not take: expected a model without them",
             self.model_type
         );

@@ -156,8 +156,7 @@ pub(crate) fn load(
         Some(Origin { packs: false, .. }) => {
             dense(shape, bias, vb).map(|layer| (Loaded::Ready(layer.into()), None))
         }
-        Some(origin) => as_stored(origin.checkpoint.files(), &origin.layer, shape, bias, vb),
-        None => as_stored(&BuilderTensors::new(vb), &prefix, shape, bias, vb),
+        _ => with_tensors(request, vb, |source, start| as_stored(source, start, shape, bias, vb)),
     };
     let requested = |(layer, threshold): (Loaded, _)| {
         layer.requested(threshold, request, shape, (vb.dtype(), vb.device()))
@@ -190,14 +189,14 @@ pub(crate) fn is_packed(form: Option<&Form>, request: &Request) -> bool {
 
 fn as_stored(
     source: &dyn Tensors,
-    layer: &str,
+    start: &str,
     dims: &[usize],
     has_bias: bool,
     vb: &VarBuilder,
 ) -> Result<(Loaded, Option<Threshold>)> {
     check_version_tensor(source)?;
-    let (start, dtype, device) = (start_of(layer), vb.dtype(), vb.device());
-    let threshold = Threshold::read(source, &start)?;
+    let (dtype, device) = (vb.dtype(), vb.device());
+    let threshold = Threshold::read(source, start)?;
     // What Candle's builders hold as it is comes from them, since it may be a variable.
     let form = |part: &str| {
         let form = Form::of(source, &format!("{start}{part}"));

@@ -6,17 +6,16 @@ use super::request::Request;
 use super::sparse_input::{Selection, SparseInputLinear};
 use super::sparse_linear::SparseLinear;
 use super::training::Training;
-use crate::Precision;
 use crate::error::{ensure, in_layer};
-use crate::format::Rounded;
-use crate::format::Stored;
 use crate::format::checkpoint::levels::Threshold;
 use crate::format::checkpoint::{Values, Weight};
+use crate::format::{Order, Rounded, Stored};
 use crate::ops::mask::{check_matrix, mask};
 use crate::ops::storage::{upload, with_floats};
 use crate::precision::Bits;
 use crate::prune::Ranking;
 use crate::prune::balance::{Balance, ColumnSizes};
+use crate::{Precision, SparseMatrix};
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::VarBuilder;
 
@@ -184,6 +183,21 @@ impl Loaded {
         }
         let bias = (!biases.is_empty()).then(|| Tensor::cat(&biases, 0)).transpose()?;
         Ok(Rounded::stacked(&parts)?.map(|whole| Self::Levels(whole, bias, *selection)))
+    }
+
+    /// For an MLP that skips neurons: packed in an order, where that suits it.
+    pub fn in_order(self, order: Order, (dtype, device): (DType, &Device)) -> Result<Self> {
+        match self {
+            Self::Unrounded(dense, bits, None) => {
+                Self::Levels(crate::ops::round(dense.weight(), bits)?, dense.bias().cloned(), None)
+                    .in_order(order, (dtype, device))
+            }
+            Self::Levels(levels, bias, None) if Order::suits_neurons(&levels) => Ok(Self::Ready(
+                SparseLinear::new(SparseMatrix::in_order(levels, order, dtype, device)?, bias)?
+                    .into(),
+            )),
+            other => Ok(other),
+        }
     }
 
     /// In the builder's type, on its device.

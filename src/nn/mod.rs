@@ -50,7 +50,7 @@ pub use activation::Activation;
 pub use batch_norm::{BatchNorm, batch_norm};
 pub use candle_nn::*;
 pub use conv::{Conv1d, Conv2d, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias};
-pub use experts::{Experts, experts};
+pub use experts::{Experts, GatedMlp, experts, gated_mlp};
 pub use flash::{flash_attn, flash_attn_varlen, flash_attn_windowed};
 pub use layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use linear::Linear;

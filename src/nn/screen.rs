@@ -122,8 +122,8 @@ impl Screen {
         }
     }
 
-    /// `[tokens, hidden]` in f32 gives `[tokens][vocabulary]`.
-    fn estimates(&self, x: &Tensor, vocabulary: usize) -> Result<Vec<f32>> {
+    /// `[tokens, hidden]` in f32 gives `[tokens][vocabulary]`, and each token's mean, which those estimates leave out.
+    fn estimates(&self, x: &Tensor, vocabulary: usize) -> Result<(Vec<f32>, Vec<f32>)> {
         let projected = self.project.product(x)?;
         let rank = projected.dim(D::Minus1)? - 1;
         let scores = self.score.product(&projected.narrow(1, 0, rank)?)?;
@@ -132,14 +132,10 @@ impl Screen {
             "a head of {vocabulary} tokens: expected the screen's {}",
             scores.dim(1)?
         );
-        let means = projected.narrow(1, rank, 1)?.flatten_all()?.to_vec1::<f32>()?;
-        with_floats(&scores, |scores| {
-            let mut all = Vec::with_capacity(scores.len());
-            for (scores, mean) in scores.chunks(vocabulary).zip(means) {
-                all.extend(scores.iter().map(|score| score + mean));
-            }
-            Ok(all)
-        })
+        Ok((
+            scores.flatten_all()?.to_vec1()?,
+            projected.narrow(1, rank, 1)?.flatten_all()?.to_vec1()?,
+        ))
     }
 }
 
@@ -196,9 +192,13 @@ impl ScreenedHead {
             return self.head.product(x);
         };
         let tokens = x.reshape(((), *hidden))?.to_dtype(DType::F32)?;
-        let mut logits = self.screen.estimates(&tokens, *vocabulary)?;
+        let (mut logits, means) = self.screen.estimates(&tokens, *vocabulary)?;
         with_floats(&tokens, |x| {
-            rows.refine(x, &mut logits, LEAST_CANDIDATES.max(vocabulary / TOKENS_A_CANDIDATE));
+            rows.refine(
+                x,
+                (&mut logits, &means),
+                LEAST_CANDIDATES.max(vocabulary / TOKENS_A_CANDIDATE),
+            );
             Ok(())
         })?;
         upload(logits, [&x.dims()[..x.rank() - 1], &[*vocabulary]].concat(), x.dtype(), x.device())

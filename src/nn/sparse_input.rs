@@ -4,9 +4,8 @@ use super::sparse_linear::checked_bias;
 use crate::cpu::Rule;
 use crate::element::Float;
 use crate::error::ensure;
-use crate::format::Rounded;
-use crate::format::check_selection;
 use crate::format::checkpoint::levels::Threshold;
+use crate::format::{Order, Rounded, check_selection};
 use crate::ops::product::{EmptyProduct, add_bias};
 use crate::ops::selection::{fused_product, gathering_wins, masked};
 use crate::ops::storage::{check_operand, contiguous, output_shape, with_floats};
@@ -134,7 +133,12 @@ impl SparseInputLinear {
     ) -> Result<Self> {
         let bias = checked_bias(bias, weight.dims().0, dtype, device)?;
         Ok(Self {
-            weight: Weight::Quantized(SparseMatrix::by_input(weight, dtype, device)?),
+            weight: Weight::Quantized(SparseMatrix::in_order(
+                weight,
+                Order::ByInput,
+                dtype,
+                device,
+            )?),
             bias,
             rule,
             share,

@@ -35,3 +35,8 @@ pub fn product(left: &Tensor, right: &Tensor) -> Result<Tensor> {
 pub fn as_rows(x: &Tensor) -> Result<Tensor> {
     x.detach().reshape(((), x.dim(candle_core::D::Minus1)?))
 }
+
+/// `x × gain`, with no pass over `x` for a gain of one.
+pub fn with_gain(x: &Tensor, gain: f64) -> Result<Tensor> {
+    if gain == 1.0 { Ok(x.clone()) } else { x * gain }
+}

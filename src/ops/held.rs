@@ -3,7 +3,7 @@
 use super::storage::{upload, with_floats};
 use crate::cpu::Rule;
 use crate::element::Float;
-use crate::format::{Bitmask, Host, Rounded};
+use crate::format::{Bitmask, Host, Order, Rounded};
 use candle_core::{DType, Device, Result, Tensor};
 
 pub enum Held {
@@ -28,18 +28,17 @@ impl Held {
         })
     }
 
-    /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
     pub fn from_rounded(
         matrix: &Rounded,
         float: Float,
         device: &Device,
-        by_input: bool,
+        order: Order,
     ) -> Result<Self> {
         Ok(match device {
-            Device::Cpu => Self::Cpu(crate::cpu::Matrix::quantized(matrix, by_input).into()),
+            Device::Cpu => Self::Cpu(crate::cpu::Matrix::quantized(matrix, order).into()),
             #[cfg(feature = "cuda")]
             Device::Cuda(device) => {
-                Self::Cuda(crate::cuda::Matrix::quantized(device, matrix, float, by_input)?.into())
+                Self::Cuda(crate::cuda::Matrix::quantized(device, matrix, float, order)?.into())
             }
             _ => Self::Plain(
                 upload(matrix.to_dense(), matrix.dims(), float.into(), device)?,

@@ -5,7 +5,7 @@ use super::mask::{check_matrix, mask};
 use super::storage::{check_device, place, with_floats};
 use crate::element::Float;
 use crate::error::ensure;
-use crate::format::{Bitmask, Csr, Host, Mask, Rounded, check_dense_dims};
+use crate::format::{Bitmask, Csr, Host, Mask, Order, Rounded, check_dense_dims};
 use crate::precision::Bits;
 use crate::prune::balance::Balance;
 use crate::prune::{BlockCounter, BlockStats, Ranking, random_weights};
@@ -135,12 +135,17 @@ impl SparseMatrix {
     }
 
     pub(crate) fn from_rounded(matrix: &Rounded, dtype: DType, device: &Device) -> Result<Self> {
-        Self::quantized_on(matrix, dtype.try_into()?, device, false)
+        Self::quantized_on(matrix, dtype.try_into()?, device, Order::Usual)
     }
 
-    /// For a layer that skips inputs. Every weight becomes an entry.
-    pub(crate) fn by_input(matrix: Rounded, dtype: DType, device: &Device) -> Result<Self> {
-        Self::quantized_on(&matrix.for_skipping()?, dtype.try_into()?, device, true)
+    /// For a layer that skips inputs or outputs. Every weight becomes an entry.
+    pub(crate) fn in_order(
+        matrix: Rounded,
+        order: Order,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Self> {
+        Self::quantized_on(&matrix.for_skipping()?, dtype.try_into()?, device, order)
     }
 
     /// On the host, for a file.
@@ -154,14 +159,9 @@ impl SparseMatrix {
         Ok(Stored::Exact(Host::Bitmask(host.into_bitmask()?)))
     }
 
-    fn quantized_on(
-        matrix: &Rounded,
-        float: Float,
-        device: &Device,
-        by_input: bool,
-    ) -> Result<Self> {
+    fn quantized_on(matrix: &Rounded, float: Float, device: &Device, order: Order) -> Result<Self> {
         matrix.check_range(float)?;
-        let held = Held::from_rounded(matrix, float, device, by_input)?;
+        let held = Held::from_rounded(matrix, float, device, order)?;
         Ok(Self::new(
             held,
             matrix.dims(),

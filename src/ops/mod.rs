@@ -5,6 +5,7 @@ mod arrays;
 pub(crate) mod convolution;
 pub(crate) mod dense;
 pub(crate) mod derived;
+pub(crate) mod experts;
 pub(crate) mod fused;
 pub(crate) mod held;
 pub(crate) mod mask;

@@ -1,14 +1,12 @@
 //! Which tokens go to which expert. A pair is one of a token's choices, and has the number `token × choices + slot`.
 
-use super::storage::{upload, with_floats};
-use crate::cpu::{InstructionSet, threads};
-use crate::error::{ensure, filled};
-use crate::lock::locked;
+use super::fused::softmax;
+use super::storage::with_floats;
+use crate::error::ensure;
 use candle_core::{DType, Device, Result, Tensor};
-use std::sync::Mutex;
 
 pub struct Routes {
-    /// The experts that have pairs, the busiest first, each with its pairs in rising order.
+    /// The experts that have pairs, each with its pairs in rising order.
     pub groups: Vec<(usize, Vec<u32>)>,
     /// How many pairs a token has.
     pub choices: usize,
@@ -23,13 +21,12 @@ impl Routes {
             groups[expert as usize].1.push(pair as u32);
         }
         groups.retain(|group| !group.1.is_empty());
-        groups.sort_by_key(|group| std::cmp::Reverse(group.1.len()));
+
         Ok(Self { groups, choices })
     }
 
     /// `chosen` is `[tokens, choices]`.
     pub fn of(chosen: &Tensor, count: usize) -> Result<Self> {
-        ensure!(chosen.dtype() == DType::U32, "experts of {:?}: expected u32", chosen.dtype());
         Self::new(&chosen.flatten_all()?.to_vec1()?, chosen.dim(1)?, count)
     }
 
@@ -55,43 +52,37 @@ impl Routes {
         let places = Tensor::new(self.places(), parts[0].device())?;
         Tensor::cat(parts, 0)?.contiguous()?.index_select(&places, 0)
     }
+}
 
-    /// Calls `task` for each group, on all cores. A core takes whole experts, which spares it the waits between their
-    /// small products. Those that are too busy for that, or would leave cores idle, run first, on all cores together.
-    pub fn on_all_cores(
-        &self,
-        task: impl Fn(usize, &[u32]) -> Result<Tensor> + Sync,
-    ) -> Result<Vec<Tensor>> {
-        let (cores, groups) = (threads::count(), &self.groups);
-        let pairs: usize = groups.iter().map(|group| group.1.len()).sum();
-        let busy = groups.iter().take_while(|group| group.1.len() * cores > pairs).count();
-        let is_few = groups.len() - busy < 4 * cores;
-        let shared = busy + if is_few { (groups.len() - busy) % cores } else { 0 };
-        let results = Vec::from_iter(groups.iter().map(|_| Mutex::new(None)));
-        let run = |at: usize| *locked(&results[at]) = Some(task(groups[at].0, &groups[at].1));
-        (0..shared).for_each(run);
-        let set = InstructionSet::current();
-        threads::run(groups.len() - shared, |at| set.scope(|| threads::alone(|| run(shared + at))));
-        results.iter().filter_map(|result| locked(result).take()).collect()
+/// The `choices` experts of each token's highest logits, `[tokens, count]`, and their weights in f32. Those add up to one
+/// if it `renormalizes`, and are otherwise their shares among all experts.
+pub fn choose(logits: &Tensor, choices: usize, renormalizes: bool) -> Result<(Tensor, Tensor)> {
+    let (tokens, count) = logits.dims2()?;
+    #[cfg(feature = "cuda")]
+    if logits.device().is_cuda() && super::fused::lent::have_kernels(logits, []) {
+        let both = super::storage::with_input(logits, |own| {
+            crate::cuda::routes::choose(own, choices, renormalizes)
+        })?;
+        let shaped =
+            |own| super::storage::tensor_of(candle_core::Storage::Cuda(own), (tokens, choices));
+        return Ok((shaped(both.0), shaped(both.1)));
     }
-
-    /// Each token's weighted sum of its pairs' rows, for constants on the CPU. `weights` has one for each pair.
-    pub fn sum(&self, parts: &[Tensor], weights: &[f32]) -> Result<Tensor> {
-        let (tokens, width) = (weights.len() / self.choices, parts[0].dim(1)?);
-        let mut sums = filled(0.0, tokens * width)?;
-        // The order of the experts does not depend on the other tokens, so neither does a sum's rounding.
-        let mut all = Vec::from_iter(self.groups.iter().zip(parts));
-        all.sort_by_key(|(group, _)| group.0);
-        for ((_, pairs), part) in all {
-            with_floats(part, |rows| {
-                for (&pair, row) in pairs.iter().zip(rows.chunks(width)) {
-                    let (weight, token) = (weights[pair as usize], pair as usize / self.choices);
-                    let own = sums[token * width..].iter_mut();
-                    own.zip(row).for_each(|(sum, value)| *sum += weight * value);
-                }
-                Ok(())
-            })?;
+    let logits = logits.to_dtype(DType::F32)?.contiguous()?;
+    let chosen = with_floats(&logits, |logits| {
+        let mut chosen = Vec::with_capacity(tokens * choices);
+        for row in logits.chunks(count) {
+            let mut order = Vec::from_iter(0..count as u32);
+            let larger =
+                |a: &u32, b: &u32| row[*b as usize].total_cmp(&row[*a as usize]).then(a.cmp(b));
+            order.select_nth_unstable_by(choices - 1, larger);
+            chosen.extend(&order[..choices]);
         }
-        upload(sums, (tokens, width), parts[0].dtype(), &Device::Cpu)
-    }
+        Tensor::from_vec::<_, u32>(chosen, (tokens, choices), &Device::Cpu)
+    })?
+    .to_device(logits.device())?;
+    let weights = match renormalizes {
+        true => softmax(&logits.gather(&chosen, 1)?)?,
+        false => softmax(&logits)?.gather(&chosen, 1)?,
+    };
+    Ok((chosen, weights))
 }

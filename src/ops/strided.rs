@@ -3,7 +3,7 @@
 use super::fused::lent::{have_kernels, lend};
 use super::storage::with_floats;
 use super::transpose::row_major;
-use crate::cpu::{InstructionSet, Stack, multiply_stacks};
+use crate::cpu::{InstructionSet, Stack, multiply_dense, multiply_stacks};
 use candle_core::{D, DType, Device, Result, Tensor};
 
 /// With fewer rows or a shorter sum, the copying of the right matrix outweighs the gain.
@@ -49,6 +49,20 @@ pub fn matmul(left: &Tensor, right: &Tensor, bias: Option<&Tensor>) -> Result<Op
     Tensor::from_vec(y, [batch, &[*rows, *cols]].concat(), &Device::Cpu).map(Some)
 }
 
+/// Candle counts the cores anew for each product, which takes longer than a small layer does on a few tokens.
+fn for_few_tokens(layer: &candle_nn::Linear, x: &Tensor) -> Result<Option<Tensor>> {
+    const MOST_TOKENS: usize = 4;
+    let ((tokens, cols), weight) = (x.dims2()?, layer.weight());
+    let is_ours = x.device().is_cpu() && x.dtype() == DType::F32 && have_kernels(x, [weight]);
+    if !is_ours || tokens > MOST_TOKENS || weight.dim(1)? != cols || !weight.is_contiguous() {
+        return Ok(None);
+    }
+    let y =
+        with_floats(weight, |weights| with_floats(x, |x| Ok(multiply_dense(weights, x, cols))))?;
+    let y = Tensor::from_vec(y, (tokens, weight.dim(0)?), &Device::Cpu)?;
+    layer.bias().map_or(Ok(y.clone()), |bias| y.broadcast_add(bias)).map(Some)
+}
+
 /// What `candle_nn::Linear` gives.
 pub fn linear(layer: &candle_nn::Linear, x: &Tensor) -> Result<Tensor> {
     if x.rank() < 2
@@ -64,7 +78,10 @@ pub fn linear(layer: &candle_nn::Linear, x: &Tensor) -> Result<Tensor> {
         true => x.flatten_to(D::Minus2)?,
         false => row_major(x)?.flatten_to(D::Minus2)?,
     };
-    let y =
-        matmul(&rows, &layer.weight().t()?, layer.bias())?.map_or_else(|| rows.apply(layer), Ok)?;
+    let y = match for_few_tokens(layer, &rows)? {
+        Some(y) => y,
+        None => matmul(&rows, &layer.weight().t()?, layer.bias())?
+            .map_or_else(|| rows.apply(layer), Ok)?,
+    };
     y.reshape([&x.dims()[..x.rank() - 1], &[y.dim(1)?]].concat())
 }

@@ -52,7 +52,11 @@ impl Purpose {
             Method::Wanda if recipe.skipped() == 0.0 => Self::Balance,
             _ => Self::Values,
         };
-        if recipe.screens_head { of_layers.max(Self::Values) } else { of_layers }
+        if recipe.screens_head || recipe.has_thresholds() {
+            of_layers.max(Self::Values)
+        } else {
+            of_layers
+        }
     }
 }
 

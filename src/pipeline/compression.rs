@@ -8,9 +8,10 @@ use super::{recipe::Recipe, screening, speed::speed, task::Task};
 use crate::SparseMatrix;
 use crate::calibrate::Method;
 use crate::error::{ensure, fail};
+use crate::format::Order;
 use crate::io::files::trials_beside;
 use crate::io::{Checkpoint, CheckpointWriter};
-use crate::models::Pruner;
+use crate::models::{Config, Pruner};
 use candle_core::{Device, Error, Result};
 use std::path::{Path, PathBuf};
 
@@ -100,8 +101,8 @@ results! {
         bytes_after: usize,
         /// There is none for a model that this crate cannot run.
         agreement: Option<Agreement>,
-/// With a screened head, the share of the top tokens that the screen leaves as they are.
-screen_agreement: Option<Agreement>,
+        /// With a screened head, the share of the top tokens that the screen leaves as they are.
+        screen_agreement: Option<Agreement>,
         /// For a `min_agreement`, every recipe that was tried.
         tried: Vec<Trial>,
         /// If they were timed, the speeds of the source and of the result, as in [`Trial::speed`].
@@ -221,6 +222,9 @@ impl Compression {
                 ),
             );
         }
+        if result.recipe.skipped_neurons() > 0.0 {
+            warn_if_skipping_saves_nothing(&Checkpoint::open(output)?, listener)?;
+        }
         if let (true, Texts::Windows(texts)) = (result.recipe.screens_head, &reference.texts) {
             result.screen_agreement =
                 Some(screening::agreement(&Checkpoint::open(output)?, texts, device)?);
@@ -248,10 +252,12 @@ impl Compression {
             (0.0..=1.0).contains(&least),
             "--min-agreement {least}: expected a share from 0 to 1"
         );
-        let mut all =
-            Recipe::candidates(task("--min-agreement")? == Task::Generate, device.is_cpu())?;
+        let generates = task("--min-agreement")? == Task::Generate;
+        let has_experts =
+            generates && Config::from_checkpoint(&Checkpoint::open(model)?)?.has_experts();
+        let mut all = Recipe::candidates(generates, has_experts, device.is_cpu())?;
         // A threshold needs calibration, which magnitude goes without.
-        all.retain(|recipe| self.method != Some(Method::Magnitude) || recipe.skip_inputs.is_none());
+        all.retain(|recipe| self.method != Some(Method::Magnitude) || !recipe.has_thresholds());
         let screens = device.is_cpu()
             && self.method != Some(Method::Magnitude)
             && self.include.iter().chain(&self.exclude).all(Vec::is_empty)
@@ -334,7 +340,7 @@ impl Job<'_> {
             });
             advance(1);
             if threshold > 0.0 {
-                writer.put_input_threshold(name, threshold, recipe.skipped())
+                writer.put_input_threshold(name, threshold, pruner.skipped_inputs(name))
             } else {
                 Ok(())
             }
@@ -344,6 +350,9 @@ impl Job<'_> {
         }
         drop(advance);
         warn_of_rare_experts(pruner.rare_experts(), listener);
+        for (name, cutoffs) in pruner.neuron_cutoffs() {
+            writer.put_neuron_cutoffs(&name, &cutoffs)?;
+        }
         if recipe.screens_head {
             writer.put_screen(
                 "lm_head",
@@ -363,6 +372,24 @@ impl Job<'_> {
             speeds: None,
         })
     }
+}
+
+/// One layer that skips neurons stands for all.
+fn warn_if_skipping_saves_nothing(model: &Checkpoint, listener: Listener) -> Result<()> {
+    let start = model.skipping_neurons().first().map(|prefix| format!("{prefix}."));
+    let layers = model.layers()?;
+    let is_of_it = |name: &&str| {
+        start.as_ref().is_some_and(|start| name.starts_with(start)) && !name.contains("router")
+    };
+    let Some(name) = layers.iter().map(|layer| layer.name()).find(is_of_it) else { return Ok(()) };
+    if !model
+        .sparse_weight(name, &Device::Cpu)?
+        .to_rounded()?
+        .is_some_and(|levels| Order::suits_neurons(&levels))
+    {
+        warn(listener, "--skip-neurons saves time only in dense int8 or int4: add --values int4, and take no --pattern for the MLPs".into());
+    }
+    Ok(())
 }
 
 fn warn_of_rare_experts(mut experts: Vec<(String, usize)>, listener: Listener) {

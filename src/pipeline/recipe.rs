@@ -69,6 +69,7 @@ pub struct Recipe {
     patterns: Vec<Rule<Pattern>>,
     values: Vec<Rule<Precision>>,
     pub(super) skip_inputs: Option<f64>,
+    pub(super) skip_neurons: Option<f64>,
     pub(super) screens_head: bool,
 }
 
@@ -85,9 +86,14 @@ impl Recipe {
         self
     }
 
-    /// Has each layer skip about this share of its inputs, the smallest.
+    /// Has the layers skip about this share of their inputs, the smallest. Those that it costs less skip more.
     pub fn with_skip_inputs(self, share: impl Into<Option<f64>>) -> Self {
         Self { skip_inputs: share.into(), ..self }
+    }
+
+    /// Has a decoder's gated MLPs and experts skip about this share of their neurons. Alone, it adds that to a model as it is.
+    pub fn with_skip_neurons(self, share: impl Into<Option<f64>>) -> Self {
+        Self { skip_neurons: share.into(), ..self }
     }
 
     /// Gives a decoder's rounded head a [`Screen`](crate::nn::Screen). Alone, it adds one to a model that is rounded already.
@@ -104,10 +110,20 @@ impl Recipe {
             && self.patterns.is_empty()
             && self.values.is_empty()
             && self.skip_inputs.is_none()
+            && self.skip_neurons.is_none()
     }
 
     pub(super) fn skipped(&self) -> f64 {
         self.skip_inputs.unwrap_or(0.0)
+    }
+
+    pub(super) fn skipped_neurons(&self) -> f64 {
+        self.skip_neurons.unwrap_or(0.0)
+    }
+
+    /// Whether it needs a text whatever its method is.
+    pub(super) fn has_thresholds(&self) -> bool {
+        self.skipped() > 0.0 || self.skipped_neurons() > 0.0
     }
 
     pub(super) fn removes_weights(&self) -> bool {
@@ -124,42 +140,39 @@ impl Recipe {
     }
 
     /// The recipes that pay for a kind of model on a device, the mildest first.
-    pub(super) fn candidates(generates: bool, is_cpu: bool) -> Result<Vec<Self>> {
+    pub(super) fn candidates(
+        generates: bool,
+        has_experts: bool,
+        is_cpu: bool,
+    ) -> Result<Vec<Self>> {
         let blocks = if InstructionSet::current().has_tiles() {
             "block:32x64:0.5"
         } else {
             "block:16x4:0.5"
         };
-        let rows: &[_] = match (generates, is_cpu) {
-            (true, true) => &[
-                ("0", "int8", None),
-                ("0", "int4", None),
-                ("0", "int4", Some(0.25)),
-                ("2:4", "int4", None),
-            ],
-            (false, true) => &[
-                ("0", "int8", None),
-                ("8:16", "int8", None),
-                ("4:16", "int8", None),
-                (blocks, "int8", None),
-            ],
-            (true, false) => &[
-                ("0", "int8", None),
-                ("0", "int4", None),
-                ("2:4", "int8", None),
-                ("2:4", "int4", None),
-            ],
-            (false, false) => &[("0", "int8", None), ("2:4", "exact", None), ("2:4", "int8", None)],
-        };
-        let parsed = |&(pattern, values, skip_inputs): &(&str, &str, _)| {
-            Ok(Self {
+        let of = |pattern: &str, values: &str| {
+            Result::Ok(Self {
                 patterns: vec![pattern.parse()?],
                 values: vec![values.parse()?],
-                skip_inputs,
-                screens_head: false,
+                ..Self::default()
             })
         };
-        rows.iter().map(parsed).collect()
+        let (int8, int4) = (of("0", "int8")?, of("0", "int4")?);
+        let neurons = |share: f64| int4.clone().with_skip_neurons(share);
+        let others = match (generates, is_cpu) {
+            // Experts take all their inputs, and 2:4 ruins them.
+            (true, _) if has_experts => vec![int4.clone(), neurons(0.3), neurons(0.5)],
+            (true, true) => vec![
+                int4.clone(),
+                int4.clone().with_skip_inputs(0.25),
+                neurons(0.5),
+                of("2:4", "int4")?,
+            ],
+            (false, true) => vec![of("8:16", "int8")?, of("4:16", "int8")?, of(blocks, "int8")?],
+            (true, false) => vec![int4.clone(), of("2:4", "int8")?, of("2:4", "int4")?],
+            (false, false) => vec![of("2:4", "exact")?, of("2:4", "int8")?],
+        };
+        Ok([int8].into_iter().chain(others).collect())
     }
 
     /// `filters` are the globs of the layers to include, and of those to exclude.
@@ -183,7 +196,7 @@ impl Recipe {
         let of_vocabulary = of_head.filter(|_| filters[0].is_empty()).unwrap_or_default();
         let pruner =
             Pruner::new(checkpoint, &Pattern::DENSE, method)?.with_precision(of_vocabulary);
-        let pruner = filtered(pruner, filters)?;
+        let pruner = filtered(pruner, filters)?.with_skipped_neurons(self.skipped_neurons());
         let (names, globs) = (pruner.chosen(), self.patterns.iter().map(|rule| &rule.glob));
         for glob in globs.chain(self.values.iter().map(|rule| &rule.glob)).flatten() {
             ensure!(
@@ -243,6 +256,7 @@ impl fmt::Display for Recipe {
             listed(&self.values, "exact")
         )?;
         self.skip_inputs.iter().try_for_each(|share| write!(f, " --skip-inputs {share}"))?;
+        self.skip_neurons.iter().try_for_each(|share| write!(f, " --skip-neurons {share}"))?;
         f.write_str(if self.screens_head { " --screen-head" } else { "" })
     }
 }
@@ -253,7 +267,7 @@ impl serde::Serialize for Recipe {
         serializer: S,
     ) -> std::result::Result<S::Ok, S::Error> {
         let (pattern, values) = (listed(&self.patterns, "0"), listed(&self.values, "exact"));
-        serde_json::json!({"pattern": pattern, "values": values, "skip_inputs": self.skipped(), "screen_head": self.screens_head})
+        serde_json::json!({"pattern": pattern, "values": values, "skip_inputs": self.skipped(), "skip_neurons": self.skipped_neurons(), "screen_head": self.screens_head})
             .serialize(serializer)
     }
 }

@@ -44,7 +44,7 @@ fn load_head(checkpoint: &Checkpoint) -> Result<Head> {
     Head::load(&mut config.embeddings(&vb)?.words, &config, vb.pp("lm_head"))
 }
 
-/// The head,  and its inputs for some texts.
+/// The head, and its inputs for some texts.
 fn head_and_inputs(
     checkpoint: &Checkpoint,
     texts: &[Vec<u32>],

@@ -352,12 +352,15 @@ fn quantized_models_are_written_inspected_run_and_expanded() {
         ("--skip-inputs 0.25 --method magnitude", "exact", true),
     ] {
         place.json(&format!("prune dense {recipe} --calibration text.txt --windows 4 --window 64 --output out --force"));
+        let mut skipping = 0;
         for layer in place.json("inspect out")["layers"].as_array().unwrap() {
             let is_chosen = layer["name"].as_str().unwrap().contains("layers");
             let of_head = if precision == "exact" { "exact" } else { "int8" };
             assert_eq!(layer["precision"], if is_chosen { precision } else { of_head }, "{recipe}");
-            assert_eq!(layer["input_threshold"].is_f64(), is_chosen && skips, "{recipe}");
+            assert!(layer["input_threshold"].is_null() || is_chosen, "{recipe}");
+            skipping += usize::from(layer["input_threshold"].is_f64());
         }
+        assert!(if skips { skipping >= 4 } else { skipping == 0 }, "{recipe}");
         place.json("convert out plain --dense --force");
         let (quantized, expanded) = (perplexity("out"), perplexity("plain"));
         assert!(

@@ -27,6 +27,8 @@ mod layer;
 mod loading;
 mod matrix;
 mod models;
+mod networks;
+mod neurons;
 mod parallel;
 mod pattern;
 mod peers;

@@ -69,7 +69,7 @@ fn min_agreement_saves_the_fastest_recipe_that_holds_or_nothing() {
         tried.iter().filter(|rung| rung["agreement"].as_f64().unwrap() >= 0.6).collect();
     assert!((1..tried.len()).contains(&holding.len()), "{tried:?}");
     let fastest = holding.into_iter().max_by(|a, b| speed(a).total_cmp(&speed(b))).unwrap();
-    for key in ["pattern", "values", "skip_inputs", "agreement"] {
+    for key in ["pattern", "values", "skip_inputs", "skip_neurons", "agreement"] {
         assert_eq!(report[key], fastest[key]);
     }
     assert_eq!(place.json("inspect out")["layers"][1]["precision"], fastest["values"]);

@@ -60,11 +60,13 @@ pub fn run(options: &Options) -> Result<Report> {
         total += size;
         plot.as_mut().map_or(Ok(()), |plot| plot.add(name, &matrix))
     };
+    let mut skipping = Vec::new();
     if is_matrix_file(&options.path) {
         let matrix = SparseMatrix::load(&options.path, DType::F32, &Device::Cpu)?;
         add(&options.path, matrix, std::fs::metadata(&options.path)?.len() as usize, None)?;
     } else {
         let checkpoint = Checkpoint::open(input)?;
+        skipping.extend(checkpoint.skipping_neurons().into_iter().map(String::from));
         let (stored, mut show) = (checkpoint.layers()?, listener());
         for (done, layer) in stored.iter().enumerate() {
             show(Event::Progress { task: "reading layers", done, total: Some(stored.len()) });
@@ -81,8 +83,13 @@ pub fn run(options: &Options) -> Result<Report> {
         ["layer", "shape", "dtype", "values", "non-zeros", "sparsity", "pattern", "on disk"],
         rows,
     );
+    let note = if skipping.is_empty() {
+        String::new()
+    } else {
+        format!(", and {} MLPs or mixtures skip neurons", skipping.len())
+    };
     Ok(Report {
-        text: format!("{text}\n{} in all", bytes(total)),
-        json: json!({"layers": layers, "bytes": total}),
+        text: format!("{text}\n{} in all{note}", bytes(total)),
+        json: json!({"layers": layers, "bytes": total, "skipping_neurons": skipping}),
     })
 }

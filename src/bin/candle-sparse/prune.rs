@@ -18,20 +18,23 @@ pub struct Options {
     model: String,
     /// Such as 0.5, 50%, row:0.5, 2:4, block:16x16:0.75 or within:2x2:0.5. With 0, no weight goes. Repeat it as
     /// GLOB=P to give layers different ones: the first match wins.
-    #[arg(long = "pattern", value_name = "[GLOB=]P", required_unless_present_any = ["values", "skip_inputs", "screen_head", "min_agreement"])]
+    #[arg(long = "pattern", value_name = "[GLOB=]P", required_unless_present_any = ["values", "skip_inputs", "skip_neurons", "screen_head", "min_agreement"])]
     patterns: Vec<Rule<Pattern>>,
     /// How the kept weights are stored: exact, int8, int4 or fp8. It repeats as --pattern does.
     #[arg(long, value_name = "[GLOB=]V")]
     values: Vec<Rule<Precision>>,
-    /// Have each layer skip about this share of its inputs, the smallest, such as 0.25.
+    /// Have the layers skip about this share of their inputs, the smallest, such as 0.25.
     #[arg(long, value_name = "SHARE", value_parser = share)]
     skip_inputs: Option<f64>,
+    /// Have a decoder's gated MLPs and experts skip about this share of their neurons, such as 0.5.
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    skip_neurons: Option<f64>,
     /// Add a small copy of a decoder's rounded head, which picks the tokens whose logits a CPU computes exactly.
     #[arg(long)]
     screen_head: bool,
     /// In place of a recipe: try a few, time each here, and save the fastest whose agreement is at least this,
     /// such as 0.9.
-    #[arg(long, value_name = "SHARE", conflicts_with_all = ["patterns", "values", "skip_inputs", "screen_head"])]
+    #[arg(long, value_name = "SHARE", conflicts_with_all = ["patterns", "values", "skip_inputs", "skip_neurons", "screen_head"])]
     min_agreement: Option<f64>,
     /// The folder to write.
     #[arg(long, value_name = "DIR")]
@@ -86,7 +89,10 @@ pub fn run(options: &Options) -> Result<Report> {
     let recipe = options.patterns.iter().cloned().fold(Recipe::default(), Recipe::with_pattern);
     let recipe = options.values.iter().cloned().fold(recipe, Recipe::with_values);
     let result = Compression::new(
-        recipe.with_skip_inputs(options.skip_inputs).with_screen_head(options.screen_head),
+        recipe
+            .with_skip_inputs(options.skip_inputs)
+            .with_skip_neurons(options.skip_neurons)
+            .with_screen_head(options.screen_head),
     )
     .with_min_agreement(options.min_agreement)
     .with_method(options.method)

@@ -12,9 +12,7 @@ use crate::cpu::threads::{self, Shared};
 use crate::cpu::transpose::{copy_run, transpose, transposed};
 use crate::error::{Result, reserved};
 use crate::format::{ConvShape, Positions};
-use crate::lock::locked;
 use std::ops::Range;
-use std::sync::Mutex;
 
 /// A piece's patches and results, which stay in the second cache.
 const PIECE_BYTES: usize = 512 << 10;
@@ -74,14 +72,11 @@ pub fn convolve_packed(
         let fitting = PIECE_BYTES / (4 * (shape.cols() + shape.group_outputs()));
         let count = tokens.div_ceil(fitting.clamp(FEWEST_TOKENS, MOST_TOKENS));
         let pieces = pieces(count.next_multiple_of(cores.div_ceil(matrices.len())));
-        let outcome = Mutex::new(Ok(()));
-        threads::run(pieces.len() * matrices.len(), |task| {
-            let (piece, group) = (pieces[task / matrices.len()].clone(), task % matrices.len());
-            if let Err(error) = set.scope(|| threads::alone(|| problem.piece(piece, group))) {
-                *locked(&outcome) = Err(error);
-            }
-        });
-        locked(&outcome).clone()?;
+        let task =
+            |at: usize| problem.piece(pieces[at / matrices.len()].clone(), at % matrices.len());
+        threads::each_alone(pieces.len() * matrices.len(), task)
+            .into_iter()
+            .collect::<Result<()>>()?;
     }
     // SAFETY: the pieces and the groups cover the result.
     unsafe { result.set_len(tokens * shape.outputs) };

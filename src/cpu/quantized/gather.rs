@@ -15,7 +15,7 @@ use std::ops::Range;
 /// More streams at once would get less from memory, and fewer would pass over the sums more often.
 const INPUTS: usize = 8;
 /// The most columns that share a scale: one bit of a mask for each.
-const CHUNK: usize = 64;
+pub(super) const CHUNK: usize = 64;
 /// How many lines of each stream the kernel asks for ahead of its reads.
 const LOOKAHEAD: usize = 16;
 /// The sums of a task's outputs stay in L2. Fewer would cut each input's weights into short runs, past
@@ -35,6 +35,37 @@ struct Chunk {
     level_sum: i32,
     /// That of the weights' scales.
     group: usize,
+}
+
+/// What makes the weights' levels the unsigned side of `B`'s dot product.
+#[inline(always)]
+pub(super) fn unsigned_offset<B: Bytes>(level_bits: usize) -> i32 {
+    if level_bits == 4 { 8 } else { 128 + B::LOWEST_INPUT }
+}
+
+/// The scale and the signed levels of the inputs in some columns of a matrix, unless all are zero. What is not finite
+/// gives such a scale.
+#[inline(always)]
+pub(super) fn rounded<B: Bytes>(
+    mut values: [f32; CHUNK],
+    matrix: &Quantized,
+    columns: Range<usize>,
+) -> Option<(f32, [i8; CHUNK])> {
+    if let Some(scales) = &matrix.scales.inputs {
+        values.iter_mut().zip(&scales[columns]).for_each(|(value, scale)| *value *= scale);
+    }
+    let peak = values.iter().fold(0, |peak, value| value.abs().to_bits().max(peak));
+    if peak == 0 {
+        return None;
+    }
+    let highest = if B::SATURATES && matrix.levels.bits == Bits::Eight { 63.0 } else { 127.0 };
+    let scale = f32::from_bits(peak) / highest + f32::MIN_POSITIVE;
+    let (factor, mut levels) = (1.0 / scale, [0i8; CHUNK]);
+    for (level, value) in levels.iter_mut().zip(values) {
+        // A sum this large has the nearest whole number in its lowest bits.
+        *level = (value * factor + 12_582_912.0).to_bits() as i8;
+    }
+    Some((scale, levels))
 }
 
 impl Quantized {
@@ -92,9 +123,7 @@ impl Quantized {
         columns: Range<usize>,
         threshold: f32,
     ) -> Kept {
-        let is_narrow = B::SATURATES && self.levels.bits == Bits::Eight;
-        let (highest, width) =
-            (if is_narrow { 63.0 } else { 127.0 }, self.chunk(B::SATURATES).min(CHUNK));
+        let width = self.chunk(B::SATURATES).min(CHUNK);
         let (first_row, row_bytes) =
             (self.levels.address(0), stride * self.levels.bits.count() / 8);
         let most = columns.len().next_multiple_of(width);
@@ -106,19 +135,8 @@ impl Quantized {
                 // As whole numbers the bits are in the order of the magnitudes, with NaN last.
                 *value = if input.abs().to_bits() > threshold.to_bits() { *input } else { 0.0 };
             }
-            if let Some(scales) = &self.scales.inputs {
-                values.iter_mut().zip(&scales[own]).for_each(|(value, scale)| *value *= scale);
-            }
-            let peak = values.iter().fold(0, |peak, value| value.abs().to_bits().max(peak));
-            if peak == 0 {
-                continue;
-            }
-            let scale = f32::from_bits(peak) / highest + f32::MIN_POSITIVE;
-            let (factor, mut rounded, mut mask) = (1.0 / scale, [0i8; CHUNK], 0u64);
-            for (level, value) in rounded.iter_mut().zip(values) {
-                // A sum this large has the nearest whole number in its lowest bits.
-                *level = (value * factor + 12_582_912.0).to_bits() as i8;
-            }
+            let Some((scale, rounded)) = rounded::<B>(values, self, own) else { continue };
+            let mut mask = 0u64;
             for (at, level) in rounded.iter().enumerate() {
                 mask |= u64::from(*level != 0) << at;
             }
@@ -154,7 +172,7 @@ impl Quantized {
     ) {
         let slabs = 4 * 8 / LEVEL_BITS;
         let own = lines.start * slabs..outputs.div_ceil(LANES).min(lines.end * slabs);
-        let offset = if LEVEL_BITS == 4 { 8 } else { 128 + B::LOWEST_INPUT };
+        let offset = unsigned_offset::<B>(LEVEL_BITS);
         let (rows, levels) =
             (kept.rows.as_chunks::<INPUTS>().0, kept.levels.as_chunks::<INPUTS>().0);
         let mut scratch = Scratch::for_sums(lines.len() * slabs * LANES);

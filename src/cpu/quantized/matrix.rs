@@ -3,6 +3,7 @@
 use super::bitmap::Bitmap;
 use super::blocks::Blocks;
 use super::by_input::ByInput;
+use super::by_output::ByOutput;
 use super::regular::Regular;
 use super::values::{BLOCK, Levels, SlabScales, lines};
 use crate::cpu::panels::Line;
@@ -11,7 +12,7 @@ use crate::cpu::simd::{
     bytes::{Bytes, VECTOR},
 };
 use crate::error::Result;
-use crate::format::Rounded;
+use crate::format::{Order, Rounded};
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -21,6 +22,7 @@ pub(super) enum Structure {
     Bitmap(Bitmap),
     Blocks(Blocks),
     ByInput(ByInput),
+    ByOutput(ByOutput),
 }
 
 #[derive(Clone)]
@@ -33,9 +35,11 @@ pub struct Quantized {
 }
 
 impl Quantized {
-    /// `by_input` is for a layer that skips inputs, all of whose weights are entries.
-    pub fn new(matrix: &Rounded, by_input: bool) -> Self {
-        let (structure, stream) = if by_input {
+    pub fn new(matrix: &Rounded, order: Order) -> Self {
+        let (structure, stream) = if order == Order::ByOutput {
+            let (structure, stream) = ByOutput::new(matrix);
+            (Structure::ByOutput(structure), stream)
+        } else if order == Order::ByInput {
             let (structure, stream) = ByInput::new(matrix);
             (Structure::ByInput(structure), stream)
         } else if let Some((structure, stream)) = Regular::new(matrix) {
@@ -56,7 +60,7 @@ impl Quantized {
             row_sums,
             structure,
             levels: Levels::new(matrix.bits(), &stream),
-            scales: SlabScales::new(matrix, by_input),
+            scales: SlabScales::new(matrix, order == Order::ByInput),
         }
     }
 
@@ -73,6 +77,7 @@ impl Quantized {
             Structure::Bitmap(structure) => structure.unpack(levels, slab, band),
             Structure::Blocks(structure) => structure.unpack(levels, slab, band),
             Structure::ByInput(structure) => structure.unpack(levels, dims.1, slab, band),
+            Structure::ByOutput(structure) => structure.unpack(levels, slab, band),
         })
     }
 
@@ -93,6 +98,7 @@ impl Quantized {
             Structure::Bitmap(bitmap) => bitmap.first_level(slab),
             Structure::Blocks(blocks) => blocks.start(slab) * VECTOR,
             Structure::ByInput(_) => 0,
+            Structure::ByOutput(structure) => slab * LANES * structure.stride(),
         })
     }
 
@@ -125,6 +131,9 @@ impl Quantized {
                                 own.add(usize::from(blocks.steps[index]) * VECTOR),
                             );
                         }
+                    }
+                    Structure::ByOutput(structure) => {
+                        structure.transpose::<B>(&self.levels, slab, steps, own)
                     }
                     Structure::ByInput(structure) => {
                         return structure.transpose::<B>(
@@ -165,6 +174,7 @@ impl Quantized {
             Structure::Regular(structure) => structure.size_in_bytes(),
             Structure::Bitmap(structure) => structure.size_in_bytes(),
             Structure::Blocks(structure) => structure.size_in_bytes(),
+            Structure::ByOutput(structure) => structure.size_in_bytes(),
             Structure::ByInput(_) => 0,
         };
         structure

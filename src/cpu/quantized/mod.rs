@@ -4,6 +4,7 @@ mod bitmap;
 mod block_kernel;
 mod blocks;
 mod by_input;
+mod by_output;
 mod gather;
 mod inputs;
 mod kernel;

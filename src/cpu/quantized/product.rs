@@ -83,6 +83,24 @@ impl Quantized {
         self.multiply_all(&GemmArgs { x: &kept, ..*args });
     }
 
+    /// Multiplies each of `factors`, `[tokens][rows]`, that is not zero by its product. It says whether it did, which it does
+    /// only if that spares it reading the other rows.
+    pub fn scales_by_rows(
+        &self,
+        x: &[f32],
+        (rows, cols): (usize, usize),
+        factors: &mut [f32],
+    ) -> bool {
+        let Structure::ByOutput(structure) = &self.structure else { return false };
+        // Each token reads its own rows, where the dense product reads all once, and transposes them.
+        let is_few = factors.len() <= 8 * rows
+            && factors.iter().filter(|&&factor| factor != 0.0).count() <= 3 * rows;
+        for (token, factors) in x.chunks(cols).zip(factors.chunks_mut(rows)).filter(|_| is_few) {
+            structure.scale_by_rows(self, token, factors);
+        }
+        is_few
+    }
+
     fn multiply_all(&self, args: &GemmArgs) {
         #[cfg(target_arch = "x86_64")]
         if let Some(chunk) = self.chunk_in_tiles(args) {

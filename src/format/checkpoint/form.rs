@@ -36,6 +36,8 @@ pub const KERNEL_SHAPE: &str = "kernel_shape";
 pub const TIED: &str = "as_layer";
 /// Follows the name of a head, for the two layers of its screen.
 pub const SCREEN: &str = "logit_screen";
+/// Follows the name of a gated MLP or a layer of experts, if it skips neurons.
+pub const NEURON_CUTOFFS: &str = "neuron_cutoffs";
 /// Tensors of a layer that change its result, in formats that we do not read.
 const UNKNOWN_PARTS: [&str; 16] = [
     "weight_scale_inv",
@@ -407,9 +409,9 @@ fn read_mask(source: &dyn Tensors, start: &str, of_values: &[usize]) -> Result<(
     Ok((shape, mask))
 }
 
-/// Whether a tensor or a layer belongs to the screen of a head, and so is no part of the model itself.
-pub fn is_of_a_screen(name: &str) -> bool {
-    name.split('.').any(|part| part == SCREEN)
+/// Whether a tensor or a layer only says what a token may skip, as a head's screen does, and is no part of the model itself.
+pub fn is_shortcut(name: &str) -> bool {
+    name.split('.').any(|part| [SCREEN, NEURON_CUTOFFS].contains(&part))
 }
 
 /// From version 2 the version is a tensor too, for sources that hide a file's metadata.

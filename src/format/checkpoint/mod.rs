@@ -15,7 +15,8 @@ pub use files::{
     WEIGHT_FILES, WEIGHTS_KEY, shards_in,
 };
 pub use form::{
-    Form, KERNEL_SHAPE, SCREEN, STACK, TIED, check_version_tensor, is_of_a_screen, logical_tensors,
+    Form, KERNEL_SHAPE, NEURON_CUTOFFS, SCREEN, STACK, TIED, check_version_tensor, is_shortcut,
+    logical_tensors,
 };
 pub use raw::{Raw, Tensors, as_matrix};
 pub use scaled::check_quantization_config;

@@ -8,6 +8,7 @@ use crate::models::parts::sublayer::{Layer, Mixer, Norm, Projections, Sublayer};
 use crate::models::parts::{
     attention::Attention, embeddings::Embeddings, rope::Rope, vocabulary::Table,
 };
+use crate::nn::{GatedMlp, experts::stored_cutoffs};
 use crate::ops::fused;
 use candle_core::Result;
 use candle_nn::{Activation, VarBuilder};
@@ -171,6 +172,12 @@ impl Architecture for Llama {
                 return mixtures.sublayer(&block, hidden, norm, self.activation);
             }
             let (mlp, bias) = (block.pp("mlp"), self.biases[2]);
+            if let cutoffs @ Some(_) = stored_cutoffs([1, intermediate], &mlp)? {
+                let mlp =
+                    GatedMlp::load([hidden, intermediate], (self.activation, bias), cutoffs, &mlp)?;
+                let (in_projections, mixer) = (Projections::default(), Mixer::Skipping(mlp));
+                return Ok(Sublayer { norm, in_projections, mixer, out_projection: None });
+            }
             let projections = ["gate_proj", "up_proj"].map(|name| (intermediate, mlp.pp(name)));
             return Ok(Sublayer {
                 norm,

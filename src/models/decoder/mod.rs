@@ -77,14 +77,20 @@ impl Llama {
 
     /// On CUDA, records a decode step as a graph and replays it, so that the host no longer launches
     /// each kernel. That takes f16 or bf16, and heads that [`flash_attn`](crate::nn::flash_attn) has a kernel
-    /// for, and no experts. Other models and devices run as before.
+    /// for. Experts must all be dense or all 2:4. Other models and devices run as before.
     ///
     /// It takes effect only in a program that has called [`allow_cuda_graphs`](super::allow_cuda_graphs).
     pub fn with_cuda_graphs(self) -> Self {
         // A recording would go on naming the memory of a tracked layer that has been replaced.
         let is_tracked = self.body.linears().any(|layer| layer.fixed().is_none());
-        // The host chooses which experts run.
-        let is_fixed = !is_tracked && !self.config.architecture.has_experts();
+        // Where experts have no kernel of their own, the host chooses which of them run.
+        let is_fixed = !is_tracked
+            && self
+                .body
+                .sublayers
+                .iter()
+                .filter_map(Sublayer::experts)
+                .all(crate::nn::Experts::is_fused);
         Self { uses_graphs: self.device.is_cuda() && is_fixed && self.share.is_none(), ..self }
     }
 

@@ -2,7 +2,7 @@
 
 use super::Llama;
 use crate::error::ensure;
-use crate::models::parts::cache::Cache;
+use crate::models::parts::{cache::Cache, vocabulary::add_top_tokens};
 #[cfg(feature = "pipeline")]
 use crate::models::{
     config::Config,
@@ -45,10 +45,7 @@ impl Llama {
     /// As for [`forward`](Self::forward).
     pub fn top_tokens(&self, tokens: &[u32]) -> Result<Vec<u32>> {
         let mut best = Vec::new();
-        self.each_logits(tokens, |logits| {
-            logits.argmax(D::Minus1)?.to_vec1::<u32>().map(|more| best.extend(more))
-        })?;
-        Ok(best)
+        self.each_logits(tokens, add_top_tokens(&mut best)).map(|()| best)
     }
 
     /// Gives `each` the logits of a text, a few tokens at a time.

@@ -83,7 +83,7 @@ impl Encoder {
                     true => batches
                         .into_par_iter()
                         .with_max_len(1)
-                        .map(|batch| set.scope(|| alone(|| of_batch(batch))))
+                        .map(|batch| alone(set, || of_batch(batch)))
                         .collect(),
                     false => batches.into_iter().map(of_batch).collect(),
                 };

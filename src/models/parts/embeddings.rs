@@ -65,7 +65,7 @@ impl Embeddings {
     }
 
     pub fn scaled(&self, words: Tensor) -> Result<Tensor> {
-        if self.gain == 1.0 { Ok(words) } else { words * self.gain }
+        crate::ops::dense::with_gain(&words, self.gain)
     }
 
     pub fn check_context(&self, end: usize) -> Result<()> {

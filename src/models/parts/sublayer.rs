@@ -4,7 +4,7 @@
 use super::attention::{Attention, LayerCache, Positions, Room};
 use super::mixture::Mixture;
 use crate::Precision;
-use crate::nn::{Linear, linear_b};
+use crate::nn::{Experts, GatedMlp, Linear, linear_b};
 use crate::ops::fused::{self, activate};
 use candle_core::{D, Result, Tensor};
 use candle_nn::{Activation, VarBuilder};
@@ -22,7 +22,7 @@ impl Layer {
 }
 
 /// The layers that read the stream. One may stand for all.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Projections {
     pub layers: Vec<Layer>,
     widths: Vec<usize>,
@@ -81,6 +81,8 @@ pub enum Mixer {
     Activation(Activation),
     /// The one layer is their router, and they write the stream themselves.
     Experts(Mixture),
+    /// It has all the layers, since it skips neurons.
+    Skipping(GatedMlp),
 }
 
 /// The residual stream, and the last sublayer's output if the next norm is still to add that.
@@ -158,6 +160,7 @@ impl Sublayer {
             (Mixer::Activation(activation), [only]) => fused::activate_spent(*activation, only),
             (Mixer::Activation(activation), [gate, up]) => activate(*activation, gate, Some(up)),
             (Mixer::Experts(mixture), [logits]) => mixture.mix(input, logits),
+            (Mixer::Skipping(mlp), []) => mlp.product(input),
             _ => unreachable!("each mixer is built with its projections"),
         }
     }
@@ -183,10 +186,18 @@ impl Sublayer {
         self.in_projections.layers.iter().chain(&self.out_projection)
     }
 
+    /// The layers that its mixer holds.
+    pub fn experts(&self) -> Option<&Experts> {
+        match &self.mixer {
+            Mixer::Experts(mixture) => Some(&mixture.experts),
+            Mixer::Skipping(mlp) => Some(&mlp.expert),
+            _ => None,
+        }
+    }
+
     /// Those of its experts too.
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
-        let mixture = if let Mixer::Experts(mixture) = &self.mixer { Some(mixture) } else { None };
-        let of_experts = mixture.into_iter().flat_map(|mixture| mixture.experts.layers());
+        let of_experts = self.experts().into_iter().flat_map(Experts::layers);
         self.layers().map(|layer| &layer.linear).chain(of_experts)
     }
 }

@@ -2,12 +2,12 @@
 
 use crate::error::ensure;
 use crate::models::config::Config;
-
 use crate::nn::load::{form_of, is_packed, load, register};
 use crate::nn::loaded::Loaded;
 use crate::nn::registry::{Served, start_of};
 use crate::nn::request::Request;
 use crate::nn::{Linear, Screen, ScreenedHead, linear_no_bias};
+use crate::ops::dense::with_gain;
 use crate::ops::storage::bytes_of;
 use crate::ops::widening;
 use crate::precision::Bits;
@@ -140,6 +140,11 @@ impl Table {
     }
 }
 
+/// Adds to a list the top token of each of the logits that it is given, `[tokens, vocabulary]`.
+pub fn add_top_tokens(list: &mut Vec<u32>) -> impl FnMut(Tensor) -> Result<()> {
+    |logits| logits.argmax(1)?.to_vec1::<u32>().map(|more| list.extend(more))
+}
+
 #[derive(Debug, Clone)]
 pub struct Head {
     weight: HeadWeight,
@@ -218,25 +223,20 @@ impl Head {
     pub fn load(embedding: &mut Table, config: &Config, vb: VarBuilder) -> Result<Self> {
         let weight = HeadWeight::load(embedding, config.ties_head()?, vb.clone())?;
         let screen = Screen::load(embedding.dims.1, embedding.dims.0, vb)?;
-        let screened = screen
-            .zip(weight.as_layer()?)
-            .map(|(screen, head)| ScreenedHead::new(head, screen))
-            .transpose()?;
+        let head = if screen.is_some() { weight.as_layer()? } else { None };
+        let screened =
+            head.zip(screen).map(|(head, screen)| ScreenedHead::new(head, screen)).transpose()?;
         Ok(Self { weight, screened, gain: config.architecture.logit_gain() })
-    }
-
-    fn scaled(&self, factor: &Tensor) -> Result<Tensor> {
-        if self.gain == 1.0 { Ok(factor.clone()) } else { factor * self.gain }
     }
 
     #[cfg(feature = "pipeline")]
     pub fn to_dense(&self) -> Result<Tensor> {
-        self.scaled(&self.weight.to_dense()?)
+        with_gain(&self.weight.to_dense()?, self.gain)
     }
 
     #[cfg(feature = "pipeline")]
     pub fn fit_screen(&self, inputs: &Tensor) -> Result<Screen> {
-        Screen::fit(&self.weight.to_dense()?, &self.scaled(inputs)?)
+        Screen::fit(&self.weight.to_dense()?, &with_gain(inputs, self.gain)?)
     }
 
     /// Whether a screen could spare it work.
@@ -257,10 +257,7 @@ impl Head {
     #[cfg(feature = "pipeline")]
     pub fn top_tokens(&self, hidden: &Tensor) -> Result<Vec<u32>> {
         let mut best = Vec::new();
-        self.each_logits(hidden, |logits| {
-            logits.argmax(1)?.to_vec1::<u32>().map(|more| best.extend(more))
-        })?;
-        Ok(best)
+        self.each_logits(hidden, add_top_tokens(&mut best)).map(|()| best)
     }
 
     /// Gives `each` the logits of `[tokens, hidden]`, a few tokens at a time.
@@ -278,7 +275,7 @@ impl Head {
 
     /// `[tokens, hidden]` gives `[tokens, vocabulary]` in f32.
     pub fn logits(&self, x: &Tensor) -> Result<Tensor> {
-        let x = &self.scaled(x)?;
+        let x = &with_gain(x, self.gain)?;
         if let Some(screened) = &self.screened {
             return screened.product(x)?.to_dtype(DType::F32);
         }

@@ -2,12 +2,20 @@
 
 use super::job::Job;
 use super::mixture::{self, Routed};
+use super::neurons;
+use super::spread::{Costs, MEASURED};
+use crate::cpu::Rule;
 use crate::fit::{Group, Method, Passes, Place, Version, Watches};
 use crate::models::parts::attention::Positions;
 use crate::models::parts::embeddings::{Embeddings, Text, in_batches};
 use crate::models::parts::mixture::Mixture;
 use crate::models::parts::sublayer::{Layer, Mixer, Sublayer};
-use crate::ops::{dense::as_rows, fused::Norm, storage::bytes_of};
+use crate::ops::selection::masked;
+use crate::ops::{
+    dense::as_rows,
+    fused::Norm,
+    storage::{bytes_of, with_floats},
+};
 use candle_core::{Result, Tensor};
 
 /// How many tokens go through a layer together, unless one text has more.
@@ -57,13 +65,18 @@ impl HiddenStates {
         self.pruned.iter().enumerate().map(|piece| self.mix(sublayer, piece)).collect()
     }
 
+    /// What a sublayer's projections take, `[all tokens, hidden]`.
+    fn inputs(&self, sublayer: &Sublayer) -> Result<Tensor> {
+        let inputs = self.pruned.iter().map(|stream| as_rows(&sublayer.input(stream)?));
+        Tensor::cat(&inputs.collect::<Result<Vec<_>>>()?, 0)
+    }
+
     /// Where a sublayer's router sends the tokens, if there are any.
     fn routed(&self, sublayer: &Sublayer, mixture: &Mixture) -> Result<Option<Routed>> {
         if self.pruned.is_empty() {
             return Ok(None);
         }
-        let inputs = self.pruned.iter().map(|stream| as_rows(&sublayer.input(stream)?));
-        let x = Tensor::cat(&inputs.collect::<Result<Vec<_>>>()?, 0)?;
+        let x = self.inputs(sublayer)?;
         let logits = sublayer.in_projections.read(&x)?;
         Routed::new(mixture, x, &logits[0]).map(Some)
     }
@@ -116,12 +129,62 @@ impl HiddenStates {
             let routed = self.routed(&latest, dense)?;
             latest.mixer = Mixer::Experts(mixture::fit(dense, routed.as_ref(), job)?);
         }
+        if job.skipped_neurons > 0.0 && neurons::has_neurons(&latest) {
+            (latest, mixes) = (neurons::skipping(latest, &self.inputs(original)?, job)?, None);
+        }
         self.dense = sums.into_iter().map(|sum| original.finish(sum)).collect::<Result<_>>()?;
         let mixes = mixes.map_or_else(|| self.pruned_mixes(&latest), Ok)?;
         for (stream, x) in self.pruned.iter_mut().zip(mixes) {
             *stream = latest.finish((latest.project(x)? + &*stream)?)?;
         }
         job.hand_over(&members)
+    }
+
+    /// What it would cost to skip inputs in some of the layers that read the stream, and in the one that writes it. The
+    /// streams then move past the dense sublayer.
+    pub fn costs_of_skipping(
+        &mut self,
+        sublayer: &Sublayer,
+        skips: impl Fn(&Layer) -> bool,
+    ) -> Result<Vec<Costs>> {
+        let costs_of = |layers: &[Layer]| {
+            let own = Vec::from_iter(layers.iter().filter(|layer| skips(layer)));
+            let weights = own.iter().map(|layer| layer.linear.weight().elem_count()).sum();
+            Costs {
+                layers: own.iter().map(|layer| layer.name.clone()).collect(),
+                weights,
+                errors: Default::default(),
+            }
+        };
+        let mut all = [
+            costs_of(&sublayer.in_projections.layers),
+            costs_of(sublayer.out_projection.as_slice()),
+        ];
+        let kept = |x: &Tensor, share: f64| {
+            let threshold =
+                with_floats(x, |values| Ok(crate::prune::threshold(values.to_vec(), share)?))?;
+            masked(x, Rule::calibrated(threshold, share as f32))
+        };
+        for (stream, positions) in self.pruned.iter_mut().zip(&self.positions) {
+            let input = sublayer.input(stream)?;
+            let mixed = sublayer.mix(&input, positions, None)?;
+            let output = sublayer.project(mixed.clone())?;
+            let sum = (&output + &*stream)?;
+            // The next norm divides an error by its token's size, and a few tokens are huge.
+            let sizes = (sum.sqr()?.sum(2)? + 1e-12)?;
+            for (group, costs) in all.iter_mut().enumerate().filter(|own| own.1.weights > 0) {
+                for (error, share) in costs.errors.iter_mut().zip(MEASURED) {
+                    let changed = match group {
+                        0 => sublayer.mix(&kept(&input, share)?, positions, None)?,
+                        _ => kept(&mixed, share)?,
+                    };
+                    let errors = ((sublayer.project(changed)? - &output)?.sqr()?.sum(2)? / &sizes)?;
+                    *error += f64::from(errors.sum_all()?.to_scalar::<f32>()?);
+                }
+            }
+            *stream = sublayer.finish(sum)?;
+        }
+        Ok(all.into_iter().filter(|costs| costs.weights > 0).collect())
     }
 
     pub fn prune_head(&self, head: &Layer, norm: Option<&Norm>, job: &mut Job) -> Result<()> {

@@ -15,14 +15,22 @@ use std::sync::{Arc, Mutex};
 pub type Sink<'a> = &'a mut dyn FnMut(&str, SparseMatrix, f64, f32) -> Result<()>;
 
 pub struct Job<'a> {
-    /// The share of each layer's inputs that it is to skip.
+    /// The share of its inputs that a layer is to skip, unless the findings have its own.
     pub skipped: f64,
+    pub skipped_neurons: f64,
     pub method: Method,
     /// With their dtypes and recipes.
     pub pending: BTreeMap<String, (DType, Recipe)>,
     pub sink: Sink<'a>,
-    /// As [`Pruner::rare_experts`](super::Pruner::rare_experts).
+    pub findings: &'a Mutex<Findings>,
+}
+
+/// What a run has settled beside the weights, as the [`Pruner`](super::Pruner)'s methods give it.
+#[derive(Default)]
+pub struct Findings {
     pub rare_experts: Vec<(String, usize)>,
+    pub skipped_inputs: BTreeMap<String, f64>,
+    pub neuron_cutoffs: Vec<(String, Tensor)>,
 }
 
 pub struct Chosen {
@@ -38,7 +46,11 @@ impl Job<'_> {
     /// Those of some layers that are pending.
     pub fn take<'a>(&mut self, layers: impl Iterator<Item = &'a Layer>) -> Arc<[Chosen]> {
         let chosen = |dense: &Layer| {
-            let ((dtype, recipe), skipped) = (self.pending.remove(&dense.name)?, self.skipped);
+            let (dtype, recipe) = self.pending.remove(&dense.name)?;
+            let skipped = *locked(self.findings)
+                .skipped_inputs
+                .entry(dense.name.clone())
+                .or_insert(self.skipped);
             Some(Chosen { dense: dense.clone(), dtype, recipe, skipped, fitted: Mutex::default() })
         };
         layers.filter_map(chosen).collect()

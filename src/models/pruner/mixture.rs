@@ -5,9 +5,10 @@ use crate::SparseMatrix;
 use crate::error::{fail, in_layer};
 use crate::fit::{Method, Recipe, Statistics, Subject, column_sizes};
 use crate::format::Rounded;
+use crate::lock::locked;
 use crate::models::parts::mixture::Mixture;
-use crate::nn::Linear;
 use crate::nn::experts::{Expert, Storage};
+use crate::nn::{Experts, Linear};
 use crate::ops::routes::Routes;
 use crate::prune::balance::Balance;
 use candle_core::{DType, Result, Tensor};
@@ -86,7 +87,9 @@ pub fn fit(original: &Mixture, routed: Option<&Routed>, job: &mut Job) -> Result
         if let Some(own) = &samples {
             let tokens = own.as_ref().map_or(0, |own| own.0.dims()[0]);
             if tokens < dense.readers[0].try_weight()?.dim(1)? {
-                job.rare_experts.push((format!("{}.{index}", original.name), tokens));
+                locked(job.findings)
+                    .rare_experts
+                    .push((format!("{}.{index}", original.name), tokens));
             }
         }
         let samples = samples.flatten();
@@ -116,9 +119,10 @@ pub fn fit(original: &Mixture, routed: Option<&Routed>, job: &mut Job) -> Result
         }
     }
     hand_over(&mut targets, job)?;
-    let mut mixture = original.clone();
-    mixture.experts.all = fitted.into();
-    Ok(mixture)
+    Ok(Mixture {
+        experts: Experts::new(fitted, original.experts.hidden, None)?,
+        ..original.clone()
+    })
 }
 
 /// Of a layer's inputs, those of the dense model if they differ, and the tokens' weights. Without any, a fit goes by

@@ -3,7 +3,9 @@
 mod hidden_states;
 mod job;
 mod mixture;
+mod neurons;
 mod roles;
+mod spread;
 mod stack;
 
 use super::config::Config;
@@ -11,15 +13,16 @@ use super::parts::{embeddings::Text, sublayer::Layer};
 use crate::error::in_layer;
 use crate::error::{ensure, fail};
 use crate::fit::{Method, Recipe, output_error};
-use crate::format::checkpoint::{CONFIG_FILE, is_of_a_screen};
+use crate::format::checkpoint::{CONFIG_FILE, is_shortcut};
 use crate::io::Checkpoint;
 use crate::io::StoredLayer;
 use crate::lock::locked;
 use crate::precision::Bits;
 use crate::{Pattern, Precision, SparseMatrix};
 use candle_core::{DType, Device, Result, Tensor};
+use candle_nn::VarBuilder;
 use hidden_states::HiddenStates;
-use job::Job;
+use job::{Findings, Job};
 use std::sync::Mutex;
 
 const HEAD: &str = "lm_head";
@@ -37,7 +40,8 @@ pub struct Pruner {
     layers: Vec<Candidate>,
     /// Which of them is an encoder's table of words.
     words: Option<usize>,
-    rare_experts: Mutex<Vec<(String, usize)>>,
+    skipped_neurons: f64,
+    findings: Mutex<Findings>,
 }
 
 struct Candidate {
@@ -65,7 +69,7 @@ impl Pruner {
     /// If [`Checkpoint::layers`] refuses it, or the method needs an architecture that is not supported.
     pub fn new(checkpoint: &Checkpoint, &pattern: &Pattern, method: Method) -> Result<Self> {
         let mut stored = checkpoint.layers()?;
-        stored.retain(|layer| !is_of_a_screen(layer.name()));
+        stored.retain(|layer| !is_shortcut(layer.name()));
         let roles = roles::roles(&stored.iter().map(StoredLayer::name).collect::<Vec<_>>());
         let candidate = |name: &str, stored: &StoredLayer, role: Option<_>| Candidate {
             name: name.into(),
@@ -118,7 +122,8 @@ impl Pruner {
             method,
             layers,
             words,
-            rare_experts: Mutex::default(),
+            skipped_neurons: 0.0,
+            findings: Mutex::default(),
         })
     }
 
@@ -197,7 +202,7 @@ impl Pruner {
             let sides =
                 form.header(self.checkpoint.files())?.0.iter().filter(|&&size| size > 1).count();
             if sides > 1
-                && !is_of_a_screen(&name)
+                && !is_shortcut(&name)
                 && self.layers.iter().all(|layer| layer.stored.tensor != name)
             {
                 all.push((name, "no layer's weight"));
@@ -209,7 +214,25 @@ impl Pruner {
     /// The experts that saw fewer tokens in the last run than they have inputs, each with its tokens. The fewer those
     /// are, the nearer its weights stay to what magnitude would give.
     pub fn rare_experts(&self) -> Vec<(String, usize)> {
-        locked(&self.rare_experts).clone()
+        locked(&self.findings).rare_experts.clone()
+    }
+
+    /// Has each of a decoder's gated MLPs and mixtures skip this share of its neurons, as by
+    /// [`Experts::skip_neurons`](crate::nn::Experts::skip_neurons). Their layers then take all their inputs. A run needs
+    /// texts for that, and no chosen layer.
+    pub fn with_skipped_neurons(self, skipped_neurons: f64) -> Self {
+        Self { skipped_neurons, ..self }
+    }
+
+    /// From the last run, the arguments of each
+    /// [`CheckpointWriter::put_neuron_cutoffs`](crate::io::CheckpointWriter::put_neuron_cutoffs).
+    pub fn neuron_cutoffs(&self) -> Vec<(String, Tensor)> {
+        locked(&self.findings).neuron_cutoffs.clone()
+    }
+
+    /// The share of its inputs that a layer skips, from the moment that a run gives its weight.
+    pub fn skipped_inputs(&self, name: &str) -> f64 {
+        locked(&self.findings).skipped_inputs.get(name).copied().unwrap_or(0.0)
     }
 
     /// Chooses anew. `choose` gets each candidate's name, and whether it is chosen now. A head that
@@ -256,6 +279,9 @@ impl Pruner {
     /// [`CheckpointWriter::put_input_threshold`](crate::io::CheckpointWriter::put_input_threshold), or 0.
     /// The error is that on the inputs that stay. Experts take all their inputs.
     ///
+    /// A share of up to 0.8 is that of all those layers' weights, and is spread over the layers by what it costs each:
+    /// see [`skipped_inputs`](Self::skipped_inputs).
+    ///
     /// # Errors
     /// As for [`run`](Self::run). A share above 0 must be below 1, and needs the pattern `0` and texts.
     pub fn run_on_texts(
@@ -269,6 +295,11 @@ impl Pruner {
             (0.0..1.0).contains(&share),
             "a share of {share} of the inputs to skip: expected one from 0, and below 1"
         );
+        ensure!(
+            (0.0..1.0).contains(&self.skipped_neurons),
+            "a share of {} of the neurons to skip: expected one from 0, and below 1",
+            self.skipped_neurons
+        );
         // A tied embedding that is rounded as the head is not pruned as well.
         let chosen = || {
             self.layers.iter().filter(|layer| {
@@ -281,23 +312,25 @@ impl Pruner {
             "both sparse weights and sparse inputs: expected one"
         );
         ensure!(
-            chosen().next().is_some(),
+            chosen().next().is_some() || self.skipped_neurons != 0.0,
             "no layer to prune: expected a matrix NAME.weight of f32, f16 or bf16"
         );
         let pending = chosen()
             .filter(|layer| !layer.is_rounded_vocabulary())
             .map(|layer| (layer.name.clone(), (layer.stored.dtype(), layer.recipe)))
             .collect();
+        *locked(&self.findings) = Findings::default();
         let mut job = Job {
             skipped: share,
+            skipped_neurons: self.skipped_neurons,
             method: self.method,
             pending,
             sink: &mut each,
-            rare_experts: Vec::new(),
+            findings: &self.findings,
         };
         let config = self.checkpoint.config().and_then(|text| Config::from_json(&text));
         let rounds = job.pending.values().any(|(_, recipe)| recipe.bits.is_some());
-        if self.method != Method::Magnitude || share > 0.0 {
+        if self.method != Method::Magnitude || share > 0.0 || self.skipped_neurons > 0.0 {
             let texts =
                 Vec::from_iter(texts.iter().filter(|text| !text.is_empty()).map(Text::from));
             ensure!(!texts.is_empty(), "no calibration tokens: expected some for {}", self.method);
@@ -306,7 +339,7 @@ impl Pruner {
             // Layers that share their inputs are balanced together, so that they can run as one product.
             self.by_sublayers(&config, &[], device, &mut job)?;
         }
-        *locked(&self.rare_experts) = std::mem::take(&mut job.rare_experts);
+
         let config = self.checkpoint.settings(CONFIG_FILE)?.values.into();
         for Candidate { name, stored, recipe, .. } in
             chosen().filter(|layer| job.pending.contains_key(&layer.name))
@@ -342,6 +375,30 @@ impl Pruner {
         Ok(())
     }
 
+    /// Settles the share of its inputs that each pending layer skips, in a pass of the dense model over a few of the texts.
+    fn spread(config: &Config, vb: &VarBuilder, texts: &[Text], job: &Job) -> Result<()> {
+        const TOKENS: usize = 1024;
+        let Config { architecture, sizes, .. } = config;
+        let step = texts.iter().map(|text| text.tokens.len()).sum::<usize>().div_ceil(TOKENS);
+        let few = Vec::from_iter(texts.iter().step_by(step).cloned());
+        let mut states =
+            HiddenStates::embed(&architecture.embeddings(vb, sizes)?, &few, Method::Magnitude)?;
+        let (mut costs, shares) = (Vec::new(), &mut locked(job.findings).skipped_inputs);
+        for index in 0..sizes.sublayers() {
+            let sublayer = architecture.sublayer(vb, sizes, index)?;
+            let takes_all = job.skipped_neurons > 0.0 && neurons::has_neurons(&sublayer);
+            shares.extend(
+                sublayer.layers().filter(|_| takes_all).map(|layer| (layer.name.clone(), 0.0)),
+            );
+            let is_spread = !takes_all && spread::MEASURED.iter().any(|&most| job.skipped <= most);
+            costs.extend(states.costs_of_skipping(&sublayer, |layer| {
+                is_spread && job.pending.contains_key(&layer.name)
+            })?);
+        }
+        shares.extend(spread::spread(&costs, job.skipped));
+        Ok(())
+    }
+
     fn by_sublayers(
         &self,
         config: &Config,
@@ -351,12 +408,19 @@ impl Pruner {
     ) -> Result<()> {
         let Config { architecture, sizes, .. } = config;
         let vb = self.checkpoint.dense_var_builder(DType::F32, device);
+        ensure!(
+            job.skipped_neurons == 0.0 || architecture.ties_head().is_some(),
+            "neurons to skip in an encoder, which reads many tokens at once and would gain nothing: expected a decoder"
+        );
+        if job.skipped > 0.0 {
+            Self::spread(config, &vb, texts, job)?;
+        }
         let mut states = match texts {
             [] => HiddenStates::default(),
             _ => HiddenStates::embed(&architecture.embeddings(&vb, sizes)?, texts, self.method)?,
         };
         for index in 0..sizes.sublayers() {
-            if job.pending.is_empty() {
+            if job.pending.is_empty() && job.skipped_neurons == 0.0 {
                 return Ok(());
             }
             states.prune_sublayer(&architecture.sublayer(&vb, sizes, index)?, job)?;

@@ -1,10 +1,12 @@
 //! From a builder to experts, however its tensors hold them.
 
+use super::neurons::{orders, stored_cutoffs};
 use super::stack::Stack;
 use super::{Expert, Experts};
 use crate::error::{ensure, in_layer};
 use crate::format::checkpoint::Form;
-use crate::nn::load::{join, joined, linear_no_bias, register, with_tensors};
+use crate::nn::load::{self, join, register, with_tensors};
+use crate::nn::loaded::Loaded;
 use crate::nn::request::Request;
 use candle_core::Result;
 use candle_nn::{Activation, VarBuilder};
@@ -18,7 +20,7 @@ pub(crate) enum Storage {
     Stacked([&'static str; 2]),
 }
 
-const USUAL: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+pub(super) const USUAL: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
 
 impl Storage {
     const ALL: [Self; 4] = [
@@ -50,7 +52,7 @@ impl Storage {
 /// They may be stored apart, as `0.gate_proj`, `0.up_proj` and `0.down_proj` or as Mixtral's `0.w1`, `0.w3` and `0.w2`.
 /// Or they are stacked, as `gate_up_proj` and `down_proj` or as Granite's `input_linear` and `output_linear`.
 /// To [`pruned`](crate::pruned), [`quantized`](crate::quantized) and [`tracked`](crate::tracked), each matrix is a layer,
-/// and those of a stack have the first of these names.
+/// and those of a stack have the first of these names. If the cutoffs of their neurons are stored, they skip by those.
 ///
 /// ```
 /// use candle_core::{DType, Device, Tensor};
@@ -88,44 +90,87 @@ pub(crate) fn load(
         "{count} experts of {width} neurons for {hidden} inputs: expected at least one of each"
     );
     let storage = Storage::of(vb)?.unwrap_or(Storage::Apart(USUAL));
+    let cutoffs = stored_cutoffs([count, width], vb)?;
+    let (sizes, skips) = ([hidden, width], cutoffs.is_some());
     let all = match storage {
         Storage::Apart(names) => (0..count)
             .map(|index| {
-                let [gate, up, down] = names.map(|name| vb.pp(index).pp(name));
-                let readers = joined(hidden, &[(width, gate), (width, up)], false)?;
-                Ok(Expert { readers, activation, down: linear_no_bias(width, hidden, down)? })
+                apart(names.map(|name| vb.pp(index).pp(name)), sizes, (activation, false), skips)
             })
             .collect::<Result<_>>(),
         Storage::Stacked([readers, down]) => {
-            let stacks = [
+            let (readers, down) = (
                 Stack::read(readers, [count, 2 * width, hidden], vb)?,
                 Stack::read(down, [count, hidden, width], vb)?,
-            ];
-            let expert = |index| from_stacks(&stacks, [index, hidden, width], activation, vb);
+            );
+            let expert = |index: usize| {
+                let matrix = |which: usize, request: &Request, own: &VarBuilder| {
+                    let (stack, place) = if which < 2 {
+                        (&readers, (2 * index + which, width))
+                    } else {
+                        (&down, (index, hidden))
+                    };
+                    stack.matrix(place, request, vb).map_err(in_layer(&own.prefix()))
+                };
+                assemble(
+                    USUAL.map(|name| vb.pp(index).pp(name)),
+                    sizes,
+                    (activation, skips),
+                    matrix,
+                )
+            };
             (0..count).map(expert).collect()
         }
     }?;
-    Ok((Experts { all, hidden }, storage))
+    Ok((Experts::new(all, hidden, cutoffs)?, storage))
 }
 
-fn from_stacks(
-    [readers, down]: &[Stack; 2],
-    [index, hidden, width]: [usize; 3],
-    activation: Activation,
-    vb: &VarBuilder,
+/// From the builders of its gate, its up and its down.
+pub(super) fn apart(
+    builders: [VarBuilder; 3],
+    [hidden, width]: [usize; 2],
+    (activation, has_biases): (Activation, bool),
+    skips_neurons: bool,
 ) -> Result<Expert> {
-    let builders = USUAL.map(|name| vb.pp(index).pp(name));
-    let requests = builders.each_ref().map(Request::of);
-    let matrix = |which: usize, stack: &Stack, place| {
-        stack.matrix(place, &requests[which], vb).map_err(in_layer(&builders[which].prefix()))
-    };
-    let loaded =
-        vec![matrix(0, readers, (2 * index, width))?, matrix(1, readers, (2 * index + 1, width))?];
-    let last = matrix(2, down, (index, hidden))?.packed(&builders[2])?;
-    let layers = [0, 1].map(|which| (width, builders[which].clone()));
+    assemble(builders, [hidden, width], (activation, skips_neurons), |which, request, vb| {
+        load::load(
+            &if which < 2 { [width, hidden] } else { [hidden, width] },
+            has_biases,
+            request,
+            vb,
+        )
+    })
+}
+
+/// `matrix` loads the gate (0), the up (1) or the down (2).
+fn assemble(
+    builders: [VarBuilder; 3],
+    [hidden, width]: [usize; 2],
+    (activation, skips_neurons): (Activation, bool),
+    matrix: impl Fn(usize, &Request, &VarBuilder) -> Result<Loaded>,
+) -> Result<Expert> {
+    let (requests, [gate, up, down]) = (builders.each_ref().map(Request::of), &builders);
+    let mut loaded = (0..3)
+        .map(|which| matrix(which, &requests[which], &builders[which]))
+        .collect::<Result<Vec<_>>>()?;
+    if skips_neurons {
+        Loaded::round_together(&mut loaded[..2]).map_err(in_layer(&gate.prefix()))?;
+        let each = loaded.into_iter().zip(orders(gate.device())).zip(&builders);
+        loaded = each
+            .map(|((own, order), vb)| {
+                own.in_order(order, (vb.dtype(), vb.device())).map_err(in_layer(&vb.prefix()))
+            })
+            .collect::<Result<_>>()?;
+    }
+    let last = loaded.remove(2).packed(down)?;
     Ok(Expert {
-        readers: join(loaded, hidden, &layers, &requests[..2])?,
+        readers: join(
+            loaded,
+            hidden,
+            &[(width, gate.clone()), (width, up.clone())],
+            &requests[..2],
+        )?,
         activation,
-        down: register(last, &[hidden, width], &requests[2], &builders[2])?,
+        down: register(last, &[hidden, width], &requests[2], down)?,
     })
 }

@@ -9,7 +9,7 @@ use crate::ops::storage::span;
 use candle_core::{CpuStorage, D, DType, InplaceOp1, Layout, Module, Result, Tensor};
 use candle_nn::Activation;
 
-fn curve_of(activation: Activation) -> Option<Curve> {
+pub fn curve_of(activation: Activation) -> Option<Curve> {
     match activation {
         Activation::Gelu => Some(Curve::Gelu),
         Activation::NewGelu | Activation::GeluPytorchTanh => Some(Curve::TanhGelu),

@@ -12,7 +12,7 @@ mod plain_attention;
 mod rotary;
 mod scores;
 
-pub use activation::{activate, activate_spent, softmax};
+pub use activation::{activate, activate_spent, curve_of, softmax};
 pub use attention::attend;
 #[cfg(feature = "cuda")]
 pub use attention::has_cuda_kernel;

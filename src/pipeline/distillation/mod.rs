@@ -130,6 +130,10 @@ impl Distillation {
                 .any(|layer| layer.is_compressed() || layer.input_threshold().is_some()),
             "{model:?} has no compressed layer: expected the output of `prune` or `convert`"
         );
+        ensure!(
+            student.skipping_neurons().is_empty(),
+            "{model:?} skips neurons: expected to recover the model first, and then to add `prune --skip-neurons`"
+        );
         for input in [&student, &dense] {
             CheckpointWriter::new(input, output, force)?;
         }
