@@ -13,10 +13,12 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod channels;
 mod in_place;
 mod layer;
 mod tensors;
 mod trace;
+pub(crate) mod units;
 
 pub use crate::fit::{Method, Report};
 pub use layer::Calibration;

@@ -20,7 +20,7 @@ pub(crate) use host::HostMatrix;
 pub use method::Method;
 pub use report::Report;
 pub(crate) use {
-    algebra::{eigenvectors, gram, multiplied, sums},
+    algebra::{Sum, eigenvectors, gram, inverse_root, multiplied, sums},
     calls::{Call, Group, Place},
     dense::{Dense, Operator, Unary},
     levels::column_sizes,

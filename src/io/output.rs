@@ -10,7 +10,8 @@ use crate::element::Float;
 use crate::error::ensure;
 use crate::format::checkpoint::levels::{self, THRESHOLD, Threshold};
 use crate::format::checkpoint::{
-    CONFIG_FILE, FILES_KEY, KERNEL_SHAPE, PATTERN_KEY, Raw, STACK, TIED, VERSION_KEY, is_shortcut,
+    CONFIG_FILE, FILES_KEY, HEADS_KEY, KERNEL_SHAPE, PATTERN_KEY, Raw, STACK, TIED, VERSION_KEY,
+    is_shortcut,
 };
 use crate::format::{Bitmask, Stored};
 use crate::precision::Bits;
@@ -22,7 +23,7 @@ use std::path::Path;
 pub(crate) struct Output {
     /// Its config and its other files go along.
     source: Option<Checkpoint>,
-    destination: Destination,
+    pub(super) destination: Destination,
     spool: Spool,
     /// By the name that a model asks for.
     groups: BTreeMap<String, Group>,
@@ -118,7 +119,8 @@ impl Output {
             _ => 1,
         };
         let pieces = self.groups.values().flat_map(|group| &group.pieces);
-        let version = pieces.map(version_of).max().unwrap_or(1);
+        let lacks_heads = self.destination.config.as_ref().is_some_and(|own| own.is_set(HEADS_KEY));
+        let version = if lacks_heads { 3 } else { pieces.map(version_of).max().unwrap_or(1) };
         if version > 1 {
             self.add(VERSION_KEY.into(), Raw::of_sizes([version]))?;
         }

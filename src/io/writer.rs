@@ -207,6 +207,56 @@ impl CheckpointWriter {
         self.finish_with(|name| !is_shortcut(name))
     }
 
+    /// Stores a layer as [`put`](Self::put) does or, if it is exact and has no pattern, as an ordinary tensor.
+    #[cfg(feature = "pipeline")]
+    pub(crate) fn put_plainly(
+        &mut self,
+        name: &str,
+        weight: &SparseMatrix,
+        pattern: &Pattern,
+    ) -> Result<usize> {
+        let (tensor, layer) = self.target(name, weight.dims())?;
+        if pattern.sparsity() > 0.0
+            || weight.precision() != crate::Precision::Exact
+            || layer.is_compressed()
+        {
+            return self.put(name, weight, pattern);
+        }
+        let dense = weight.to_dense()?.reshape(&layer.shape[..])?;
+        self.put_tensor(tensor, &dense).map(|()| crate::ops::storage::bytes_of(&dense))
+    }
+
+    #[cfg(feature = "pipeline")]
+    pub(crate) fn put_tensor(&mut self, name: String, tensor: &Tensor) -> Result<()> {
+        let bytes = crate::ops::storage::bytes_in(&tensor.contiguous()?)?;
+        self.output
+            .add(name, Raw { dtype: tensor.dtype().into(), shape: tensor.dims().into(), bytes })
+    }
+
+    /// Stores a tensor of the source under a name, with its zeros.
+    #[cfg(feature = "pipeline")]
+    pub(crate) fn put_copy(&mut self, name: String, of_source: &str) -> Result<()> {
+        self.output.add(name, self.source.read(of_source)?.into_raw()?)
+    }
+
+    /// The keys of the new `config.json`.
+    #[cfg(feature = "pipeline")]
+    pub(crate) fn config_mut(&mut self) -> &mut serde_json::Map<String, serde_json::Value> {
+        &mut self
+            .output
+            .destination
+            .config
+            .as_mut()
+            .expect("a source has settings, if only empty ones")
+            .values
+    }
+
+    /// As [`finish`](Self::finish), with none of the source's tensors.
+    #[cfg(feature = "pipeline")]
+    pub(crate) fn finish_alone(self) -> Result<usize> {
+        self.finish_with(|_| false)
+    }
+
     /// Adds those of the source's tensors that stay and are still missing, with their zeros.
     fn finish_with(mut self, stays: impl Fn(&str) -> bool) -> Result<usize> {
         let source = self.source.clone();

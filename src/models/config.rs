@@ -3,11 +3,13 @@
 
 use super::arch::{Architecture, ROWS, row_of};
 use super::parts::sizes::Sizes;
+use super::parts::sublayer::{Mixer, Sublayer};
 use crate::error::{ensure, fail};
-use crate::format::checkpoint::{CONFIG_FILE, check_quantization_config};
+use crate::format::checkpoint::{CONFIG_FILE, HEADS_KEY, check_quantization_config};
 use crate::format::text::Settings;
 use crate::io::Checkpoint;
 use candle_core::{Error, Result};
+use candle_nn::VarBuilder;
 use std::sync::Arc;
 
 /// The architecture and the sizes of a model. `docs/command.md` lists the architectures.
@@ -16,6 +18,8 @@ pub struct Config {
     pub(crate) model_type: &'static str,
     pub(crate) sizes: Sizes,
     pub(super) architecture: Arc<dyn Architecture>,
+    /// For a model that has lost heads: each block's groups of heads that share their keys, by their first numbers.
+    pub(super) kept_heads: Option<Arc<[Vec<usize>]>>,
     /// What stands before a text. Models without such a token saw texts follow each other's ends.
     pub(crate) first_token: u32,
     pub(crate) end_tokens: Vec<u32>,
@@ -50,14 +54,37 @@ impl Config {
             !config.is_set("per_layer_config"),
             "per_layer_config: expected layers that are all alike"
         );
-        let (sizes, architecture) = (row.read)(config)?;
+        let (mut sizes, architecture) = (row.read)(config)?;
+        let kept_heads = config.get::<Vec<Vec<usize>>>(HEADS_KEY)?;
+        if let Some(all) = &kept_heads {
+            let is_valid = |own: &Vec<usize>| {
+                own.len() == all[0].len()
+                    && own.is_sorted_by(|a, b| a < b)
+                    && own.last().is_some_and(|&last| last < sizes.key_heads)
+            };
+            ensure!(
+                all.len() == sizes.blocks && all.iter().all(is_valid),
+                "{HEADS_KEY}: expected {} rising lists of one length, of numbers below {}",
+                sizes.blocks,
+                sizes.key_heads
+            );
+            (sizes.heads, sizes.key_heads) =
+                (sizes.heads / sizes.key_heads * all[0].len(), all[0].len());
+        }
         let usual = architecture.ties_head().is_some();
         let stated = config.get_or("is_causal", usual)?;
         ensure!(stated == usual, "is_causal is {stated}: expected {usual} for this architecture");
         let end_tokens = tokens(config, "eos_token_id")?.unwrap_or_default();
         let starts = tokens(config, "bos_token_id")?.unwrap_or_default();
         let first_token = starts.first().or(end_tokens.first()).copied().unwrap_or(0);
-        Ok(Self { model_type: row.model_type, sizes, architecture, first_token, end_tokens })
+        Ok(Self {
+            model_type: row.model_type,
+            sizes,
+            architecture,
+            kept_heads: kept_heads.map(Into::into),
+            first_token,
+            end_tokens,
+        })
     }
 
     /// Reads a checkpoint's `config.json`, and the end tokens of its `generation_config.json`.
@@ -85,12 +112,25 @@ impl Config {
         self.architecture.ties_head().is_some()
     }
 
-    #[cfg(feature = "pipeline")]
     pub(crate) fn embeddings(
         &self,
-        vb: &candle_nn::VarBuilder,
+        vb: &VarBuilder,
     ) -> Result<super::parts::embeddings::Embeddings> {
         self.architecture.embeddings(vb, &self.sizes)
+    }
+
+    /// Even indices are a block's attention, and odd ones its MLP.
+    pub(crate) fn sublayer(&self, vb: &VarBuilder, index: usize) -> Result<Sublayer> {
+        let mut sublayer = self.architecture.sublayer(vb, &self.sizes, index)?;
+        if let (Mixer::Attention(attention), Some(all)) = (&mut sublayer.mixer, &self.kept_heads) {
+            attention.kept_heads =
+                Some(crate::calibrate::units::places_of(&all[index / 2], 1, vb.device())?);
+        }
+        Ok(sublayer)
+    }
+
+    pub(crate) fn final_norm(&self, vb: &VarBuilder) -> Result<Option<crate::ops::fused::Norm>> {
+        self.architecture.final_norm(vb, &self.sizes)
     }
 
     pub(crate) fn has_experts(&self) -> bool {

@@ -8,7 +8,7 @@ pub(crate) mod embed;
 mod encoder;
 mod parallel;
 pub(crate) mod parts;
-mod pruner;
+pub(crate) mod pruner;
 #[cfg(feature = "embed")]
 pub(crate) mod tokenizer;
 pub(crate) mod transformer;
@@ -23,6 +23,7 @@ pub use parallel::NcclRanks;
 pub use parallel::Ranks;
 pub use parts::cache::Cache;
 pub use pruner::Pruner;
+
 #[cfg(feature = "embed")]
 pub use tokenizer::Tokenizer;
 

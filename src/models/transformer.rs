@@ -26,12 +26,11 @@ impl Transformer {
         config: &Config,
         prepare: impl Fn(Sublayer) -> Result<Sublayer>,
     ) -> Result<Self> {
-        let Config { architecture, sizes, .. } = config;
-        let sublayer = |index| prepare(architecture.sublayer(vb, sizes, index)?);
+        let sublayer = |index| prepare(config.sublayer(vb, index)?);
         Ok(Self {
-            embeddings: architecture.embeddings(vb, sizes)?,
-            sublayers: (0..sizes.sublayers()).map(sublayer).collect::<Result<_>>()?,
-            norm: architecture.final_norm(vb, sizes)?,
+            embeddings: config.embeddings(vb)?,
+            sublayers: (0..config.sizes.sublayers()).map(sublayer).collect::<Result<_>>()?,
+            norm: config.final_norm(vb)?,
         })
     }
 

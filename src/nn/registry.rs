@@ -167,6 +167,19 @@ impl Registry {
         Ok(Linear::in_slot(slot))
     }
 
+    /// For a layer that now has another shape.
+    pub fn reshape(&self, entry: &Arc<Entry>, form: LayerForm) {
+        for own in locked(&self.layers).iter_mut().filter(|own| Arc::ptr_eq(own, entry)) {
+            *own = Entry {
+                name: entry.name.clone(),
+                slot: entry.slot.clone(),
+                form: form.clone(),
+                pattern: None.into(),
+            }
+            .into();
+        }
+    }
+
     /// Counts a tensor that the builder has served.
     pub fn count(&self, name: &str, tensor: &Tensor) {
         if tensor.rank() == 1 {

@@ -35,6 +35,7 @@ impl std::fmt::Display for Agreement {
     }
 }
 
+#[derive(Debug, Clone)]
 pub enum Texts {
     /// For a model that generates.
     Windows(Vec<Vec<u32>>),
@@ -113,6 +114,13 @@ impl Reference {
             device: device.clone(),
         };
         Ok(Self { answers: new.answers_of(folder, listener)?, ..new })
+    }
+
+    /// The same model's answers on the built-in sentences, unless its own texts are those.
+    pub fn on_general_text(&self, folder: &Path, listener: Listener) -> Result<Option<Self>> {
+        let general = HeldOut::built_in(folder)?;
+        let is_new = self.origin != Some(general.origin);
+        is_new.then(|| Self::on(general, folder, &self.device, listener)).transpose()
     }
 
     pub fn agreement(&self, folder: &Path, listener: Listener) -> Result<Agreement> {

@@ -1,7 +1,8 @@
 //! The tokens that a model is calibrated on.
 
 use super::agreement::{HELD_OUT_LINES, HeldOut, Texts};
-use super::event::{Listener, task, warn};
+use super::event::{Event, Listener, task, warn};
+use super::general::GeneralText;
 use super::windows::{self, MOST_TOKENS, marked};
 use super::{devices::activation_dtype, lines, recipe::Recipe, task::Task};
 use crate::Pattern;
@@ -30,6 +31,8 @@ pub struct Sampling<'a> {
     pub windows: Option<usize>,
     pub window: Option<usize>,
     pub seed: u64,
+    /// For a model that cannot write its own text, if there is no file.
+    pub general: &'a GeneralText,
     pub purpose: Purpose,
 }
 
@@ -48,7 +51,7 @@ impl Purpose {
     pub fn of(recipe: &Recipe, method: Method) -> Self {
         let of_layers = match method {
             Method::Magnitude if recipe.skipped() == 0.0 => Self::Check,
-            _ if recipe.removes_weights() => Self::Mask,
+            _ if recipe.removes_weights() || !recipe.removals.is_empty() => Self::Mask,
             Method::Wanda if recipe.skipped() == 0.0 => Self::Balance,
             _ => Self::Values,
         };
@@ -71,7 +74,7 @@ impl Sampling<'_> {
         }
         let samples = Task::of(self.folder).and_then(|task| match task {
             Task::Generate => self.in_windows(device, listener),
-            _ => self.by_lines(listener),
+            _ => self.by_lines(device, listener),
         });
         let samples = if self.is_fitted() { samples? } else { samples.unwrap_or_default() };
         warn_if_repetitive(&samples.fitted.concat(), listener);
@@ -79,18 +82,18 @@ impl Sampling<'_> {
     }
 
     /// Reads the file as `embed` does.
-    fn by_lines(&self, listener: Listener) -> Result<Samples> {
+    fn by_lines(&self, device: &Device, listener: Listener) -> Result<Samples> {
         let usual: usize = if self.purpose == Purpose::Balance { 1 << 13 } else { 1 << 17 };
-        let Some(path) = self.file else {
-            fail!(
-                "an encoder cannot write its own calibration: expected --calibration FILE, or --method magnitude"
-            )
-        };
         let reader = self
             .window
             .into_iter()
             .try_fold(Reader::open(self.folder)?, Reader::with_max_tokens)?;
-        let (mut lines, mut fitted, mut total) = (lines::texts(path)?, Vec::new(), 0);
+        let mut lines: Box<dyn Iterator<Item = _>> = match self.file {
+            Some(path) => Box::new(lines::texts(path)?),
+            None => Box::new(self.general_lines(usual, device, listener)?.into_iter().map(Ok)),
+        };
+        let (path, mut fitted, mut total) =
+            (self.file.unwrap_or("--general".as_ref()), Vec::new(), 0);
         while self.is_fitted()
             && self.windows.map_or(total < usual, |count| fitted.len() < count)
             && let Some(line) = lines.next()
@@ -116,9 +119,40 @@ impl Sampling<'_> {
         let rest = Vec::from_iter(
             lines.map_while(Result::ok).map(lines::clipped).take(HELD_OUT_LINES.end),
         );
-        let held_out = (rest.len() >= HELD_OUT_LINES.start)
-            .then_some(HeldOut { texts: Texts::Lines(rest), origin: FROM_FILE });
+        let held_out = (rest.len() >= HELD_OUT_LINES.start).then_some(HeldOut {
+            texts: Texts::Lines(rest),
+            origin: if self.file.is_some() { FROM_FILE } else { "general text" },
+        });
         Ok(Samples { fitted, held_out })
+    }
+
+    /// About so many tokens, unless there are to be so many windows.
+    fn general_lines(
+        &self,
+        tokens: usize,
+        device: &Device,
+        listener: Listener,
+    ) -> Result<Vec<String>> {
+        const ADVICE: &str = "an encoder cannot write its own calibration: expected --calibration FILE, or --method magnitude";
+        let source = self
+            .general
+            .source(listener)
+            .map_err(|cause| candle_core::Error::Msg(format!("{ADVICE} ({cause})")))?;
+        let Some(source) = source else { fail!("{ADVICE}") };
+        source.texts(device, |author, length| {
+            // Writing takes far longer than fitting, so there is less of this text than of a file.
+            let total = self
+                .windows
+                .map_or(tokens / 2, |count| count.saturating_mul(length).min(MOST_TOKENS));
+            author.write(length, self.seed, |done| {
+                listener(Event::Progress {
+                    task: "writing calibration text",
+                    done,
+                    total: Some(total),
+                });
+                total.saturating_sub(done)
+            })
+        })
     }
 
     fn in_windows(&self, device: &Device, listener: Listener) -> Result<Samples> {

@@ -2,12 +2,15 @@
 
 use super::agreement::{Agreement, HeldOut, Reference, Texts};
 use super::calibration::{Purpose, Sampling};
+use super::choosing::Trial;
 use super::event::{Event, Listener, task, warn};
+use super::general::GeneralText;
 use super::macros::{results, settings};
+use super::removing::{self, Removed};
 use super::{recipe::Recipe, screening, speed::speed, task::Task};
 use crate::SparseMatrix;
 use crate::calibrate::Method;
-use crate::error::{ensure, fail};
+use crate::error::ensure;
 use crate::format::Order;
 use crate::io::files::trials_beside;
 use crate::io::{Checkpoint, CheckpointWriter};
@@ -24,6 +27,11 @@ settings! {
     pub struct Compression {
         /// In place of a recipe: tries a few, times each here, and saves the fastest whose agreement is at least this.
         with_min_agreement => min_agreement: f64,
+        /// With a `min_agreement`: recovers recipes that fall short of it, for this long in all. An encoder then also tries
+        /// recipes that remove whole parts.
+        with_minutes => minutes: f64,
+        /// What an encoder is fitted to without a calibration, and what its recoveries mix in.
+        with_general => general: GeneralText,
         /// Unless set, it is [`Method::Refit`]. Dense int8 then takes [`Method::Wanda`], which only balances its inputs,
         /// on a little text, or [`Method::Magnitude`] where there is none.
         with_method => method: Method,
@@ -71,26 +79,16 @@ results! {
 }
 
 results! {
-    /// A recipe that was made, timed and checked.
-    pub struct Trial {
-        /// What was tried.
-        recipe: Recipe,
-        /// Of all the model's tensors.
-        bytes: usize,
-        /// The tokens that a decoder writes in a second, or the texts that another model reads.
-        speed: f64,
-        /// From 0 to 1.
-        agreement: f64,
-    }
-}
-
-results! {
     /// What a [`Compression`] saved.
     pub struct Compressed {
         /// The given recipe, or the one that was chosen.
         recipe: Recipe,
         /// The given method, or the recipe's usual one.
         method: Method,
+        /// If the recipe removes whole parts, those that went.
+        removed: Option<Removed>,
+        /// Whether a recovery followed, as a `min_agreement` with `minutes` may choose.
+        is_recovered: bool,
         /// In the order of their fits.
         layers: Vec<CompressedLayer>,
         /// Each matrix that stays dense, with a few words on why.
@@ -101,28 +99,32 @@ results! {
         bytes_after: usize,
         /// There is none for a model that this crate cannot run.
         agreement: Option<Agreement>,
+        /// With a calibration file: on some built-in sentences of other domains.
+        general_agreement: Option<Agreement>,
         /// With a screened head, the share of the top tokens that the screen leaves as they are.
         screen_agreement: Option<Agreement>,
         /// For a `min_agreement`, every recipe that was tried.
         tried: Vec<Trial>,
+        /// For a `min_agreement`, the model as it came, unless that did not fit in memory.
+        original: Option<Trial>,
         /// If they were timed, the speeds of the source and of the result, as in [`Trial::speed`].
         speeds: Option<[f64; 2]>,
     }
 }
 
 /// A recipe, ready to apply.
-struct Plan {
-    recipe: Recipe,
+pub(super) struct Plan {
+    pub recipe: Recipe,
     method: Method,
     pruner: Pruner,
 }
 
 /// One run, with what its recipes share.
-struct Job<'a> {
-    settings: &'a Compression,
-    model: &'a Path,
-    source: Checkpoint,
-    device: &'a Device,
+pub(super) struct Job<'a> {
+    pub settings: &'a Compression,
+    pub model: &'a Path,
+    pub source: Checkpoint,
+    pub device: &'a Device,
     calibration: Vec<Vec<u32>>,
 }
 
@@ -154,11 +156,17 @@ impl Compression {
             None if has_text => Method::Wanda,
             None => Method::Magnitude,
         };
-        let filters =
-            [&self.include, &self.exclude].map(|globs| globs.as_deref().unwrap_or_default());
+
         let plan = |recipe: Recipe| {
             let method = method(&recipe);
-            let pruner = recipe.pruner(&source, method, filters)?;
+            if !recipe.removals.is_empty() {
+                ensure!(
+                    method == Method::Refit,
+                    "--remove with --method {method}: expected refit, which alone makes up for what goes"
+                );
+                removing::check(&recipe.removals, &source)?;
+            }
+            let pruner = recipe.pruner(&source, method, self.filters())?;
             if recipe.screens_head {
                 screening::check(model, &source, &pruner, &recipe)?;
             }
@@ -166,13 +174,15 @@ impl Compression {
         };
         let plans =
             self.recipes(model, device)?.into_iter().map(plan).collect::<Result<Vec<_>>>()?;
-        let writer = CheckpointWriter::new(&source, output, self.force == Some(true))?;
+        CheckpointWriter::new(&source, output, self.force == Some(true))?;
+        let general = &self.general.clone().unwrap_or_default();
         let sampling = Sampling {
             folder: model,
             file: self.calibration.as_deref(),
             windows: self.windows,
             window: self.window,
             seed: self.seed.unwrap_or(0),
+            general,
             purpose: plans
                 .iter()
                 .map(|plan| Purpose::of(&plan.recipe, plan.method))
@@ -190,11 +200,10 @@ impl Compression {
             )
         };
         let (mut result, reference) = if let Some(least) = self.min_agreement {
-            drop(writer);
             let reference = reference(listener)?;
             (job.fastest_that_holds(least, &plans, &reference, output, listener)?, reference)
         } else {
-            let result = job.write(&plans[0], writer, listener)?;
+            let result = job.write(&plans[0], (output, self.force == Some(true)), listener)?;
             match reference(listener).and_then(|own| Ok((own.agreement(output, listener)?, own))) {
                 Ok((agreement, reference)) => {
                     (Compressed { agreement: Some(agreement), ..result }, reference)
@@ -222,6 +231,11 @@ impl Compression {
                 ),
             );
         }
+        if self.calibration.is_some()
+            && let Some(general) = reference.on_general_text(model, listener)?
+        {
+            result.general_agreement = Some(general.agreement(output, listener)?);
+        }
         if result.recipe.skipped_neurons() > 0.0 {
             warn_if_skipping_saves_nothing(&Checkpoint::open(output)?, listener)?;
         }
@@ -240,6 +254,10 @@ impl Compression {
         Ok(result)
     }
 
+    fn filters(&self) -> [&[String]; 2] {
+        [&self.include, &self.exclude].map(|globs| globs.as_deref().unwrap_or_default())
+    }
+
     fn recipes(&self, model: &Path, device: &Device) -> Result<Vec<Recipe>> {
         let task = |flag: &str| {
             Task::of(model).map_err(|cause| Error::Msg(format!("{flag} needs a model that candle-sparse can run. For others, see `candle_sparse::tracked`: {cause}")))
@@ -247,15 +265,30 @@ impl Compression {
         if self.time == Some(true) {
             task("--time")?;
         }
+        ensure!(
+            self.minutes.is_none() || self.min_agreement.is_some(),
+            "--minutes without --min-agreement: expected `recover` after this"
+        );
+        super::Distillation::default().with_minutes(self.minutes).recovery()?;
         let Some(least) = self.min_agreement else { return Ok(vec![self.recipe.clone()]) };
         ensure!(
             (0.0..=1.0).contains(&least),
             "--min-agreement {least}: expected a share from 0 to 1"
         );
         let generates = task("--min-agreement")? == Task::Generate;
-        let has_experts =
-            generates && Config::from_checkpoint(&Checkpoint::open(model)?)?.has_experts();
-        let mut all = Recipe::candidates(generates, has_experts, device.is_cpu())?;
+        let source = Checkpoint::open(model)?;
+        let config = Config::from_checkpoint(&source)?;
+        let mut all = Recipe::candidates(generates, config.has_experts(), device.is_cpu())?;
+        if self.minutes.is_some() {
+            config.check_no_experts("--minutes")?;
+        }
+        if self.minutes.is_some()
+            && !generates
+            && self.method.is_none_or(|method| method == Method::Refit)
+        {
+            let smaller = Recipe::smaller_candidates(device.is_cpu())?.into_iter();
+            all.extend(smaller.filter(|recipe| removing::check(&recipe.removals, &source).is_ok()));
+        }
         // A threshold needs calibration, which magnitude goes without.
         all.retain(|recipe| self.method != Some(Method::Magnitude) || !recipe.has_thresholds());
         let screens = device.is_cpu()
@@ -267,61 +300,49 @@ impl Compression {
 }
 
 impl Job<'_> {
-    fn fastest_that_holds(
+    /// `output` comes with whether it may be replaced.
+    pub(super) fn write(
         &self,
-        least: f64,
-        plans: &[Plan],
-        reference: &Reference,
-        output: &Path,
+        plan: &Plan,
+        output: (&Path, bool),
         listener: Listener,
     ) -> Result<Compressed> {
-        let (folders, mut tried, mut best) = (trials_beside(output)?, Vec::<Trial>::new(), None);
-        for plan in plans {
-            let parent = folders.folder()?;
-            let folder = parent.path().join("model");
-            let result =
-                self.write(plan, CheckpointWriter::new(&self.source, &folder, false)?, listener)?;
-            let (agreement, speed) =
-                (reference.agreement(&folder, listener)?, speed(&folder, reference, self.device)?);
-            listener(Event::Note(&format!("{}: agreement {:.3}", plan.recipe, agreement.share)));
-            let trial = Trial {
-                recipe: result.recipe(),
-                bytes: result.bytes_after,
-                speed,
-                agreement: agreement.share,
-            };
-            if trial.agreement >= least
-                && tried.iter().all(|other| other.agreement < least || other.speed < speed)
-            {
-                best = Some((Compressed { agreement: Some(agreement), ..result }, folder, parent));
-            }
-            tried.push(trial);
+        let Plan { recipe, method, .. } = plan;
+        if recipe.removals.is_empty() {
+            return self.fit(plan, &self.source, output, listener);
         }
-        let Some((result, folder, _parent)) = best else {
-            let lines = String::from_iter(
-                tried.iter().map(|trial| format!("\n{}: {:.3}", trial.recipe, trial.agreement)),
-            );
-            fail!(
-                "no recipe keeps an agreement of {least} with {:?}, so nothing was written{lines}",
-                self.model
-            )
-        };
-        CheckpointWriter::new(
-            &Checkpoint::open(folder)?,
+        listener(Event::Note("choosing what to remove"));
+        let parent = trials_beside(output.0)?.folder()?;
+        let folder = parent.path().join("smaller");
+        let (removed, blocks) =
+            removing::cut(&recipe.removals, &self.source, &self.calibration, self.device, &folder)?;
+        let smaller = Checkpoint::open(folder)?;
+        let pruner = recipe
+            .pruner(&smaller, *method, self.settings.filters())?
+            .with_teacher(&self.source, blocks);
+        let result = self.fit(
+            &Plan { recipe: recipe.clone(), method: *method, pruner },
+            &smaller,
             output,
-            self.settings.force == Some(true),
-        )?
-        .finish()?;
-        Ok(Compressed { tried, ..result })
+            listener,
+        )?;
+        Ok(Compressed { removed: Some(removed), ..result })
     }
 
-    fn write(
+    fn fit(
         &self,
         Plan { recipe, method, pruner }: &Plan,
-        mut writer: CheckpointWriter,
+        source: &Checkpoint,
+        (output, force): (&Path, bool),
         listener: Listener,
     ) -> Result<Compressed> {
-        let (stored, mut layers) = (self.source.layers()?, Vec::new());
+        let (stored, mut layers, mut writer) =
+            (source.layers()?, Vec::new(), CheckpointWriter::new(source, output, force)?);
+        let put = if recipe.removals.is_empty() {
+            CheckpointWriter::put
+        } else {
+            CheckpointWriter::put_plainly
+        };
         let mut advance = task(listener, "pruning layers", pruner.chosen().len());
         let each = |name: &str, weight: SparseMatrix, error: f64, threshold: f32| {
             let (pattern, shape) = (pruner.pattern_of(name), weight.dims());
@@ -336,7 +357,7 @@ impl Job<'_> {
                     .iter()
                     .find(|layer| layer.name() == name)
                     .map_or(0, |layer| layer.size_in_bytes()),
-                bytes_after: writer.put(name, &weight, &pattern)?,
+                bytes_after: put(&mut writer, name, &weight, &pattern)?,
             });
             advance(1);
             if threshold > 0.0 {
@@ -354,10 +375,8 @@ impl Job<'_> {
             writer.put_neuron_cutoffs(&name, &cutoffs)?;
         }
         if recipe.screens_head {
-            writer.put_screen(
-                "lm_head",
-                &screening::fit(&self.source, &self.calibration, self.device)?,
-            )?;
+            writer
+                .put_screen("lm_head", &screening::fit(source, &self.calibration, self.device)?)?;
         }
         Ok(Compressed {
             recipe: recipe.clone(),
@@ -368,6 +387,10 @@ impl Job<'_> {
             bytes_after: writer.finish()?,
             agreement: None,
             screen_agreement: None,
+            general_agreement: None,
+            removed: None,
+            is_recovered: false,
+            original: None,
             tried: Vec::new(),
             speeds: None,
         })

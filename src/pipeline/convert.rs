@@ -44,6 +44,7 @@ pub fn convert(
     let checkpoint = Checkpoint::open(input)?;
     let mut writer = CheckpointWriter::new(&checkpoint, output, force)?;
     if dense {
+        crate::models::pruner::slicing::restore_heads(&checkpoint, &mut writer)?;
         return Ok([checkpoint.size_in_bytes(), writer.finish_dense()?]);
     }
     let (layers, mut packed) = (checkpoint.layers()?, 0);

@@ -4,7 +4,7 @@ use crate::calibrate::Method;
 use crate::cpu::InstructionSet;
 use crate::error::{Error, ensure, fail};
 use crate::io::Checkpoint;
-use crate::models::Pruner;
+use crate::models::{Pruner, pruner::removal::Removal};
 use crate::{Pattern, Precision};
 use candle_core::Result;
 use globset::{Glob, GlobMatcher};
@@ -68,6 +68,7 @@ fn listed(rules: &[impl ToString], usual: &str) -> String {
 pub struct Recipe {
     patterns: Vec<Rule<Pattern>>,
     values: Vec<Rule<Precision>>,
+    pub(super) removals: Vec<Removal>,
     pub(super) skip_inputs: Option<f64>,
     pub(super) skip_neurons: Option<f64>,
     pub(super) screens_head: bool,
@@ -83,6 +84,13 @@ impl Recipe {
     /// Adds a rule for how the kept weights are stored.
     pub fn with_values(mut self, rule: impl Into<Rule<Precision>>) -> Self {
         self.values.push(rule.into());
+        self
+    }
+
+    /// Adds parts that go whole. The blocks that stay are numbered anew, also for the rules' globs, and all their layers
+    /// are fitted to the whole model.
+    pub fn with_removal(mut self, removal: Removal) -> Self {
+        self.removals.push(removal);
         self
     }
 
@@ -111,6 +119,7 @@ impl Recipe {
             && self.values.is_empty()
             && self.skip_inputs.is_none()
             && self.skip_neurons.is_none()
+            && self.removals.is_empty()
     }
 
     pub(super) fn skipped(&self) -> f64 {
@@ -130,10 +139,37 @@ impl Recipe {
         self.patterns.iter().any(|rule| rule.value.sparsity() > 0.0)
     }
 
+    /// Whether training could win something back.
+    pub(super) fn can_be_recovered(&self) -> bool {
+        !self.is_dense_int8() && self.skip_neurons.is_none()
+    }
+
+    /// Those that remove whole parts of an encoder, which pay only with a recovery.
+    pub(super) fn smaller_candidates(is_cpu: bool) -> Result<Vec<Self>> {
+        let all = Self::candidates(false, false, is_cpu)?;
+        // 4:16, or the blocks that tiles skip, or 2:4 in int8.
+        let sparse =
+            &all[if is_cpu && !InstructionSet::current().has_tiles() { 2 } else { all.len() - 1 }];
+        let (layers, narrow) =
+            ([Removal::Layers(0.5)], [Removal::Heads(0.5), Removal::Channels(0.5)]);
+        let with = |recipe: &Self, removals: &[Removal]| Self {
+            removals: removals.into(),
+            ..recipe.clone()
+        };
+        Ok(vec![
+            with(&all[0], &narrow),
+            with(&all[0], &layers),
+            with(sparse, &narrow),
+            with(sparse, &layers),
+            with(&all[0], &[&layers[..], &narrow].concat()),
+        ])
+    }
+
     /// Whether it only rounds to int8, which gains nothing from a long fit.
     pub(super) fn is_dense_int8(&self) -> bool {
         let is_int8 = |rule: &Rule<Precision>| rule.value == Precision::Int8;
         !self.removes_weights()
+            && self.removals.is_empty()
             && self.skipped() == 0.0
             && !self.values.is_empty()
             && self.values.iter().all(is_int8)
@@ -212,7 +248,7 @@ impl Recipe {
         }
         Ok(pruner.with_recipes(|name| {
             match (first_match(&self.patterns, name), first_match(&self.values, name)) {
-                (None, None) if self.skip_inputs.is_none() => None,
+                (None, None) if self.skip_inputs.is_none() && self.removals.is_empty() => None,
                 (pattern, values) => {
                     Some((pattern.unwrap_or(Pattern::DENSE), values.unwrap_or_default()))
                 }
@@ -255,6 +291,7 @@ impl fmt::Display for Recipe {
             listed(&self.patterns, "0"),
             listed(&self.values, "exact")
         )?;
+        self.removals.iter().try_for_each(|removal| write!(f, " --remove {removal}"))?;
         self.skip_inputs.iter().try_for_each(|share| write!(f, " --skip-inputs {share}"))?;
         self.skip_neurons.iter().try_for_each(|share| write!(f, " --skip-neurons {share}"))?;
         f.write_str(if self.screens_head { " --screen-head" } else { "" })
@@ -267,7 +304,7 @@ impl serde::Serialize for Recipe {
         serializer: S,
     ) -> std::result::Result<S::Ok, S::Error> {
         let (pattern, values) = (listed(&self.patterns, "0"), listed(&self.values, "exact"));
-        serde_json::json!({"pattern": pattern, "values": values, "skip_inputs": self.skipped(), "skip_neurons": self.skipped_neurons(), "screen_head": self.screens_head})
+        serde_json::json!({"pattern": pattern, "values": values, "remove": listed(&self.removals, ""), "skip_inputs": self.skipped(), "skip_neurons": self.skipped_neurons(), "screen_head": self.screens_head})
             .serialize(serializer)
     }
 }

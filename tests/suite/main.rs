@@ -43,6 +43,8 @@ mod recipes;
 mod recover_command;
 mod recovery;
 #[cfg(feature = "cli")]
+mod removal;
+#[cfg(feature = "cli")]
 mod results;
 mod screen;
 mod settings;

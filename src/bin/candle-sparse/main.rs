@@ -15,6 +15,7 @@ mod plot;
 mod progress;
 mod prune;
 mod recover;
+mod trials;
 
 use clap::{Parser, Subcommand};
 use std::io::ErrorKind;

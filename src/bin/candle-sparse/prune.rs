@@ -2,11 +2,13 @@
 
 use crate::flags::{DeviceOption, Windows, folder};
 use crate::output::{Report, bytes, percent, printable, shape, table};
+use crate::picture::Picture;
 use crate::progress::listener;
 use anyhow::{Result, bail};
 use candle_sparse::calibrate::Method;
 use candle_sparse::pipeline::{
-    Compressed, CompressedLayer, Compression, Generation, Generator, Recipe, Rule, Task, Trial,
+    Compressed, CompressedLayer, Compression, GeneralText, Generation, Generator, Recipe, Removal,
+    Removed, Rule, Task, Trial,
 };
 use candle_sparse::{Pattern, Precision};
 use serde_json::json;
@@ -18,11 +20,14 @@ pub struct Options {
     model: String,
     /// Such as 0.5, 50%, row:0.5, 2:4, block:16x16:0.75 or within:2x2:0.5. With 0, no weight goes. Repeat it as
     /// GLOB=P to give layers different ones: the first match wins.
-    #[arg(long = "pattern", value_name = "[GLOB=]P", required_unless_present_any = ["values", "skip_inputs", "skip_neurons", "screen_head", "min_agreement"])]
+    #[arg(long = "pattern", value_name = "[GLOB=]P", required_unless_present_any = ["values", "removals", "skip_inputs", "skip_neurons", "screen_head", "min_agreement"])]
     patterns: Vec<Rule<Pattern>>,
     /// How the kept weights are stored: exact, int8, int4 or fp8. It repeats as --pattern does.
     #[arg(long, value_name = "[GLOB=]V")]
     values: Vec<Rule<Precision>>,
+    /// Remove whole parts: layers=SHARE, heads=SHARE or channels=SHARE. Repeat it for several kinds.
+    #[arg(long = "remove", value_name = "KIND=SHARE")]
+    removals: Vec<Removal>,
     /// Have the layers skip about this share of their inputs, the smallest, such as 0.25.
     #[arg(long, value_name = "SHARE", value_parser = share)]
     skip_inputs: Option<f64>,
@@ -34,8 +39,14 @@ pub struct Options {
     screen_head: bool,
     /// In place of a recipe: try a few, time each here, and save the fastest whose agreement is at least this,
     /// such as 0.9.
-    #[arg(long, value_name = "SHARE", conflicts_with_all = ["patterns", "values", "skip_inputs", "skip_neurons", "screen_head"])]
+    #[arg(long, value_name = "SHARE", conflicts_with_all = ["patterns", "values", "removals", "skip_inputs", "skip_neurons", "screen_head"])]
     min_agreement: Option<f64>,
+    /// With --min-agreement: recover recipes that fall short of it, for this long in all.
+    #[arg(long, value_name = "M", requires = "min_agreement")]
+    minutes: Option<f64>,
+    /// With --min-agreement: draw speed against agreement into this .svg or .png.
+    #[arg(long, value_name = "FILE", requires = "min_agreement")]
+    plot: Option<PathBuf>,
     /// The folder to write.
     #[arg(long, value_name = "DIR")]
     output: PathBuf,
@@ -47,6 +58,10 @@ pub struct Options {
     /// takes one text a line.
     #[arg(long, value_name = "FILE")]
     calibration: Option<PathBuf>,
+    /// An encoder's general text, for --minutes or in place of --calibration: a file of lines, a decoder that writes it, or
+    /// none [default: HuggingFaceTB/SmolLM2-135M, 269 MB from the hub].
+    #[arg(long, value_name = "SOURCE")]
+    general: Option<GeneralText>,
     #[command(flatten)]
     windows: Windows,
     /// Prune the layers whose names match, in place of all but the embeddings, heads and routers. Repeatable.
@@ -88,6 +103,8 @@ pub fn run(options: &Options) -> Result<Report> {
     }
     let recipe = options.patterns.iter().cloned().fold(Recipe::default(), Recipe::with_pattern);
     let recipe = options.values.iter().cloned().fold(recipe, Recipe::with_values);
+    let recipe = options.removals.iter().copied().fold(recipe, Recipe::with_removal);
+    let plot = options.plot.as_deref().map(|path| Picture::new(path, &[&model])).transpose()?;
     let result = Compression::new(
         recipe
             .with_skip_inputs(options.skip_inputs)
@@ -95,6 +112,8 @@ pub fn run(options: &Options) -> Result<Report> {
             .with_screen_head(options.screen_head),
     )
     .with_min_agreement(options.min_agreement)
+    .with_minutes(options.minutes)
+    .with_general(options.general.clone())
     .with_method(options.method)
     .with_calibration(options.calibration.clone())
     .with_windows(options.windows.windows.map(usize::from))
@@ -105,12 +124,11 @@ pub fn run(options: &Options) -> Result<Report> {
     .with_force(options.force)
     .with_time(options.time)
     .run(&model, output, &device, listener())?;
-    let mut report = report(
-        &result,
-        options,
-        Task::of(&model).is_ok_and(|task| task == Task::Generate),
-        device.is_cpu(),
-    );
+    let generates = Task::of(&model).is_ok_and(|task| task == Task::Generate);
+    if let Some((file, least)) = plot.zip(options.min_agreement) {
+        crate::trials::draw(&rows_of(&result), least, unit_of(generates), &file)?;
+    }
+    let mut report = report(&result, options, generates, device.is_cpu());
     if let Some(prompt) = &options.prompt {
         let sample = Generator::load(output, &device)?.generate(prompt, &generation, |_| {})?;
         report.text += &format!("\n\n{}", printable(&format!("{prompt}{sample}")));
@@ -119,10 +137,41 @@ pub fn run(options: &Options) -> Result<Report> {
     Ok(report)
 }
 
+fn unit_of(generates: bool) -> &'static str {
+    if generates { "tokens/s" } else { "texts/s" }
+}
+
+/// The model as it came, and then each trial, with their labels.
+fn rows_of(result: &Compressed) -> Vec<(String, Trial)> {
+    let original = result.original().map(|own| ("as it came".into(), own));
+    original.into_iter().chain(result.tried().into_iter().map(|own| (own.label(), own))).collect()
+}
+
+fn removed_lines(removed: &Removed) -> String {
+    let listed =
+        |numbers: &[usize]| Vec::from_iter(numbers.iter().map(usize::to_string)).join(", ");
+    let (layers, mut text) = (removed.layers(), String::new());
+    if !layers.is_empty() {
+        text += &format!("removed layers {}, and numbered the others anew\n", listed(&layers));
+    }
+    let blocks = (0..).filter(|block| !layers.contains(block));
+    for (block, (heads, channels)) in blocks.zip(removed.heads().iter().zip(removed.channels())) {
+        let parts = [
+            (heads.is_empty(), format!("heads {}", listed(heads))),
+            (channels.is_empty(), format!("{} channels", channels.len())),
+        ];
+        let parts = Vec::from_iter(parts.into_iter().filter(|part| !part.0).map(|part| part.1));
+        if !parts.is_empty() {
+            text += &format!("removed of layer {block}: {}\n", parts.join(", and "));
+        }
+    }
+    text
+}
+
 fn report(result: &Compressed, options: &Options, generates: bool, is_cpu: bool) -> Report {
     let (layers, left_out, tried) = (result.layers(), result.left_out(), result.tried());
     let (unit, key) =
-        if generates { ("tokens/s", "tokens_per_second") } else { ("texts/s", "texts_per_second") };
+        (unit_of(generates), if generates { "tokens_per_second" } else { "texts_per_second" });
     let change = |from, to| {
         format!("{} -> {} ({})", bytes(from), bytes(to), percent(to as f64 / from as f64))
     };
@@ -133,6 +182,8 @@ fn report(result: &Compressed, options: &Options, generates: bool, is_cpu: bool)
     json["left_out"] =
         left_out.iter().map(|(name, reason)| json!({"name": name, "reason": reason})).collect();
     json["agreement"] = result.agreement().map(|own| own.share()).into();
+    (json["removed"], json["is_recovered"]) =
+        (json!(result.removed()), result.is_recovered().into());
     let sum = |bytes: fn(&CompressedLayer) -> usize| layers.iter().map(bytes).sum();
     let of_layers = format!(
         "{}{}\npruned layers: {}\n",
@@ -141,34 +192,46 @@ fn report(result: &Compressed, options: &Options, generates: bool, is_cpu: bool)
         change(sum(CompressedLayer::bytes_before), sum(CompressedLayer::bytes_after))
     );
     let mut text = format!(
-        "{}whole model: {}, in {:?}",
+        "{}{}whole model: {}, in {:?}",
+        result.removed().as_ref().map(removed_lines).unwrap_or_default(),
         if layers.is_empty() { "" } else { &of_layers },
         change(result.bytes_before(), result.bytes_after()),
         options.output
     );
     if !tried.is_empty() {
-        let row = |own: &Trial| {
+        let row = |(label, own): (String, Trial)| {
             [
-                own.recipe().to_string(),
+                label,
                 bytes(own.bytes()),
                 format!("{:.1}", own.speed()),
                 format!("{:.3}", own.agreement()),
             ]
         };
-        let rows = table(["recipe", "bytes", unit, "agreement"], tried.iter().map(row));
-        text += &format!("\n\n{rows}\nsaved the fastest that holds: {}", result.recipe());
+        let rows =
+            table(["recipe", "bytes", unit, "agreement"], rows_of(result).into_iter().map(row));
+        text += &format!(
+            "\n\n{rows}\nsaved the fastest that holds: {}{}",
+            result.recipe(),
+            if result.is_recovered() { ", recovered" } else { "" }
+        );
         let object = |own: &Trial| {
             let mut json = json!(own.recipe());
             (json["bytes"], json[key], json["agreement"]) =
                 (own.bytes().into(), own.speed().into(), own.agreement().into());
+            json["is_recovered"] = own.is_recovered().into();
             json
         };
+        json["original"] = result.original().as_ref().map(object).into();
         json["tried"] = tried.iter().map(object).collect();
     }
     text += &match result.agreement() {
         Some(agreement) => format!("\nagreement {agreement}"),
         None => "\nnothing was checked: for a model that this command cannot run, see `candle_sparse::tracked`".into(),
     };
+    if let Some(agreement) = result.general_agreement() {
+        text += &format!("\non general text {agreement}");
+        json["general_agreement"] = agreement.share().into();
+    }
     if let Some(agreement) = result.screen_agreement() {
         text += &format!(
             "\nthe screen alone changes {} of {} top tokens",

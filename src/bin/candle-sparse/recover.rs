@@ -6,7 +6,7 @@ use crate::output::Report;
 use crate::picture::Picture;
 use crate::progress::listener;
 use anyhow::Result;
-use candle_sparse::pipeline::Distillation;
+use candle_sparse::pipeline::{Distillation, GeneralText};
 use serde_json::json;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -24,6 +24,10 @@ pub struct Options {
     /// UTF-8 text like that which the model will see. Without it, a decoder writes its own. An encoder takes one text a line.
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
+    /// An encoder's general text, beside --text or in its place: a file of lines, a decoder that writes it, or none
+    /// [default: HuggingFaceTB/SmolLM2-135M, 269 MB from the hub].
+    #[arg(long, value_name = "SOURCE")]
+    general: Option<GeneralText>,
     /// How many batches to train on.
     #[arg(long, value_name = "N", conflicts_with = "minutes")]
     steps: Option<NonZeroUsize>,
@@ -56,6 +60,7 @@ pub fn run(options: &Options) -> Result<Report> {
         options.plot.as_deref().map(|path| Picture::new(path, &[&model, &teacher])).transpose()?;
     let result = Distillation::default()
         .with_text(options.text.clone())
+        .with_general(options.general.clone())
         .with_steps(options.steps.map(usize::from))
         .with_minutes(options.minutes)
         .with_fixed_mask(options.fixed_mask)
@@ -66,7 +71,7 @@ pub fn run(options: &Options) -> Result<Report> {
     plot.map_or(Ok(()), |file| curve::draw(&result, &file))?;
     let (steps, agreement, mut json) = (result.losses().len(), result.agreement(), json!(result));
     (json["steps"], json["agreement"]) = (steps.into(), agreement.share().into());
-    let text = format!(
+    let mut text = format!(
         "{steps} step{} in {:.0} s, on a text of {} tokens. Held-out loss {:.4} -> {:.4}\n{} in {output:?}\nagreement {:.3} -> {agreement}",
         if steps == 1 { "" } else { "s" },
         result.seconds(),
@@ -80,5 +85,10 @@ pub fn run(options: &Options) -> Result<Report> {
         },
         result.agreement_before(),
     );
+    if let Some((before, after)) = result.general_agreement() {
+        text += &format!("\non general text {before:.3} -> {after}");
+        (json["general_agreement_before"], json["general_agreement"]) =
+            (before.into(), after.share().into());
+    }
     Ok(Report { text, json })
 }

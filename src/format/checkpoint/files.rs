@@ -25,6 +25,8 @@ pub const WEIGHT_FILES: [&str; 4] =
     [SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json"];
 /// In a config, the file that transformers reads in place of those.
 pub const WEIGHTS_KEY: &str = "transformers_weights";
+/// In `config.json`, for each block: which of the groups of heads that share their keys are left.
+pub const HEADS_KEY: &str = "candle_sparse_kept_heads";
 pub const VERSION_KEY: &str = "candle_sparse.version";
 /// A layer's name follows it.
 pub const PATTERN_KEY: &str = "candle_sparse.pattern.";

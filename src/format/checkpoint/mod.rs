@@ -11,8 +11,8 @@ mod weight;
 mod window;
 
 pub use files::{
-    CONFIG_FILE, Entry, FILES_KEY, INDEX_FILE, PATTERN_KEY, SINGLE_FILE, TensorFiles, VERSION_KEY,
-    WEIGHT_FILES, WEIGHTS_KEY, shards_in,
+    CONFIG_FILE, Entry, FILES_KEY, HEADS_KEY, INDEX_FILE, PATTERN_KEY, SINGLE_FILE, TensorFiles,
+    VERSION_KEY, WEIGHT_FILES, WEIGHTS_KEY, shards_in,
 };
 pub use form::{
     Form, KERNEL_SHAPE, NEURON_CUTOFFS, SCREEN, STACK, TIED, check_version_tensor, is_shortcut,

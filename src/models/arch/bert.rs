@@ -16,6 +16,8 @@ use std::sync::Arc;
 /// What a family calls its parts.
 #[derive(Debug)]
 struct Names {
+    /// Of its config, as `Sizes::read` takes them.
+    keys: [&'static str; 4],
     root: &'static str,
     blocks: &'static str,
     /// For the attention and for the MLP: the input projections, the output projection, and the norm.
@@ -23,6 +25,7 @@ struct Names {
 }
 
 const BERT: Names = Names {
+    keys: Sizes::KEYS,
     root: "bert",
     blocks: "encoder.layer",
     halves: [
@@ -36,6 +39,7 @@ const BERT: Names = Names {
 };
 
 const DISTILBERT: Names = Names {
+    keys: ["dim", "hidden_dim", "n_heads", "n_layers"],
     root: "distilbert",
     blocks: "transformer.layer",
     halves: [
@@ -88,23 +92,23 @@ pub fn read(config: &Settings) -> Result<Model> {
         padding: None,
         buckets: None,
     };
-    let (model, keys) = match config["model_type"].as_str() {
-        Some("bert") => (usual, Sizes::KEYS),
+    let model = match config["model_type"].as_str() {
+        Some("bert") => usual,
         Some("distilbert") => {
             let activation = config.get_or("activation", Activation::Gelu)?;
-            let own = Bert { names: DISTILBERT, activation, epsilon: 1e-12, types: None, ..usual };
-            (own, ["dim", "hidden_dim", "n_heads", "n_layers"])
+            Bert { names: DISTILBERT, activation, epsilon: 1e-12, types: None, ..usual }
         }
         Some("mpnet") => {
             let buckets = Some(size(config, "relative_attention_num_buckets", Some(32))?);
-            (Bert { names: MPNET, types: None, padding: Some(1), buckets, ..usual }, Sizes::KEYS)
+            Bert { names: MPNET, types: None, padding: Some(1), buckets, ..usual }
         }
         _ => {
             let padding = Some(config.get_or("pad_token_id", 1)?);
-            (Bert { names: Names { root: "roberta", ..BERT }, padding, ..usual }, Sizes::KEYS)
+            Bert { names: Names { root: "roberta", ..BERT }, padding, ..usual }
         }
     };
-    let (sizes, unused) = (Sizes::read(config, keys)?.checked(false)?, model.unused_places());
+    let (sizes, unused) =
+        (Sizes::read(config, model.names.keys)?.checked(false)?, model.unused_places());
     let places = sizes.context;
     ensure!(places > unused, "max_position_embeddings is {places}: expected more than {unused}");
     Ok((Sizes { context: places - unused, ..sizes }, Arc::new(model)))
@@ -160,9 +164,10 @@ impl Architecture for Bert {
             rotary: None,
             norms: None,
             scale: None,
+            kept_heads: None,
         };
         let (width, mixer) = match index % 2 {
-            0 => (sizes.hidden, Mixer::Attention(attention)),
+            0 => (sizes.heads * sizes.head_size, Mixer::Attention(attention)),
             _ => (sizes.intermediate, Mixer::Activation(self.activation)),
         };
         let projections: Vec<_> = inputs.iter().map(|name| (width, block.pp(name))).collect();
@@ -172,6 +177,11 @@ impl Architecture for Bert {
             mixer,
             out_projection: Some(Layer::load(width, sizes.hidden, true, block.pp(output))?),
         })
+    }
+
+    #[cfg(feature = "pipeline")]
+    fn resize(&self, config: &mut super::Keys, blocks: &[usize], width: usize) {
+        super::set_sizes(config, self.names.keys, blocks, width)
     }
 
     fn final_norm(&self, _: &VarBuilder, _: &Sizes) -> Result<Option<fused::Norm>> {
@@ -200,7 +210,8 @@ impl Architecture for Bert {
 /// more that widen by steps of √2.
 fn relative_bias(root: &VarBuilder, sizes: &Sizes, buckets: usize) -> Result<Tensor> {
     ensure!(buckets >= 32, "{buckets} relative_attention_num_buckets: expected 32");
-    let table = root.get((buckets, sizes.heads), "encoder.relative_attention_bias.weight")?;
+    let table = root
+        .get((buckets, sizes.hidden / sizes.head_size), "encoder.relative_attention_bias.weight")?;
     let bucket = |behind: i64| {
         let distance = behind.unsigned_abs();
         let within = if distance < 8 {

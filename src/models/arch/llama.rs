@@ -142,6 +142,13 @@ fn body<'a>(vb: &VarBuilder<'a>) -> VarBuilder<'a> {
 }
 
 impl Llama {
+    fn seen(&self, block: usize) -> Option<usize> {
+        match &self.windows {
+            Windows::From(first, window) => window.filter(|_| block >= *first),
+            Windows::Listed(windows) => windows[block],
+        }
+    }
+
     fn norm(&self, size: usize, vb: VarBuilder) -> Result<fused::Norm> {
         Ok(crate::nn::rms_norm(size, self.epsilon, vb)?.into_inner().0)
     }
@@ -193,11 +200,7 @@ impl Architecture for Llama {
         let of_head = |name| self.norm(head_size, own.pp(name));
         let norms =
             if self.norms_heads { Some([of_head("q_norm")?, of_head("k_norm")?]) } else { None };
-        let seen = match &self.windows {
-            Windows::From(first, window) => window.filter(|_| index / 2 >= *first),
-            Windows::Listed(windows) => windows[index / 2],
-        };
-        let window = Window::new(seen.map(|seen| seen - 1), Some(0));
+        let window = Window::new(self.seen(index / 2).map(|seen| seen - 1), Some(0));
         Ok(Sublayer {
             norm: Norm::Before(norm("input_layernorm")?),
             in_projections: Projections::load(hidden, &projections, 1, self.biases[0])?,
@@ -207,9 +210,25 @@ impl Architecture for Llama {
                 rotary: Some(0),
                 norms,
                 scale: self.gains.scores,
+                kept_heads: None,
             }),
             out_projection: Some(Layer::load(queries, hidden, self.biases[1], own.pp("o_proj"))?),
         })
+    }
+
+    #[cfg(feature = "pipeline")]
+    fn resize(&self, config: &mut super::Keys, blocks: &[usize], width: usize) {
+        super::set_sizes(config, Sizes::KEYS, blocks, width);
+        if !matches!(self.windows, Windows::From(0, _)) || config.contains_key("layer_types") {
+            super::set_layer_types(config, blocks, |block| self.seen(block).is_some());
+        }
+        if let Some(mixtures) = self.mixtures.as_ref().filter(|own| !own.is_everywhere()) {
+            let plain = (0..blocks.len()).filter(|&place| !mixtures.is_in(blocks[place]));
+            config.extend([
+                ("decoder_sparse_step".into(), 1.into()),
+                ("mlp_only_layers".into(), plain.collect()),
+            ]);
+        }
     }
 
     fn final_norm(&self, vb: &VarBuilder, sizes: &Sizes) -> Result<Option<fused::Norm>> {

@@ -58,6 +58,11 @@ impl Mixtures {
         Ok(Some(own))
     }
 
+    #[cfg(feature = "pipeline")]
+    pub fn is_everywhere(&self) -> bool {
+        self.step == 1 && self.plain_blocks.is_empty()
+    }
+
     pub fn is_in(&self, block: usize) -> bool {
         (block + 1).is_multiple_of(self.step) && !self.plain_blocks.contains(&block)
     }

@@ -39,6 +39,23 @@ pub const ROWS: &[Row] = &[
 /// A model's sizes, and how its parts are loaded.
 pub type Model = (Sizes, Arc<dyn Architecture>);
 
+/// Those of a `config.json`.
+#[cfg(feature = "pipeline")]
+type Keys = serde_json::Map<String, serde_json::Value>;
+
+/// `Architecture::resize` for the sizes alone, under the names that `Sizes::read` takes.
+#[cfg(feature = "pipeline")]
+fn set_sizes(config: &mut Keys, names: [&str; 4], blocks: &[usize], width: usize) {
+    config.extend([(names[1].into(), width.into()), (names[3].into(), blocks.len().into())]);
+}
+
+/// Says of each block whether its attention slides, where a rule by their numbers no longer would.
+#[cfg(feature = "pipeline")]
+fn set_layer_types(config: &mut Keys, blocks: &[usize], slides: impl Fn(usize) -> bool) {
+    let kind = |&block: &usize| if slides(block) { "sliding_attention" } else { "full_attention" };
+    config.insert("layer_types".into(), blocks.iter().map(kind).collect());
+}
+
 pub struct Row {
     /// As `config.json` has it.
     pub model_type: &'static str,
@@ -70,6 +87,10 @@ pub trait Architecture: std::fmt::Debug + Send + Sync {
     fn sublayer(&self, vb: &VarBuilder, sizes: &Sizes, index: usize) -> Result<Sublayer>;
 
     fn final_norm(&self, vb: &VarBuilder, sizes: &Sizes) -> Result<Option<Norm>>;
+
+    /// Makes the keys of its config those of a model that has only some of its blocks, and MLPs of a width.
+    #[cfg(feature = "pipeline")]
+    fn resize(&self, config: &mut Keys, blocks: &[usize], width: usize);
 
     /// For a model that predicts the next token: whether its `lm_head` is tied to the table of words.
     fn ties_head(&self) -> Option<bool> {

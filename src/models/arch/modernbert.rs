@@ -104,6 +104,13 @@ fn body<'a>(vb: &VarBuilder<'a>) -> VarBuilder<'a> {
 }
 
 impl ModernBert {
+    fn is_local(&self, block: usize) -> bool {
+        match &self.locals {
+            Locals::AllButEvery(period) => !block.is_multiple_of(*period),
+            Locals::Listed(locals) => locals[block],
+        }
+    }
+
     fn norm(&self, sizes: &Sizes, vb: VarBuilder) -> Result<fused::Norm> {
         Ok(crate::nn::layer_norm(sizes.hidden, self.norm, vb)?.0)
     }
@@ -124,7 +131,7 @@ impl Architecture for ModernBert {
     }
 
     fn sublayer(&self, vb: &VarBuilder, sizes: &Sizes, index: usize) -> Result<Sublayer> {
-        let Sizes { hidden, intermediate, head_size, .. } = *sizes;
+        let Sizes { hidden, intermediate, heads, head_size, .. } = *sizes;
         let block = body(vb).pp("layers").pp(index / 2);
         if index % 2 == 1 {
             let (gate_and_up, bias) = ([(2 * intermediate, block.pp("mlp.Wi"))], self.mlp_bias);
@@ -135,10 +142,7 @@ impl Architecture for ModernBert {
                 out_projection: Some(Layer::load(intermediate, hidden, bias, block.pp("mlp.Wo"))?),
             });
         }
-        let is_local = match &self.locals {
-            Locals::AllButEvery(period) => !(index / 2).is_multiple_of(*period),
-            Locals::Listed(locals) => locals[index / 2],
-        };
+        let is_local = self.is_local(index / 2);
         let (reach, rotary) = (is_local.then_some(self.reach), Some(usize::from(is_local)));
         let (window, bias) = (Window::new(reach, reach), self.attention_bias);
         let norm = (index > 0).then(|| self.norm(sizes, block.pp("attn_norm")));
@@ -146,7 +150,7 @@ impl Architecture for ModernBert {
             norm: Norm::Before(norm.transpose()?),
             in_projections: Projections::load(
                 hidden,
-                &[(3 * hidden, block.pp("attn.Wqkv"))],
+                &[(3 * heads * head_size, block.pp("attn.Wqkv"))],
                 3,
                 bias,
             )?,
@@ -156,9 +160,21 @@ impl Architecture for ModernBert {
                 rotary,
                 norms: None,
                 scale: None,
+                kept_heads: None,
             }),
-            out_projection: Some(Layer::load(hidden, hidden, bias, block.pp("attn.Wo"))?),
+            out_projection: Some(Layer::load(
+                heads * head_size,
+                hidden,
+                bias,
+                block.pp("attn.Wo"),
+            )?),
         })
+    }
+
+    #[cfg(feature = "pipeline")]
+    fn resize(&self, config: &mut super::Keys, blocks: &[usize], width: usize) {
+        super::set_sizes(config, Sizes::KEYS, blocks, width);
+        super::set_layer_types(config, blocks, |block| self.is_local(block));
     }
 
     fn final_norm(&self, vb: &VarBuilder, sizes: &Sizes) -> Result<Option<fused::Norm>> {

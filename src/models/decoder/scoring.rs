@@ -71,19 +71,19 @@ pub fn states_in_turns(
     config: &Config,
     texts: &[Vec<u32>],
 ) -> Result<(Vec<Tensor>, Table)> {
-    let (Config { architecture, sizes, .. }, embeddings) = (config, config.embeddings(vb)?);
+    let embeddings = config.embeddings(vb)?;
     let start = |text: &Vec<u32>| {
         let (states, positions) = embeddings.look_up(&[text.into()])?;
         Ok((Stream(states, None), positions))
     };
     let mut streams = texts.iter().map(start).collect::<Result<Vec<_>>>()?;
-    for index in 0..sizes.sublayers() {
-        let sublayer = architecture.sublayer(vb, sizes, index)?;
+    for index in 0..config.sizes.sublayers() {
+        let sublayer = config.sublayer(vb, index)?;
         for (stream, positions) in &mut streams {
             *stream = sublayer.forward(stream.clone(), positions, None)?;
         }
     }
-    let norm = architecture.final_norm(vb, sizes)?;
+    let norm = config.final_norm(vb)?;
     let states = streams.iter().map(|(stream, _)| stream.finish(norm.as_ref())?.get(0));
     Ok((states.collect::<Result<_>>()?, embeddings.words))
 }

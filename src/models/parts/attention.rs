@@ -69,6 +69,8 @@ pub struct Attention {
     pub norms: Option<[Norm; 2]>,
     /// Of the scores, in place of one over the root of a head's size.
     pub scale: Option<f32>,
+    /// If it has lost heads: which of the model's they are that it has, for a bias that all blocks share.
+    pub kept_heads: Option<Tensor>,
 }
 
 impl Attention {
@@ -94,9 +96,15 @@ impl Attention {
             None => Ok(x.clone()),
         };
         let (q, k) = (normed(q, 0)?, normed(k, 1)?);
+        let own_bias = match (&positions.bias, &self.kept_heads) {
+            (Some(ScoreBias::Relative(all)), Some(heads)) => {
+                Some(ScoreBias::Relative(all.index_select(heads, 0)?))
+            }
+            _ => None,
+        };
         let scores = Scores {
             lengths: positions.lengths.as_ref(),
-            bias: positions.bias.as_ref(),
+            bias: own_bias.as_ref().or(positions.bias.as_ref()),
             position: positions.replayed.as_ref(),
             may_round,
             ..Scores::new(self.scale.unwrap_or((size as f32).sqrt().recip()), self.window)

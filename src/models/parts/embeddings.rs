@@ -32,6 +32,12 @@ pub fn in_batches(mut texts: &[Text], most_tokens: usize) -> impl Iterator<Item 
     })
 }
 
+/// Every so-manieth text, up to about so many tokens. They have at least one.
+pub fn spread_out(texts: &[Text], tokens: usize) -> Vec<Text> {
+    let step = texts.iter().map(|text| text.tokens.len()).sum::<usize>().div_ceil(tokens);
+    texts.iter().step_by(step).cloned().collect()
+}
+
 #[derive(Debug, Clone)]
 pub struct Embeddings {
     pub words: Table,

@@ -54,6 +54,12 @@ impl Projections {
         Ok(())
     }
 
+    /// Each layer that is not joined to others, with the widths of its parts.
+    #[cfg(feature = "pipeline")]
+    pub fn parts(&self) -> impl Iterator<Item = (&Layer, &[usize])> {
+        self.layers.iter().zip(self.widths.chunks(self.widths.len() / self.layers.len()))
+    }
+
     pub fn read(&self, input: &Tensor) -> Result<Vec<Tensor>> {
         if self.layers.len() == self.widths.len() {
             return self.layers.iter().map(|layer| layer.linear.product(input)).collect();

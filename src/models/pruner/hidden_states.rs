@@ -22,7 +22,7 @@ use candle_core::{Result, Tensor};
 const PIECE_TOKENS: usize = 1024;
 
 /// The residual stream before the next sublayer, in pieces of `[texts, tokens, hidden]`.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct HiddenStates {
     pruned: Vec<Tensor>,
     /// That of the dense model, if layers are fitted to it.
@@ -87,8 +87,46 @@ impl HiddenStates {
         self.dense.iter().enumerate().map(sum).collect()
     }
 
-    /// Compresses a dense sublayer's chosen layers, and moves the streams past it.
-    pub fn prune_sublayer(&mut self, original: &Sublayer, job: &mut Job) -> Result<()> {
+    /// Moves the dense streams past a sublayer of the teacher that the model has lost.
+    pub fn pass_removed(&mut self, teacher: &Sublayer) -> Result<()> {
+        self.dense = self
+            .dense_sums(teacher)?
+            .into_iter()
+            .map(|sum| teacher.finish(sum))
+            .collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    #[cfg(feature = "pipeline")]
+    pub fn streams(&self) -> &[Tensor] {
+        &self.pruned
+    }
+
+    /// Moves the streams past a sublayer as it is. It may sum up the products of its output projection's inputs.
+    #[cfg(feature = "pipeline")]
+    pub fn pass(&mut self, sublayer: &Sublayer, sums_products: bool) -> Result<Option<Tensor>> {
+        let mut products = crate::fit::Sum::default();
+        for (stream, positions) in self.pruned.iter_mut().zip(&self.positions) {
+            let mixed = sublayer.mix(&sublayer.input(stream)?, positions, None)?;
+            let sum = (sublayer.project(mixed.clone())? + &*stream)?;
+            if sums_products {
+                // The next norm divides an error by its token's size, and a few tokens are huge.
+                let sizes = (as_rows(&sum)?.sqr()?.mean_keepdim(1)? + 1e-12)?.sqrt()?;
+                products.add(crate::fit::gram(&as_rows(&mixed)?.broadcast_div(&sizes)?)?)?;
+            }
+            *stream = sublayer.finish(sum)?;
+        }
+        Ok(products.0)
+    }
+
+    /// Compresses a dense sublayer's chosen layers, and moves the streams past it. The dense streams go through
+    /// `teacher`, which is the same one with any heads or channels that it has lost.
+    pub fn prune_sublayer(
+        &mut self,
+        original: &Sublayer,
+        teacher: &Sublayer,
+        job: &mut Job,
+    ) -> Result<()> {
         let members = job.take(original.layers());
         let writer = original.out_projection.as_ref().map(|layer| layer.name.as_str());
         let readers = members.iter().filter(|own| Some(own.name()) != writer).count();
@@ -111,7 +149,7 @@ impl HiddenStates {
             }
             let Some(watch) = watches(readers) else { return Ok(()) };
             let (inputs, streams) = if version == Version::Original {
-                let sums = &*sums.insert(self.dense_sums(original)?);
+                let sums = &*sums.insert(self.dense_sums(teacher)?);
                 (sums, sums)
             } else {
                 let all = mixes.take().map_or_else(|| self.pruned_mixes(&latest()), Ok)?;
@@ -124,7 +162,7 @@ impl HiddenStates {
             let groups = groups.into_iter().flatten().collect();
             Passes::fit(job.method, members.clone(), groups, &mut run)?;
         }
-        let (mut latest, sums) = (latest(), sums.map_or_else(|| self.dense_sums(original), Ok)?);
+        let (mut latest, sums) = (latest(), sums.map_or_else(|| self.dense_sums(teacher), Ok)?);
         if let Mixer::Experts(dense) = &original.mixer {
             let routed = self.routed(&latest, dense)?;
             latest.mixer = Mixer::Experts(mixture::fit(dense, routed.as_ref(), job)?);

@@ -4,12 +4,19 @@ mod hidden_states;
 mod job;
 mod mixture;
 mod neurons;
+#[cfg(feature = "pipeline")]
+pub(crate) mod removal;
 mod roles;
+#[cfg(feature = "pipeline")]
+pub(crate) mod slicing;
 mod spread;
 mod stack;
 
 use super::config::Config;
-use super::parts::{embeddings::Text, sublayer::Layer};
+use super::parts::{
+    embeddings::{Text, spread_out},
+    sublayer::Layer,
+};
 use crate::error::in_layer;
 use crate::error::{ensure, fail};
 use crate::fit::{Method, Recipe, output_error};
@@ -41,6 +48,8 @@ pub struct Pruner {
     /// Which of them is an encoder's table of words.
     words: Option<usize>,
     skipped_neurons: f64,
+    /// The model that the checkpoint was cut out of, and the number there of each of its blocks.
+    teacher: Option<(Checkpoint, Vec<usize>)>,
     findings: Mutex<Findings>,
 }
 
@@ -123,6 +132,7 @@ impl Pruner {
             layers,
             words,
             skipped_neurons: 0.0,
+            teacher: None,
             findings: Mutex::default(),
         })
     }
@@ -222,6 +232,12 @@ impl Pruner {
     /// texts for that, and no chosen layer.
     pub fn with_skipped_neurons(self, skipped_neurons: f64) -> Self {
         Self { skipped_neurons, ..self }
+    }
+
+    /// For a checkpoint that was cut out of another: its layers are fitted to what those of that one give.
+    #[cfg(feature = "pipeline")]
+    pub(crate) fn with_teacher(self, teacher: &Checkpoint, blocks: Vec<usize>) -> Self {
+        Self { teacher: Some((teacher.clone(), blocks)), ..self }
     }
 
     /// From the last run, the arguments of each
@@ -378,14 +394,15 @@ impl Pruner {
     /// Settles the share of its inputs that each pending layer skips, in a pass of the dense model over a few of the texts.
     fn spread(config: &Config, vb: &VarBuilder, texts: &[Text], job: &Job) -> Result<()> {
         const TOKENS: usize = 1024;
-        let Config { architecture, sizes, .. } = config;
-        let step = texts.iter().map(|text| text.tokens.len()).sum::<usize>().div_ceil(TOKENS);
-        let few = Vec::from_iter(texts.iter().step_by(step).cloned());
-        let mut states =
-            HiddenStates::embed(&architecture.embeddings(vb, sizes)?, &few, Method::Magnitude)?;
+
+        let mut states = HiddenStates::embed(
+            &config.embeddings(vb)?,
+            &spread_out(texts, TOKENS),
+            Method::Magnitude,
+        )?;
         let (mut costs, shares) = (Vec::new(), &mut locked(job.findings).skipped_inputs);
-        for index in 0..sizes.sublayers() {
-            let sublayer = architecture.sublayer(vb, sizes, index)?;
+        for index in 0..config.sizes.sublayers() {
+            let sublayer = config.sublayer(vb, index)?;
             let takes_all = job.skipped_neurons > 0.0 && neurons::has_neurons(&sublayer);
             shares.extend(
                 sublayer.layers().filter(|_| takes_all).map(|layer| (layer.name.clone(), 0.0)),
@@ -417,13 +434,28 @@ impl Pruner {
         }
         let mut states = match texts {
             [] => HiddenStates::default(),
-            _ => HiddenStates::embed(&architecture.embeddings(&vb, sizes)?, texts, self.method)?,
+            _ => HiddenStates::embed(&config.embeddings(&vb)?, texts, self.method)?,
         };
+        let load = |(own, blocks): &(Checkpoint, Vec<usize>)| {
+            Result::Ok((
+                Config::from_checkpoint(own)?,
+                own.dense_var_builder(DType::F32, device),
+                blocks.clone(),
+            ))
+        };
+        let (teacher, mut passed) = (self.teacher.as_ref().map(load).transpose()?, 0);
         for index in 0..sizes.sublayers() {
             if job.pending.is_empty() && job.skipped_neurons == 0.0 {
                 return Ok(());
             }
-            states.prune_sublayer(&architecture.sublayer(&vb, sizes, index)?, job)?;
+            let (sublayer, mut whole) = (config.sublayer(&vb, index)?, None);
+            if let Some((config, vb, blocks)) = &teacher {
+                let own = 2 * blocks[index / 2] + index % 2;
+                (passed..own)
+                    .try_for_each(|lost| states.pass_removed(&config.sublayer(vb, lost)?))?;
+                (whole, passed) = (Some(config.sublayer(vb, own)?), own + 1);
+            }
+            states.prune_sublayer(&sublayer, whole.as_ref().unwrap_or(&sublayer), job)?;
         }
         let is_in_a_block =
             |name: &&String| name.split('.').any(|part| ["layers", "layer"].contains(&part));
@@ -435,7 +467,7 @@ impl Pruner {
             let weight = vb.get((sizes.vocabulary, sizes.hidden), &head.stored.tensor)?;
             let head =
                 Layer { name: HEAD.into(), linear: candle_nn::Linear::new(weight, None).into() };
-            states.prune_head(&head, architecture.final_norm(&vb, sizes)?.as_ref(), job)?;
+            states.prune_head(&head, config.final_norm(&vb)?.as_ref(), job)?;
         }
         Ok(())
     }

@@ -11,18 +11,36 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 /// An encoder's tokens are swapped for others of its vocabulary this often, so that it keeps words that its text lacks.
 const SWAPPED_SHARE: f64 = 0.1;
 
-/// Texts with their special tokens. Neither list is empty, nor is any text.
+/// Texts of one kind, with their special tokens. Neither list is empty, nor is any text.
 #[derive(Hash)]
-pub struct Split {
+pub struct Pool {
     /// What the steps take.
     pub training: Vec<Text>,
     /// What the best state is chosen by.
     pub held_out: Vec<Text>,
 }
 
+impl Pool {
+    fn tokens(&self) -> usize {
+        self.training.iter().map(|text| text.tokens.len()).sum()
+    }
+
+    fn texts_a_step(&self, tokens: usize) -> usize {
+        (tokens * self.training.len() / self.tokens()).clamp(1, self.training.len())
+    }
+}
+
+/// All the text. Each step takes one pool's.
+#[derive(Hash)]
+pub struct Split {
+    pub pools: Vec<Pool>,
+    /// The pool of each step in a round.
+    pub turns: Vec<usize>,
+}
+
 impl Split {
     pub fn training_tokens(&self) -> usize {
-        self.training.iter().map(|text| text.tokens.len()).sum()
+        self.pools.iter().map(Pool::tokens).sum()
     }
 }
 
@@ -30,14 +48,14 @@ impl Split {
 pub enum Pair {
     /// With their heads' weights. The student learns the teacher's likelihoods.
     Generating(Box<[Llama; 2]>, [Tensor; 2]),
-    /// The student learns the teacher's states after each block, and their mean.
+    /// The student learns the teacher's states after each block, or only the last if it has lost blocks, and their mean.
     Reading(Box<[Transformer; 2]>),
 }
 
 pub struct Batches<'a> {
     pub pair: &'a Pair,
     pub split: &'a Split,
-    pub texts_a_step: usize,
+    pub batch_tokens: usize,
     pub vocabulary: u32,
     pub device: &'a Device,
     pub seed: u64,
@@ -51,13 +69,17 @@ impl Batches<'_> {
 
     /// Each epoch has an order of its own.
     fn batch(&self, step: usize) -> Vec<Text> {
-        let (steps, mut order) =
-            (self.split.training.len() / self.texts_a_step, Vec::from_iter(&self.split.training));
-        order.shuffle(&mut self.generator(0, step / steps));
-        order[step % steps * self.texts_a_step..][..self.texts_a_step]
-            .iter()
-            .map(|&text| text.clone())
-            .collect()
+        let (turns, round) = (&self.split.turns, step / self.split.turns.len());
+        let own = turns[step % turns.len()];
+        let earlier = |turns: &[usize]| turns.iter().filter(|&&pool| pool == own).count();
+        let (pool, turn) = (
+            &self.split.pools[own],
+            round * earlier(turns) + earlier(&turns[..step % turns.len()]),
+        );
+        let count = pool.texts_a_step(self.batch_tokens);
+        let (steps, mut order) = (pool.training.len() / count, Vec::from_iter(&pool.training));
+        order.shuffle(&mut self.generator(2 * own as u64, turn / steps));
+        order[turn % steps * count..][..count].iter().map(|&text| text.clone()).collect()
     }
 
     fn loss_on(&self, texts: &[Text]) -> Result<Tensor> {
@@ -71,7 +93,9 @@ impl Batches<'_> {
                 let own = models[0].block_states(texts)?;
                 let pooled =
                     |all: &[Tensor]| pooling.matmul(&all[all.len() - 1].to_dtype(DType::F32)?);
-                mean_distance(&own, &wanted)? + distance(&pooled(&own)?, &pooled(&wanted)?)?
+                let compared = if own.len() == wanted.len() { own.len() } else { 1 };
+                mean_distance(&own[own.len() - compared..], &wanted[wanted.len() - compared..])?
+                    + distance(&pooled(&own)?, &pooled(&wanted)?)?
             }
         }
     }
@@ -108,13 +132,15 @@ impl Objective for Batches<'_> {
     }
 
     fn held_out_loss(&mut self) -> Result<Tensor> {
-        let losses = self
-            .split
-            .held_out
-            .chunks(self.texts_a_step)
-            .map(|texts| self.loss_on(texts)? * texts.len() as f64);
-        Tensor::stack(&losses.collect::<Result<Vec<_>>>()?, 0)?.sum_all()?
-            / self.split.held_out.len() as f64
+        let mut losses = Vec::new();
+        for (index, pool) in self.split.pools.iter().enumerate() {
+            let turns = self.split.turns.iter().filter(|&&own| own == index).count();
+            let of_text = turns as f64 / (self.split.turns.len() * pool.held_out.len()) as f64;
+            for texts in pool.held_out.chunks(pool.texts_a_step(self.batch_tokens)) {
+                losses.push((self.loss_on(texts)? * (of_text * texts.len() as f64))?);
+            }
+        }
+        Tensor::stack(&losses, 0)?.sum_all()
     }
 
     fn fingerprint(&self) -> u64 {

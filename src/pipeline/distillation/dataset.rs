@@ -1,17 +1,23 @@
 //! The text that a distillation trains on, and the part of it that is held out.
 
-use super::{batches::Split, models::Models};
+use super::{
+    batches::{Pool, Split},
+    models::Models,
+};
 use crate::error::ensure;
 use crate::models::Tokenizer;
 use crate::models::embed::Reader;
 use crate::models::parts::embeddings::Text;
 use crate::pipeline::agreement::{HELD_OUT_LINES, HeldOut, Texts, query_of};
 use crate::pipeline::event::{Event, Listener, warn};
+use crate::pipeline::general::{Source, sentences};
 use crate::pipeline::windows::{MOST_TOKENS, marked, start_tokens};
+use crate::pipeline::writing::Author;
 use crate::pipeline::{lines, task::Task};
 use crate::recover::{settings::Budget, state};
 use candle_core::{Device, Error, Result, Tensor};
-use std::collections::VecDeque;
+use rayon::prelude::*;
+use std::collections::{HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -33,7 +39,27 @@ pub struct Dataset {
 
 /// The end of a text is held out, since calibration takes its start.
 fn hold_out(mut training: Vec<Text>, count: usize) -> Split {
-    Split { held_out: training.split_off(training.len() - count), training }
+    Split {
+        pools: vec![Pool { held_out: training.split_off(training.len() - count), training }],
+        turns: vec![0],
+    }
+}
+
+/// A line as a model takes it. A model of pairs reads it after a query, which is in turn the start of that line and of
+/// the one before, so that it meets texts that answer and texts that do not.
+fn read(
+    reader: &Reader,
+    task: Task,
+    (index, line): (usize, &str),
+    before: Option<&str>,
+) -> Result<Text> {
+    let source = before.filter(|_| index % 2 == 1).unwrap_or(line);
+    Ok(match task {
+        Task::Rank | Task::ClassifyPairs | Task::Extract => {
+            reader.read(&query_of(source), Some(line))?.0
+        }
+        _ => reader.read(line, None)?.0,
+    })
 }
 
 impl Dataset {
@@ -54,26 +80,26 @@ impl Dataset {
         }
     }
 
-    /// For a model that takes one text a line. A model of pairs reads each after a query, which is in turn the start
-    /// of that line and of the one before, so that it meets texts that answer and texts that do not.
-    pub fn of_lines(path: &Path, folder: &Path, task: Task, listener: Listener) -> Result<Self> {
+    /// For a model that takes one text a line. The `unseen` lines are left out.
+    pub fn of_lines(
+        (path, unseen): (&Path, &[String]),
+        folder: &Path,
+        task: Task,
+        listener: Listener,
+    ) -> Result<Self> {
         const LEAST_LINES: usize = 48;
         const MOST_LINES: usize = 1 << 18;
         let (reader, mut last, mut texts, mut total) =
             (Reader::open(folder)?, VecDeque::<String>::new(), Vec::new(), 0);
-        let takes_pairs = matches!(task, Task::Rank | Task::ClassifyPairs | Task::Extract);
+        let unseen = HashSet::<&String>::from_iter(unseen);
         for line in lines::texts(path)?.take(MOST_LINES) {
             let line = line?;
-            let (text, _) = if takes_pairs {
-                let source = last.front().filter(|_| texts.len() % 2 == 1).unwrap_or(&line);
-                reader.read(&query_of(source), Some(&line))?
-            } else {
-                reader.read(&line, None)?
-            };
-            if !text.tokens.is_empty() {
+            let text = read(&reader, task, (texts.len(), &line), last.front().map(String::as_str))?;
+            let line = lines::clipped(line);
+            if !text.tokens.is_empty() && !unseen.contains(&line) {
                 total += text.tokens.len();
                 texts.push(text);
-                last.push_front(lines::clipped(line));
+                last.push_front(line);
                 last.truncate(HELD_OUT_LINES.end);
             }
             if total >= MOST_TOKENS {
@@ -103,10 +129,22 @@ impl Dataset {
         Ok(Self { split: hold_out(texts, count), held_out, spent: Duration::ZERO })
     }
 
-    pub fn of_prose(path: &Path, folder: &Path, models: &Models) -> Result<Self> {
+    /// The `unseen` windows are left out.
+    pub fn of_prose(
+        (path, unseen): (&Path, &[Vec<u32>]),
+        folder: &Path,
+        models: &Models,
+    ) -> Result<Self> {
         const LEAST_TOKENS: usize = 64;
         let tokenizer = Tokenizer::open(folder)?;
-        let tokens = lines::first_tokens(path, &tokenizer, MOST_TOKENS)?;
+        let mut tokens = lines::first_tokens(path, &tokenizer, MOST_TOKENS)?;
+        for window in unseen {
+            // Its first token may be the tokenizer's own.
+            let own = window.get(1..).filter(|own| !own.is_empty()).unwrap_or(window);
+            if let Some(at) = tokens.windows(own.len()).position(|other| other == own) {
+                tokens.drain(at..at + own.len());
+            }
+        }
         ensure!(
             tokens.len() >= LEAST_TOKENS,
             "{path:?} has {} tokens: expected at least {LEAST_TOKENS}",
@@ -123,18 +161,115 @@ impl Dataset {
         ))
     }
 
-    /// A decoder's own text, which `file` keeps for a run that goes on. There is enough for the steps, or for the time.
+    /// A decoder's own text.
     pub fn written(
-        file: &Path,
+        author: &Author,
         models: &Models,
-        seed: u64,
-        budget: Budget,
+        writing: Writing,
         listener: Listener,
     ) -> Result<Self> {
+        let (texts, spent) = writing.run(author, WINDOW.min(models.context()), listener)?;
+        Ok(Self::of_windows(texts, models, "the teacher's own text", spent))
+    }
+
+    /// General text for a model that takes lines: whole texts, and their sentences. It takes turns with the user's `own`.
+    pub fn with_general(
+        own: Option<Self>,
+        (source, writing): (&Source, Writing),
+        (folder, task): (&Path, Task),
+        device: &Device,
+        listener: Listener,
+    ) -> Result<Self> {
+        const LEAST_TEXTS: usize = 8;
+        let (reader, mut spent) = (Reader::open(folder)?, Duration::ZERO);
+        let texts = source.texts(device, |author, length| {
+            writing.run(author, length, listener).map(|(texts, time)| {
+                spent = time;
+                texts
+            })
+        })?;
+        ensure!(
+            texts.len() >= LEAST_TEXTS,
+            "{} general texts: expected at least {LEAST_TEXTS}",
+            texts.len()
+        );
+        let (training, held_out) =
+            texts.split_at(texts.len() - (texts.len() / 10).clamp(1, HELD_OUT_LINES.start));
+        let tokenized = |lines: Vec<&str>| {
+            let each = |index: usize| {
+                read(
+                    &reader,
+                    task,
+                    (index, lines[index]),
+                    lines.get(index.wrapping_sub(1)).copied(),
+                )
+            };
+            let all = (0..lines.len()).into_par_iter().map(each).collect::<Result<Vec<_>>>()?;
+            Result::Ok(Vec::from_iter(all.into_iter().filter(|text| !text.tokens.is_empty())))
+        };
+        let whole = |texts: &[String]| tokenized(texts.iter().map(String::as_str).collect());
+        let short =
+            |texts: &[String]| tokenized(texts.iter().flat_map(|text| sentences(text)).collect());
+        let general = [
+            Pool { training: whole(training)?, held_out: whole(held_out)? },
+            Pool { training: short(training)?, held_out: short(held_out)? },
+        ];
+        let general = general
+            .into_iter()
+            .filter(|pool| !pool.training.is_empty() && !pool.held_out.is_empty());
+        let has_own = own.is_some();
+        let (mut pools, held_out) = match own {
+            Some(own) => (own.split.pools, own.held_out),
+            None => {
+                let lines =
+                    held_out.iter().flat_map(|text| sentences(text)).take(HELD_OUT_LINES.end);
+                let lines = Vec::from_iter(lines.map(String::from));
+                let enough = lines.len() >= HELD_OUT_LINES.start;
+                (
+                    Vec::new(),
+                    if enough {
+                        HeldOut { texts: Texts::Lines(lines), origin: "general text" }
+                    } else {
+                        HeldOut::built_in(folder)?
+                    },
+                )
+            }
+        };
+        pools.extend(general);
+        ensure!(
+            pools.len() > usize::from(has_own),
+            "general texts that have no tokens: expected some"
+        );
+        let turns = if has_own {
+            (1..pools.len()).flat_map(|pool| [0, pool]).collect()
+        } else {
+            (0..pools.len()).collect()
+        };
+        Ok(Self { split: Split { pools, turns }, held_out, spent })
+    }
+}
+
+/// How much a decoder is to write: enough for the steps, or for the time.
+#[derive(Clone, Copy)]
+pub struct Writing<'a> {
+    /// It keeps the text for a run that goes on.
+    pub file: &'a Path,
+    pub seed: u64,
+    pub budget: Budget,
+    pub batch_tokens: usize,
+}
+
+impl Writing<'_> {
+    /// The texts, and how long they took.
+    fn run(
+        self,
+        author: &Author,
+        length: usize,
+        listener: Listener,
+    ) -> Result<(Vec<Vec<u32>>, Duration)> {
         const MOST_WRITTEN: usize = 1 << 27;
-        let (origin, length, mut hasher) =
-            ("the teacher's own text", WINDOW.min(models.context()), DefaultHasher::new());
-        (models.fingerprint, seed, budget).hash(&mut hasher);
+        let (Self { file, seed, budget, batch_tokens }, mut hasher) = (self, DefaultHasher::new());
+        (author.fingerprint, seed, budget).hash(&mut hasher);
         if let Some(stored) = state::read(file, hasher.finish())?
             && let Some((texts, spent)) = stored.get("texts").zip(stored.get("seconds"))
         {
@@ -146,13 +281,13 @@ impl Dataset {
                 texts.len() > 1 && texts[0].len() == length,
                 "{file:?} is damaged: expected texts of {length} tokens"
             );
-            return Ok(Self::of_windows(texts, models, origin, spent));
+            return Ok((texts, spent));
         }
-        let (started, least) = (Instant::now(), 2 * models.batch_tokens);
-        let texts = models.write(length, seed, |done| {
+        let (started, least) = (Instant::now(), 2 * batch_tokens);
+        let texts = author.write(length, seed, |done| {
             let total = MOST_WRITTEN.min(match budget {
                 Budget::Steps(steps) => {
-                    (steps / EPOCHS).saturating_add(2).saturating_mul(models.batch_tokens)
+                    (steps / EPOCHS).saturating_add(2).saturating_mul(batch_tokens)
                 }
                 Budget::Time(_) if done < least => least,
                 Budget::Time(time) => {
@@ -175,6 +310,6 @@ impl Dataset {
             hasher.finish(),
             [("texts".into(), all), ("seconds".into(), seconds)].into(),
         )?;
-        Ok(Self::of_windows(texts, models, origin, spent))
+        Ok((texts, spent))
     }
 }

@@ -7,14 +7,15 @@ mod models;
 use crate::error::{ensure, fail};
 use crate::io::files::trials_beside;
 use crate::io::{Checkpoint, CheckpointWriter};
-use crate::pipeline::agreement::{Agreement, Reference};
-use crate::pipeline::event::Event;
+use crate::pipeline::agreement::{Agreement, Reference, Texts};
+use crate::pipeline::event::{Event, Listener, warn};
+use crate::pipeline::general::{GeneralText, Source};
 use crate::pipeline::macros::{results, settings};
 use crate::pipeline::task::Task;
 use crate::recover::trainer::{Status, Trained};
 use crate::recover::{Recovery, state};
 use candle_core::{Device, Error, Result};
-use dataset::Dataset;
+use dataset::{Dataset, Writing};
 use models::Models;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -25,6 +26,9 @@ settings! {
         /// A file of text like that which the model will see. Without it, a decoder writes its own. Any other model
         /// takes one text a line.
         with_text => text: PathBuf,
+        /// What any other model trains on beside that, so that it keeps other domains, or in its place. Where the usual
+        /// decoder cannot be fetched, a run with a text of its own warns and goes on.
+        with_general => general: GeneralText,
         /// How many batches to train on.
         with_steps => steps: usize,
         /// How long to write and to train, if no steps are set: 5 unless set.
@@ -37,6 +41,7 @@ settings! {
         with_force => force: bool,
         /// For the order of the batches, and the text that the teacher writes.
         with_seed => seed: u64,
+        .. unseen: Option<Texts>,
     }
 }
 
@@ -49,6 +54,8 @@ results! {
         agreement_before: f64,
         /// Of the saved model.
         agreement: Agreement,
+        /// With a text of the user's: of the input and of the saved model, on some built-in sentences of other domains.
+        general_agreement: Option<(f64, Agreement)>,
         /// Of the input, on the held-out text.
         loss_before: f64,
         /// Of the saved model.
@@ -65,7 +72,7 @@ results! {
 }
 
 impl Distillation {
-    fn recovery(&self) -> Result<Recovery> {
+    pub(super) fn recovery(&self) -> Result<Recovery> {
         let minutes = self.minutes.unwrap_or(5.0);
         ensure!(
             (1e-9..1e6).contains(&minutes),
@@ -77,6 +84,26 @@ impl Distillation {
             Recovery::for_steps,
         );
         Ok(if self.fixed_mask == Some(true) { recovery.with_fixed_mask() } else { recovery })
+    }
+
+    fn general_source(&self, listener: Listener) -> Result<Option<Source>> {
+        const ADVICE: &str =
+            "an encoder cannot write its own text: expected --text FILE, or a source for --general";
+        let general = self.general.clone().unwrap_or_default();
+        match (general.source(listener), self.text.is_some()) {
+            (Ok(None), false) => fail!("{ADVICE}"),
+            (Err(cause), false) => fail!("{ADVICE} ({cause})"),
+            (Err(cause), true) if general == GeneralText::Usual => {
+                warn(
+                    listener,
+                    format!(
+                        "{cause}. The model trains on --text alone, and may lose other domains"
+                    ),
+                );
+                Ok(None)
+            }
+            (source, _) => source,
+        }
     }
 
     /// The files of the state and of the teacher's own text.
@@ -99,7 +126,7 @@ impl Distillation {
     /// Writes the folder `output`. Until the run ends, its state is in `OUTPUT.recovery.safetensors`.
     ///
     /// # Errors
-    /// If the model is not compressed, the teacher has another shape, the job does not fit in memory, or the output
+    /// If the model is not compressed, the teacher is not of its shape or, where it has lost whole parts, larger, the job does not fit in memory, or the output
     /// may not be replaced.
     pub fn run(
         &self,
@@ -120,17 +147,6 @@ impl Distillation {
         let task = Task::of(model).map_err(advice)?;
         let (generates, seed) = (task == Task::Generate, self.seed.unwrap_or(0));
         ensure!(
-            generates || self.text.is_some(),
-            "an encoder cannot write its own text: expected --text FILE"
-        );
-        ensure!(
-            student
-                .layers()?
-                .iter()
-                .any(|layer| layer.is_compressed() || layer.input_threshold().is_some()),
-            "{model:?} has no compressed layer: expected the output of `prune` or `convert`"
-        );
-        ensure!(
             student.skipping_neurons().is_empty(),
             "{model:?} skips neurons: expected to recover the model first, and then to add `prune --skip-neurons`"
         );
@@ -139,12 +155,48 @@ impl Distillation {
         }
         let ([state_file, text_file], models) =
             (self.working_files(output)?, Models::load(&student, &dense, generates, device)?);
-        let Dataset { split, held_out, spent } = match &self.text {
-            Some(path) if generates => Dataset::of_prose(path, student.folder(), &models),
-            Some(path) => Dataset::of_lines(path, model, task, &mut listener),
-            None => Dataset::written(&text_file, &models, seed, recovery.budget, &mut listener),
-        }?;
+        let source = if generates { None } else { self.general_source(&mut listener)? };
+        let is_written =
+            matches!(source, Some(Source::Decoder(_))) || generates && self.text.is_none();
+        let writing = Writing {
+            file: &text_file,
+            seed,
+            budget: recovery.budget,
+            batch_tokens: models.batch_tokens,
+        };
+        let (lines, windows) = match &self.unseen {
+            Some(Texts::Lines(lines)) => (&lines[..], &[][..]),
+            Some(Texts::Windows(windows)) => (&[][..], &windows[..]),
+            None => Default::default(),
+        };
+        let own = match (&self.text, models.author()) {
+            (Some(path), Some(_)) => {
+                Some(Dataset::of_prose((path, windows), student.folder(), &models)?)
+            }
+            (Some(path), None) => {
+                Some(Dataset::of_lines((path, lines), model, task, &mut listener)?)
+            }
+            (None, author) => author
+                .map(|own| Dataset::written(&own, &models, writing, &mut listener))
+                .transpose()?,
+        };
+        let Dataset { split, held_out, spent } = match (own, source) {
+            (own, Some(source)) => Dataset::with_general(
+                own,
+                (&source, writing),
+                (model, task),
+                device,
+                &mut listener,
+            )?,
+            (own, None) => own.expect("an encoder with no text is refused"),
+        };
         let reference = Reference::on(held_out, teacher.as_ref(), device, &mut listener)?;
+        let general = self
+            .text
+            .as_ref()
+            .map(|_| reference.on_general_text(teacher.as_ref(), &mut listener))
+            .transpose()?
+            .flatten();
         let before = reference.agreement(model, &mut listener)?;
         listener(Event::Note(&format!("agreement {:.3} before", before.share)));
         let mut show = |Status { history, done }: Status| {
@@ -172,12 +224,20 @@ impl Distillation {
         )?
         .finish()?;
         state::remove(&state_file)?;
-        if self.text.is_none() {
+        let mut general_agreement = None;
+        if let Some(general) = general {
+            general_agreement = Some((
+                general.agreement(model, &mut listener)?.share,
+                general.agreement(output, &mut listener)?,
+            ));
+        }
+        if is_written {
             state::remove(&text_file)?;
         }
         Ok(Recovered {
             is_trained,
             agreement_before: before.share,
+            general_agreement,
             agreement: if is_trained { reached } else { before },
             loss_before,
             loss: if is_trained { best } else { loss_before },
@@ -196,7 +256,11 @@ fn write(student: &Checkpoint, trained: &Trained, folder: &Path) -> Result<()> {
         let Some(layer) = stored.iter().find(|layer| layer.name() == name) else {
             fail!("the input has no layer {name:?}")
         };
-        writer.put(name, &weight.to_device(&Device::Cpu)?.to_dtype(layer.dtype())?, &pattern)?;
+        writer.put_plainly(
+            name,
+            &weight.to_device(&Device::Cpu)?.to_dtype(layer.dtype())?,
+            &pattern,
+        )?;
     }
     writer.finish().map(drop)
 }

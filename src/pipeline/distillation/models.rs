@@ -4,13 +4,13 @@ use super::batches::{Batches, Pair, Split};
 use crate::error::ensure;
 use crate::io::Checkpoint;
 use crate::models::parts::{sizes::Sizes, sublayer::Sublayer};
-use crate::models::{Cache, Config, Llama, transformer::Transformer};
-use crate::ops::fused::logits::draw;
+use crate::models::{Config, Llama, transformer::Transformer};
+use crate::pipeline::writing::Author;
 use crate::recover::trainer::{Status, Trained};
 use crate::recover::{Recovery, memory};
 use crate::{Pattern, TrackedLayers};
-use candle_core::{DType, Device, Result, Tensor};
-use rand::{Rng, SeedableRng, rngs::StdRng};
+use candle_core::{DType, Device, Result};
+
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
@@ -24,6 +24,7 @@ const ENCODER_RATE: f64 = 0.006;
 pub struct Models {
     pair: Pair,
     layers: TrackedLayers,
+    /// The teacher's.
     config: Config,
     device: Device,
     /// About how many tokens a step takes.
@@ -32,15 +33,16 @@ pub struct Models {
     pub fingerprint: u64,
 }
 
-fn named(sizes: &Sizes) -> [(&'static str, usize); 7] {
+/// With whether a student may have lost some.
+fn named(sizes: &Sizes) -> [(&'static str, usize, bool); 7] {
     [
-        ("blocks", sizes.blocks),
-        ("hidden_size", sizes.hidden),
-        ("intermediate_size", sizes.intermediate),
-        ("attention heads", sizes.heads),
-        ("key heads", sizes.key_heads),
-        ("head size", sizes.head_size),
-        ("vocab_size", sizes.vocabulary),
+        ("blocks", sizes.blocks, true),
+        ("hidden_size", sizes.hidden, false),
+        ("intermediate_size", sizes.intermediate, true),
+        ("attention heads", sizes.heads, true),
+        ("key heads", sizes.key_heads, true),
+        ("head size", sizes.head_size, false),
+        ("vocab_size", sizes.vocabulary, false),
     ]
 }
 
@@ -80,18 +82,35 @@ impl Models {
             own == theirs,
             "a teacher of another shape: it is a {theirs} model, and the student a {own}"
         );
-        for ((what, own), (_, theirs)) in named(&config.sizes).into_iter().zip(named(&other.sizes))
+        for ((what, own, may_shrink), (_, theirs, _)) in
+            named(&config.sizes).into_iter().zip(named(&other.sizes))
         {
             ensure!(
-                own == theirs,
+                own == theirs || may_shrink && own < theirs,
                 "a teacher of another shape: it has {theirs} for its {what}, and the student {own}"
             );
         }
         // Gradients would underflow in f16.
         let dtype = if device.is_cpu() { DType::F32 } else { DType::BF16 };
-        let batch_tokens = batch_tokens(&config.sizes, generates, dtype, device)?;
-        let ((vb, layers), whole) =
-            (crate::tracked(student.var_builder(dtype, device)), Pattern::DENSE);
+        let batch_tokens = batch_tokens(&other.sizes, generates, dtype, device)?;
+        let (whole, stored) = (Pattern::DENSE, student.layers()?);
+        let is_smaller = named(&config.sizes) != named(&other.sizes);
+        ensure!(
+            is_smaller
+                || stored
+                    .iter()
+                    .any(|layer| layer.is_compressed() || layer.input_threshold().is_some()),
+            "{:?} has no compressed layer: expected the output of `prune` or `convert`",
+            student.folder()
+        );
+        // Only packed layers train, and in a model that has lost whole parts the dense ones must too.
+        let trains_dense = |name: &str| {
+            let is_dense =
+                stored.iter().any(|layer| layer.name() == name && !layer.is_compressed());
+            (is_smaller && is_dense && name.contains("layer")).then_some(whole)
+        };
+        let (vb, layers) =
+            crate::tracked(crate::pruned(student.var_builder(dtype, device), trains_dense));
         // Our CPU kernels are faster than Candle's, and keep a file's 16 bits.
         let of_teacher = crate::pruned(teacher.dense_var_builder(dtype, device), |name| {
             (device.is_cpu() && name.contains("layer")).then_some(whole)
@@ -117,7 +136,7 @@ impl Models {
         Ok(Self {
             pair,
             layers,
-            config,
+            config: other,
             device: device.clone(),
             batch_tokens,
             fingerprint: hasher.finish(),
@@ -134,43 +153,15 @@ impl Models {
         2 * if self.device.is_cpu() { CPU_BATCH_TOKENS } else { MOST_BATCH_TOKENS }
     }
 
-    /// Has a decoder's teacher write texts of a length, many at once, for as long as `wanted` asks for more. That gets the
-    /// number of tokens so far, after each step of a round.
-    pub fn write(
-        &self,
-        length: usize,
-        seed: u64,
-        mut wanted: impl FnMut(usize) -> usize,
-    ) -> Result<Vec<Vec<u32>>> {
-        let Pair::Generating(models, _) = &self.pair else {
-            crate::error::fail!("an encoder cannot write its own text")
-        };
-        let Sizes { blocks, key_heads, head_size, vocabulary, .. } = self.config.sizes;
-        let of_text = 4 * (2 * blocks * key_heads * head_size * length.max(512) + 2 * vocabulary);
-        let together = match self.device.is_cpu() {
-            true => ((1 << 30) / of_text).clamp(1, 64),
-            false => (memory::free_bytes(&self.device)?.unwrap_or(0) / of_text).clamp(1, 2048),
-        };
-        let (_retention, mut generator, mut texts) =
-            (memory::retained(&self.device)?, StdRng::seed_from_u64(seed), Vec::new());
-        loop {
-            let (before, mut cache) = (texts.len() * length, Cache::default());
-            let count = wanted(before).div_ceil(length).min(together);
-            if count == 0 {
-                return Ok(texts);
-            }
-            let mut steps = vec![
-                Tensor::new(vec![self.config.first_token; count], &self.device)?.unsqueeze(1)?,
-            ];
-            for step in 0..length {
-                steps.push(draw(
-                    &models[1].next_logits(&steps[step], &mut cache)?,
-                    generator.random(),
-                )?);
-                wanted(before + count * step);
-            }
-            texts.extend(Tensor::cat(&steps[1..], 1)?.to_vec2::<u32>()?);
-        }
+    /// The teacher, if it is a decoder.
+    pub fn author(&self) -> Option<Author<'_>> {
+        let Pair::Generating(models, _) = &self.pair else { return None };
+        Some(Author {
+            model: &models[1],
+            config: &self.config,
+            device: &self.device,
+            fingerprint: self.fingerprint,
+        })
     }
 
     /// Of a budget of time, `spent` has already gone. The head stays as it is.
@@ -181,9 +172,8 @@ impl Models {
         (seed, spent): (u64, Duration),
         show: &mut dyn FnMut(Status),
     ) -> Result<Trained> {
-        let (count, tokens) = (split.training.len(), split.training_tokens());
         ensure!(
-            tokens > 0 && !split.held_out.is_empty(),
+            split.pools.iter().all(|pool| !pool.training.is_empty() && !pool.held_out.is_empty()),
             "no text to recover on: expected some to train on, and some to hold out"
         );
         let mut hasher = DefaultHasher::new();
@@ -191,7 +181,7 @@ impl Models {
         let mut batches = Batches {
             pair: &self.pair,
             split,
-            texts_a_step: (self.batch_tokens * count / tokens).clamp(1, count),
+            batch_tokens: self.batch_tokens,
             vocabulary: self.config.vocabulary() as u32,
             device: &self.device,
             seed,
