@@ -16,17 +16,16 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import gguf
 import torch
 from command import ours
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 WINDOW = 512
 
 
-def gguf_tensors(model: Any) -> dict[Any, Any]:
+def gguf_tensors(model: PreTrainedModel) -> dict[str, torch.Tensor]:
     """The model's own weights, or views of them, under llama.cpp's names."""
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers), {}
     for name, value in model.named_parameters():
