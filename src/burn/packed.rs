@@ -7,7 +7,7 @@ use super::ops::listed_product;
 use super::structure::Structure;
 use crate::cpu::{Matrix, Rule};
 use crate::error::Result;
-use crate::format::{Host, Stored};
+use crate::format::{Host, Order, Stored};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use std::sync::{Arc, OnceLock};
 
@@ -38,7 +38,8 @@ impl Packed {
             matrix if !is_flex(&device) => Layout::Cube(Masked::new(matrix, &device)?.into()),
             Stored::Exact(matrix) => Layout::Flex(Matrix::new(matrix).into()),
             Stored::Levels(matrix) => Layout::Flex(
-                Matrix::quantized(&matrix, crate::format::Order::of_layer(by_input)).into(),
+                Matrix::quantized(&matrix, if by_input { Order::ByInput } else { Order::Usual })
+                    .into(),
             ),
         };
         Ok(Self { layout, dims, nnz, dtype, device, listed: Arc::default() })

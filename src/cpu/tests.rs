@@ -113,8 +113,13 @@ fn quantized_layouts_equal_the_dense_product() {
         [(case, (131, 333)), (case, (70, if case.0 == "by output" { 1470 } else { 320 }))]
     }) {
         let (cols, by_input) = (dims.1, pattern == "by input");
-        let order =
-            if pattern == "by output" { Order::ByOutput } else { Order::of_layer(by_input) };
+        let order = if pattern == "by output" {
+            Order::ByOutput
+        } else if by_input {
+            Order::ByInput
+        } else {
+            Order::Usual
+        };
         let group = group.filter(|&group| order != Order::ByOutput || group > 32);
         let host = match order != Order::Usual {
             true => rounded(dims, "0", bits, group).with_all_entries().unwrap(),

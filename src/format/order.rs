@@ -17,11 +17,6 @@ impl Order {
     /// The inputs that share a scale, in a matrix that lies by output, are a multiple of this.
     pub const GROUP_UNIT: usize = 64;
 
-    /// For a layer that may skip inputs.
-    pub fn of_layer(skips_inputs: bool) -> Self {
-        if skips_inputs { Self::ByInput } else { Self::Usual }
-    }
-
     /// Whether an MLP that skips neurons gains from holding this matrix in another order than the usual one, which is
     /// smaller for a pruned matrix.
     pub fn suits_neurons(matrix: &Rounded) -> bool {
