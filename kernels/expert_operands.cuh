@@ -5,7 +5,7 @@
 #pragma once
 #include "by_output.cuh"
 #include "experts.cuh"
-#include "tiles/quantized.cuh"
+#include "tiles/by_input.cuh"
 
 // Where a warp's strip is. One past the matrix repeats the last.
 struct Strip {
@@ -103,12 +103,11 @@ template <class Level, int STRIPS> struct ByOutputs : OperandDefaults {
   INLINE float2 row_scales() const { return BITS == 8 ? scales_from(row + lane_id() / 4 * 2) : float2{1, 1}; }
 };
 
-// The layout of quantized_inputs.cu. The block fetches 64 inputs' runs together, and `ldmatrix` transposes them in
-// units of two bytes. Those are four outputs of int4, of which each of two warps takes two.
+// The layout of quantized_inputs.cu. The block fetches 64 inputs' runs together.
 template <class Level, int STRIPS> struct ByInputs : OperandDefaults {
   static constexpr u32 BITS = Level::BITS, PIECES = STRIPS * BITS / 8, PITCH = 16 * PIECES + 16, BYTES = 64 * PITCH + 32 * STRIPS;
 
-  INLINE u32 row_in_block() const { return BITS == 8 ? 16 * warp + lane_id() / 4 * 2 : warp / 2 * 32 + lane_id() / 4 * 4 + warp % 2 * 2; }
+  INLINE u32 row_in_block() const { return row_of_sums<16 / BITS>(warp, 0); }
 
   INLINE void fetch(u32 at, u32 tile) const {
     const u32 run = div_ceil(rows * BITS / 8, 128) * 128, piece = threadIdx.x % PIECES;
@@ -124,13 +123,7 @@ template <class Level, int STRIPS> struct ByInputs : OperandDefaults {
 
   template <class T> INLINE void decode(DenseFragment& f, u32 at) const {
     const u32 scales = BITS == 4 ? load_shared_u32(at + 64 * PITCH + 2 * row_in_block()) : 0, own = at + lane_id() * PITCH + warp * BITS / 8 * 16;
-    u32 words[8];
-    load_transposed_matrices(words, own), load_transposed_matrices(words + 4, own + 32 * PITCH);
-#pragma unroll
-    for (u32 i = 0; i < 16; i++) {
-      const u32 levels = BITS == 4 ? words[i / 2] >> (warp % 2 * 8 + i % 2 * 4) : (words[i / 2] ^ 0x80808080) >> i % 2 * 8;
-      f.a[i] = Level::template widen<T>(levels, scales, i % 2);
-    }
+    transpose_levels<Level, T>(f, own, PITCH, scales, warp);
   }
 
   INLINE float2 row_scales() const { return BITS == 8 ? scales_from(row + lane_id() / 4 * 2) : float2{1, 1}; }

@@ -10,23 +10,26 @@
 // one alone is slower at that than the tensor cores.
 #pragma once
 #include "jobs.cuh"
+#include "rounded_inputs.cuh"
 #include "wgmma.cuh"
 
-constexpr u32 FEEDERS = 4, MOST_STAGES = 8, CHUNK_TOKENS = 64, CHUNK_BYTES = CHUNK_TOKENS * 128;
+constexpr u32 FEEDERS = 4, MOST_STAGES = 16, CHUNK_TOKENS = 64, CHUNK_BYTES = CHUNK_TOKENS * 128;
 constexpr u16 BOTH_RANKS = 0b11;
 
 struct Schedule {
   Jobs jobs;  // of whole clusters
   u32 down, across;  // one of them may be 2
   u32 stages;        // at least FEEDERS, or a wait could mistake its phase
-  const float* token_scales;  // of x in FP8, for whole jobs
-  const uint4* steps;         // of gemm_blocks.cu
+  const uint4* steps;  // of gemm_blocks.cu
+  TokenScales scales;  // of x in bytes
 };
-SHARED_LAYOUT(Schedule, 56, AT(jobs, 0) && AT(down, 24) && AT(across, 28) && AT(stages, 32) && AT(token_scales, 40) && AT(steps, 48))
+SHARED_LAYOUT(Schedule, 72, AT(jobs, 0) && AT(down, 24) && AT(across, 28) && AT(stages, 32) && AT(steps, 40) && AT(scales, 48))
 
 // src/cuda/plan/gemm.rs lists the shapes that are compiled.
-template <int GROUPS_, int TOKENS_, int CHUNKS_> struct Shape {
+template <int GROUPS_, int TOKENS_, int CHUNKS_, int LEVELS_> struct Shape {
   static constexpr int GROUPS = GROUPS_, TOKENS = TOKENS_, CHUNKS = CHUNKS_;
+  // A stage has so many pieces of x, each with its weights. With few tokens, one would take less time than a stage's waits.
+  static constexpr int LEVELS = LEVELS_;
   static constexpr u32 STRIPS = 4 * GROUPS, X_BYTES = TOKENS * 128;
   // Sums this many need registers from the warpgroup that feeds.
   static constexpr bool TRADES_REGISTERS = TOKENS >= 192;
@@ -34,15 +37,15 @@ template <int GROUPS_, int TOKENS_, int CHUNKS_> struct Shape {
 
 template <class S> struct Block : Turns {
   u32 down, across, size, row, column;  // the cluster's sides, and this block's place in it
-  u32 base, stage_bytes;
+  u32 base, level_bytes;
   u32 queued = MOST_STAGES;  // the stage that the tensor cores may still read
 
   INLINE Block(const Schedule& s, u32 base, u32 barriers, u32 weight_bytes)
       : Turns{barriers, s.stages}, down(s.down), across(s.across), size(down * across), row(blockIdx.x % down),
-        column(blockIdx.x % size / down), base(base), stage_bytes(S::X_BYTES + weight_bytes) {}
+        column(blockIdx.x % size / down), base(base), level_bytes(S::X_BYTES + weight_bytes) {}
 
-  INLINE u32 x(u32 of_stage) const { return base + of_stage * stage_bytes; }
-  INLINE u32 weights() const { return x(stage) + S::X_BYTES; }
+  INLINE u32 x(u32 of_stage, u32 level = 0) const { return base + (of_stage * S::LEVELS + level) * level_bytes; }
+  INLINE u32 weights(u32 level = 0) const { return x(stage, level) + S::X_BYTES; }
   INLINE u32 chunks(u32 group) const { return x(stages) + group * S::CHUNKS * CHUNK_BYTES; }
 
   // Calls visit(the cluster's job row, this block's first strip, its first token).
@@ -54,10 +57,10 @@ template <class S> struct Block : Turns {
   }
 
   // This block's share of a stage's x. `first_column` counts the map's elements.
-  INLINE void fetch_x(const TensorMap& map, u32 first_token, u32 first_column) const {
+  INLINE void fetch_x(const TensorMap& map, u32 first_token, u32 first_column, u32 level = 0) const {
     const u32 skipped = row * (S::TOKENS / 2);
-    if (down == 1) copy_box(x(stage), map, first_token, first_column, full(stage));
-    else multicast_box(x(stage) + skipped * 128, map, first_token + skipped, first_column, full(stage), BOTH_RANKS);
+    if (down == 1) copy_box(x(stage, level), map, first_token, first_column, full(stage));
+    else multicast_box(x(stage, level) + skipped * 128, map, first_token + skipped, first_column, full(stage), BOTH_RANKS);
   }
 
   // A stage is refilled by every block of the cluster, so a warp gives it back to each. It must do so in the
@@ -81,8 +84,8 @@ template <class S> struct Block : Turns {
 };
 
 // Writes a warpgroup's sums. `turn` counts its chunks.
-template <class S, bool BY_TOKEN, class Out>
-INLINE void store_band(const float* sums, const Out& output, const Schedule& s, const TensorMap& y, u32 chunks, u32& turn, u32 first_token) {
+template <class S, bool BY_TOKEN, class Sum, class Out>
+INLINE void store_band(const Sum* sums, const Out& output, const Schedule& s, const TensorMap& y, u32 chunks, u32& turn, u32 first_token) {
   const u32 lane = lane_id(), warp = threadIdx.x / 32 % 4, group = threadIdx.x / 128;
   const u32 own = lane / 4 * 128 + ((2 * warp + lane % 4 / 2) ^ lane / 4) * 16 + lane % 2 * 8;
   const bool leads = threadIdx.x % 128 == 0;
@@ -91,8 +94,9 @@ INLINE void store_band(const float* sums, const Out& output, const Schedule& s, 
     uint2 outputs[CHUNK_TOKENS / 8];
 #pragma unroll
     for (int i = 0; i < CHUNK_TOKENS / 8; i++) {
-      const float* scales = s.token_scales + first_token + first + 8 * i + lane % 4 * 2;
-      outputs[i] = output.transposed(sums + first / 2 + 4 * i, BY_TOKEN ? float2{scales[0], scales[1]} : float2{1, 1});
+      const Sum* own = sums + first / 2 + 4 * i;
+      const float four[4] = {float(own[0]), float(own[1]), float(own[2]), float(own[3])};
+      outputs[i] = output.transposed(four, BY_TOKEN ? s.scales.of_lane(first_token + first + 8 * i) : float2{1, 1});
     }
     const u32 chunk = chunks + turn * CHUNK_BYTES;
     turn = turn + 1 == S::CHUNKS ? 0 : turn + 1;
@@ -145,5 +149,5 @@ template <class S, class Feed, class Multiply> INLINE void run_roles(const Sched
 #define DEFINE_GEMM(FORMAT, T, GROUPS, TOKENS, CHUNKS)                                                     \
   KERNEL __launch_bounds__(128 * (GROUPS + 1), GROUPS == 1 ? 2 : 1)                                        \
       gemm_##FORMAT##_##T##_##TOKENS##_##GROUPS(Tiles w, Operands io, Schedule s, MAP x, MAP y, MAP tiles) { \
-    product<FORMAT, T, Shape<GROUPS, TOKENS, (CHUNKS)>>(w, io, s, x, y, tiles);                            \
+    product<FORMAT, T, Shape<GROUPS, TOKENS, (CHUNKS), LEVELS_OF<FORMAT, TOKENS>>>(w, io, s, x, y, tiles); \
   }

@@ -11,6 +11,8 @@
 
 constexpr u32 TILE_BYTES = 2048, SLOT_BYTES = 4 * TILE_BYTES;
 
+template <class Format, int TOKENS> constexpr int LEVELS_OF = 1;
+
 template <class Format, class T, class S>
 INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const TensorMap& x, const TensorMap& y, const TensorMap&) {
   __shared__ u32 bands_of_stage[MOST_STAGES];
@@ -81,6 +83,7 @@ INLINE void product(const Tiles& w, const Operands& io, const Schedule& s, const
   run_roles<S>(s, 2 * SLOT_BYTES, feed, multiply);
 }
 
-#define DEFINE(T) DEFINE_GEMM(Blocks, T, 2, 128, 2) DEFINE_GEMM(Blocks, T, 2, 192, 1) DEFINE_GEMM(Blocks, T, 2, 256, 2)
+#define DEFINE(T) \
+  DEFINE_GEMM(Blocks, T, 2, 64, 1) DEFINE_GEMM(Blocks, T, 2, 128, 2) DEFINE_GEMM(Blocks, T, 2, 192, 1) DEFINE_GEMM(Blocks, T, 2, 256, 2)
 DEFINE(f16) DEFINE(bf16)
 #endif

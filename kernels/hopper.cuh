@@ -62,13 +62,8 @@ INLINE void barrier_arrive_in(u32 barrier, u32 rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
 }
 
-INLINE float4 load_floats_in(u32 address, u32 rank) {
-  float4 v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(in_block(address, rank))
-               : "memory");
-  return v;
+INLINE void store_float_in(u32 address, u32 rank, float value) {
+  asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(in_block(address, rank)), "f"(value) : "memory");
 }
 
 INLINE void store_floats_in(u32 address, u32 rank, const float* v) {
@@ -78,8 +73,10 @@ INLINE void store_floats_in(u32 address, u32 rank, const float* v) {
 
 INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// Waits for the cluster without ordering memory, so that stores to y need not drain first.
-INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+// These wait for the cluster without ordering memory, so that stores to y need not drain first.
+INLINE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+INLINE void meet_cluster() { arrive_at_cluster(), await_cluster(); }
 
 // Waits for the block's first `warps` warps only.
 INLINE void sync_warps(u32 warps) { asm volatile("bar.sync 1, %0;" ::"r"(32 * warps) : "memory"); }

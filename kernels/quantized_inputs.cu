@@ -17,8 +17,8 @@ struct ByInput {
 };
 SHARED_LAYOUT(ByInput, 32, AT(levels, 0) && AT(scales, 8) && AT(inputs, 16) && AT(outputs, 20) && AT(bands, 24) && AT(group_spans, 28))
 
-// Dynamic shared memory holds each warp's sums, then for a top-k rule whether each input stays.
-template <class T, int BITS> INLINE void gather(const ByInput& w, const T* all_x, const T* input_scales, Rule rule, const T* bias, T* y) {
+// The rule is a threshold. Dynamic shared memory holds each warp's sums, and then those of the cluster's blocks for this one's outputs.
+template <class T, int BITS> INLINE void gather(const ByInput& w, const T* all_x, u32 stride, const T* input_scales, Rule rule, const T* bias, T* y) {
   constexpr u32 OUTPUTS = 32 / BITS, BAND = 32 * OUTPUTS;
   extern __shared__ __align__(16) float partial[];
   __shared__ __align__(16) u32 offsets[32][32];
@@ -26,25 +26,29 @@ template <class T, int BITS> INLINE void gather(const ByInput& w, const T* all_x
   const u32 lane = lane_id(), warp = threadIdx.x / 32, warps = blockDim.x / 32;
   const u32 split = gridDim.x / w.bands, band = blockIdx.x / split, rank = blockIdx.x % split;
   const u32 spans = div_ceil(w.inputs, 32), row_words = 32 * w.bands;
-  const T* x = all_x + size_t(blockIdx.y) * w.inputs;
-  u8* stays = reinterpret_cast<u8*>(partial + warps * BAND);
-  admit_next_kernel(), await_earlier_kernels();
+  const T* x = all_x + size_t(blockIdx.y) * stride;
+  float* of_ranks = partial + warps * BAND;
+  admit_next_kernel();
+  for (u32 output = band * BAND + 8 * threadIdx.x; output < min((band + 1) * BAND, w.outputs); output += 8 * blockDim.x) {
+    if (BITS == 8) prefetch_line(static_cast<const float*>(w.scales) + output);
+    if (bias) prefetch_line(bias + output);
+  }
+#if __CUDA_ARCH__ >= 900
+  // A block's shared memory may be written only once it runs.
+  if (split > 1) arrive_at_cluster();
+#endif
+  await_earlier_kernels();
   auto input = [&](u32 span) { return 32 * span + lane < w.inputs ? x[32 * span + lane] : T(0.f); };
   auto scale_of = [&](u32 span) { return input_scales && 32 * span + lane < w.inputs ? input_scales[32 * span + lane] : T(1.f); };
   T next = input(rank * warps + warp), next_scale = scale_of(rank * warps + warp);
-  if (rule.ranking != BY_THRESHOLD) {
-    Token<T>{x, w.inputs, rule}.select([&](u32 index, T, bool is_kept, u32) { stays[index] = is_kept; });
-    __syncthreads();
-  } else {
-    rule.threshold = Token<T>{x, w.inputs, rule}.threshold();
-  }
+  const float threshold = Token<T>{x, w.inputs, rule}.threshold();
 
   float totals[OUTPUTS] = {};
   for (u32 span = rank * warps + warp; span < spans; span += split * warps) {
     float value = next;
     const float input_scale = next_scale;
     next = input(span + split * warps), next_scale = scale_of(span + split * warps);
-    const bool is_kept = rule.ranking == BY_THRESHOLD ? !(fabsf(value) <= rule.threshold) : value != 0 && stays[32 * span + lane];
+    const bool is_kept = !(fabsf(value) <= threshold);
     const u32 kept = __ballot_sync(ALL_LANES, is_kept), count = __popc(kept);
     if (count == 0) continue;
     value *= input_scale;
@@ -82,39 +86,48 @@ template <class T, int BITS> INLINE void gather(const ByInput& w, const T* all_x
 #pragma unroll
   for (int i = 0; i < OUTPUTS; i += 4) store_shared_floats(shared_address(partial + warp * BAND + lane * OUTPUTS + i), totals + i);
   __syncthreads();
+  auto store = [&](u32 at, float sum) {
+    const u32 output = band * BAND + at;
+    if (output >= w.outputs) return;
+    const float scale = BITS == 8 ? static_cast<const float*>(w.scales)[output] : 1;
+    y[size_t(blockIdx.y) * w.outputs + output] = T(sum * scale + (bias ? float(bias[output]) : 0));
+  };
+  // Another block's memory is slow to answer a load, so each is sent the sums of its outputs.
+  const u32 each = BAND / split;
+#if __CUDA_ARCH__ >= 900
+  if (split > 1) await_cluster();
+#endif
   for (u32 i = threadIdx.x; i < BAND; i += blockDim.x) {
     float sum = 0;
 #pragma unroll 8
     for (u32 other = 0; other < warps; other++) sum += partial[other * BAND + i];
-    partial[i] = sum;
+    if (split == 1) store(i, sum);
+#if __CUDA_ARCH__ >= 900
+    else store_float_in(shared_address(of_ranks + rank * each + i % each), i / each, sum);
+#endif
   }
 #if __CUDA_ARCH__ >= 900
+  if (split == 1) return;
   sync_cluster();
-#else
-  __syncthreads();
-#endif
-  for (u32 i = 4 * (threadIdx.x * split + rank); i < BAND; i += 4 * blockDim.x * split) {
-    float sums[4] = {};
-#if __CUDA_ARCH__ >= 900
-#pragma unroll 8
-    for (u32 other = 0; other < split; other++) {
-      const float4 more = load_floats_in(shared_address(partial + i), other);
-      sums[0] += more.x, sums[1] += more.y, sums[2] += more.z, sums[3] += more.w;
-    }
-#else
-    for (int j = 0; j < 4; j++) sums[j] = partial[i + j];
-#endif
-#pragma unroll
-    for (u32 j = 0, output = band * BAND + i; j < 4; j++, output++) {
-      if (output >= w.outputs) break;
-      const float scale = BITS == 8 ? static_cast<const float*>(w.scales)[output] : 1;
-      y[size_t(blockIdx.y) * w.outputs + output] = T(sums[j] * scale + (bias ? float(bias[output]) : 0));
-    }
+  for (u32 i = threadIdx.x; i < each; i += blockDim.x) {
+    float sum = 0;
+    for (u32 other = 0; other < split; other++) sum += of_ranks[other * each + i];
+    store(rank * each + i, sum);
   }
-#if __CUDA_ARCH__ >= 900
-  // No block may leave while another can still reach into its shared memory.
-  meet_cluster();
 #endif
+}
+
+// A token's inputs that stay, times their scales, among zeros up to `stride`. One block ranks a token, and by a threshold
+// the blocks of a row divide it.
+template <class T> INLINE void keep(const T* x, u32 width, const uint4* scales, Rule rule, uint4* kept, u32 stride) {
+  const Token<T, false> token{x + size_t(blockIdx.x) * width, width, rule};
+  admit_next_kernel(), await_earlier_kernels();
+  token.each_piece(token.find_cut(), blockIdx.y, gridDim.y, [&](u32 first, Pack<T, EACH> values, u32 stays) {
+#pragma unroll
+    for (u32 i = 0; i < EACH; i++) values.at[i] = stays >> i & 1 ? values.at[i] : T(0.f);
+    const uint4 words = reinterpret_cast<uint4&>(values);
+    kept[(size_t(blockIdx.x) * stride + first) / EACH] = scales ? scaled<T>(words, __ldg(scales + first / EACH)) : words;
+  });
 }
 
 // To [inputs][outputs] for cuBLAS. One thread a word.
@@ -139,8 +152,13 @@ template <class T, int BITS> INLINE void expand(const ByInput& w, T* dense) {
 }
 
 #define DEFINE_INPUTS(T, BITS)                                                                                      \
-  KERNEL __launch_bounds__(1024) gather_##T##_##BITS(ByInput w, const T* x, const T* scales, Rule rule, const T* bias, T* y) { \
-    gather<T, BITS>(w, x, scales, rule, bias, y);                                                                    \
+  KERNEL __launch_bounds__(1024) gather_##T##_##BITS(ByInput w, const T* x, u32 stride, const T* scales, Rule rule, const T* bias, T* y) { \
+    gather<T, BITS>(w, x, stride, scales, rule, bias, y);                                                            \
   }                                                                                                          \
   KERNEL expand_##T##_##BITS(ByInput w, T* dense) { expand<T, BITS>(w, dense); }
+#define DEFINE_KEEP(T)                                                                                                 \
+  KERNEL __launch_bounds__(1024) keep_##T(const T* x, u32 width, const uint4* scales, Rule rule, uint4* kept, u32 stride) { \
+    keep(x, width, scales, rule, kept, stride);                                                                        \
+  }
+DEFINE_KEEP(f16) DEFINE_KEEP(bf16)
 DEFINE_INPUTS(f16, 8) DEFINE_INPUTS(f16, 4) DEFINE_INPUTS(bf16, 8) DEFINE_INPUTS(bf16, 4)

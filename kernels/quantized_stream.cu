@@ -55,6 +55,7 @@ template <class Format, class T, int TOKENS, int STRIPS> INLINE void product(con
 #pragma unroll
   for (int stage = 0; stage < AHEAD; stage++)
     if (stage < turns) fetch_tiles(ring + stage * stage_bytes);
+  Output<T, Format::SCALED>::prefetch(w, io, first_strip + warp, warp < STRIPS);
   await_earlier_kernels();
 #pragma unroll
   for (int stage = 0; stage < AHEAD; stage++) {

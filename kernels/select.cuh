@@ -22,25 +22,28 @@ struct Cut {
   u32 key, ties;
 };
 
-template <class T> struct Token {
-  // The bytes of an f32 that this type can set.
-  static constexpr int DIGITS = sizeof(T) == 4 ? 4 : is_bf16<T> ? 2 : 3;
+// It takes fewer instructions where the ranking is known not to be BY_VALUE.
+template <class T, bool MAY_BE_SIGNED = true> struct Token {
+  static constexpr int DIGITS = sizeof(T);
   const T* x;
   u32 width;
   Rule rule;
 
-  INLINE u32 key(float value) const {
-    const u32 bits = __float_as_uint(value == 0 ? 0 : value);
-    const u32 ordered = rule.ranking != BY_VALUE ? bits << 1 : bits >> 31 ? ~bits : bits | 1u << 31;
-    return (value != value ? ~0u : ordered) >> (32 - 8 * DIGITS);
+  INLINE bool is_signed() const { return MAY_BE_SIGNED && rule.ranking == BY_VALUE; }
+
+  INLINE u32 key(T value) const {
+    constexpr u32 SIGN = 1u << (8 * DIGITS - 1), NOT_A_NUMBER = (DIGITS == 4 ? 0x7f800000 : is_bf16<T> ? 0x7f80 : 0x7c00) + 1;
+    const u32 bits = reinterpret_cast<std::conditional_t<DIGITS == 4, u32, u16>&>(value), size = min(bits & (SIGN - 1), NOT_A_NUMBER);
+    return !is_signed() ? 2 * size : bits & SIGN && size != NOT_A_NUMBER ? SIGN - size : SIGN + size;
   }
 
+  // The lowest value fills up the last piece. It comes after its equals, and so displaces none.
   INLINE Pack<T, EACH> load(u32 first) const {
     if (first + EACH <= width && reinterpret_cast<size_t>(x) % sizeof(Pack<T, EACH>) == 0)
       return *reinterpret_cast<const Pack<T, EACH>*>(x + first);
     Pack<T, EACH> values;
 #pragma unroll
-    for (u32 i = 0; i < EACH; i++) values.at[i] = x[min(first + i, width - 1)];
+    for (u32 i = 0; i < EACH; i++) values.at[i] = first + i < width ? x[first + i] : T(is_signed() ? -INFINITY : 0.f);
     return values;
   }
 
@@ -52,7 +55,7 @@ template <class T> struct Token {
     for (u32 first = threadIdx.x * EACH; first < width; first += blockDim.x * EACH) {
       const Pack<T, EACH> values = load(first);
 #pragma unroll
-      for (u32 i = 0; i < EACH; i++) count += first + i < width && !(fabsf(values.at[i]) <= rule.threshold);
+      for (u32 i = 0; i < EACH; i++) count += !(fabsf(values.at[i]) <= rule.threshold);
     }
     count = __reduce_add_sync(ALL_LANES, count);
     if (lane_id() == 0) passing[threadIdx.x / 32] = count;
@@ -61,40 +64,73 @@ template <class T> struct Token {
     return u64(count) << 16 < u64(rule.k) * width ? 0 : rule.threshold;
   }
 
-  // A radix select. Every warp reads each histogram for itself, which saves a barrier.
+  // A radix select.
   INLINE Cut find_cut() const {
     __shared__ __align__(16) u32 counts[DIGITS][BINS];
-    if (rule.ranking == BY_THRESHOLD) return {key(threshold()), 0};
+    __shared__ Cut found;
+    if (rule.ranking == BY_THRESHOLD) return {key(toward_zero(threshold())), 0};
     if (rule.k == 0) return {~0u, 0};
+    const Pack<T, EACH> own = load(threadIdx.x * EACH);
     for (u32 i = threadIdx.x; i < DIGITS * BINS; i += blockDim.x) counts[i / BINS][i % BINS] = 0;
     __syncthreads();
     Cut cut = {0, rule.k};
 #pragma unroll
     for (int digit = DIGITS - 1; digit >= 0; digit--) {
-      for (u32 first = threadIdx.x * EACH; first < width; first += blockDim.x * EACH) {
-        const Pack<T, EACH> values = load(first);
+      auto count = [&](const Pack<T, EACH>& values) {
 #pragma unroll
-        for (u32 i = 0; i < EACH; i++) {
-          const u32 head = key(values.at[i]) >> 8 * digit;
-          if (first + i < width && head / BINS == cut.key) atomicAdd(counts[digit] + head % BINS, 1);
+        for (u32 i = 0; i < EACH; i++)
+          if (const u32 bin = (key(values.at[i]) >> 8 * digit) - cut.key * BINS; digit == DIGITS - 1 || bin < BINS) atomicAdd(counts[digit] + bin, 1);
+      };
+      if (threadIdx.x * EACH < width) count(own);
+#pragma unroll 2
+      for (u32 first = (blockDim.x + threadIdx.x) * EACH; first < width; first += blockDim.x * EACH) count(load(first));
+      __syncthreads();
+      if (threadIdx.x < 32) {
+        // Lane 0 takes the highest eight bins.
+        const Pack<u32, 4>* from = reinterpret_cast<const Pack<u32, 4>*>(counts[digit]) + 2 * (31 - lane_id());
+        const Pack<u32, 4> bins[2] = {from[0], from[1]};
+        u32 sum = 0;
+#pragma unroll
+        for (int i = 0; i < 8; i++) sum += bins[i / 4].at[i % 4];
+        u32 above = warp_prefix_sum(sum) - sum;
+#pragma unroll
+        for (int i = 7; i >= 0; i--) {
+          if (above < cut.ties && above + bins[i / 4].at[i % 4] >= cut.ties) found = {cut.key * BINS + 8 * (31 - lane_id()) + i, cut.ties - above};
+          above += bins[i / 4].at[i % 4];
         }
       }
       __syncthreads();
-      // Lane 0 takes the highest eight bins.
-      const Pack<u32, 4>* own = reinterpret_cast<const Pack<u32, 4>*>(counts[digit]) + 2 * (31 - lane_id());
-      const Pack<u32, 4> bins[2] = {own[0], own[1]};
-      u32 sum = 0, bin = 0, ties = 0;
-#pragma unroll
-      for (int i = 0; i < 8; i++) sum += bins[i / 4].at[i % 4];
-      u32 above = warp_prefix_sum(sum) - sum;
-#pragma unroll
-      for (int i = 7; i >= 0; i--) {
-        if (above < cut.ties && above + bins[i / 4].at[i % 4] >= cut.ties) bin = 8 * (31 - lane_id()) + i, ties = cut.ties - above;
-        above += bins[i / 4].at[i % 4];
-      }
-      cut = {cut.key * BINS + __reduce_add_sync(ALL_LANES, bin), __reduce_add_sync(ALL_LANES, ties)};
+      cut = found;
     }
     return cut;
+  }
+
+  static INLINE T toward_zero(float value) {
+    if constexpr (DIGITS == 4) return value;
+    else if constexpr (is_bf16<T>) return __float2bfloat16_rz(value);
+    else return __float2half_rz(value);
+  }
+
+  // Calls `visit(first index, values, a bit for each that stays)` for the pieces of one of some blocks. With ties, that is the only one.
+  template <class Visit> INLINE void each_piece(Cut cut, u32 block, u32 blocks, Visit visit) const {
+    __shared__ u32 warp_ties[2][32];
+    for (u32 start = block * blockDim.x * EACH, tied_so_far = 0, turn = 0; start < width; start += blocks * blockDim.x * EACH, turn ^= 1) {
+      const u32 first = start + threadIdx.x * EACH, warp = threadIdx.x / 32;
+      const Pack<T, EACH> values = load(first);
+      u32 stays = 0, tied = 0;
+#pragma unroll
+      for (u32 i = 0; i < EACH; i++) stays |= (key(values.at[i]) > cut.key) << i, tied |= (key(values.at[i]) == cut.key) << i;
+      if (tied_so_far < cut.ties) {
+        const u32 through = warp_prefix_sum(__popc(tied));
+        if (lane_id() == 31) warp_ties[turn][warp] = through;
+        __syncthreads();
+        const u32 other = lane_id() < blockDim.x / 32 ? warp_ties[turn][lane_id()] : 0;
+        u32 before = tied_so_far + __reduce_add_sync(ALL_LANES, lane_id() < warp ? other : 0) + through - __popc(tied);
+        for (; tied && before < cut.ties; before++, tied &= tied - 1) stays |= tied & -tied;
+        tied_so_far += __reduce_add_sync(ALL_LANES, other);
+      }
+      if (first < width) visit(first, values, stays);
+    }
   }
 
   // Calls `visit(index, value, stays, slot)` for every entry, where `slot` counts those that stay
@@ -105,8 +141,7 @@ template <class T> struct Token {
     u32 above_so_far = 0, tied_so_far = 0, turn = 0;
     for (u32 start = 0; start < width; start += blockDim.x * EACH, turn ^= 1) {
       const u32 first = start + threadIdx.x * EACH, warp = threadIdx.x / 32;
-      Pack<T, EACH> values = {};
-      if (first < width) values = load(first);
+      const Pack<T, EACH> values = load(first);
       // Entries above the cut count in the low half, and tied ones in the high half.
       u32 marks[EACH], own = 0;
 #pragma unroll

@@ -72,8 +72,13 @@ INLINE void feed_boxes(const Tiles& w, const Operands& io, const Schedule& s, co
     for (; at < job.end; at += stride, ring.advance(s.feeders)) {
       const u32 levels = min(s.depth, job.end - at), full = ring.full(ring.stage);
       barrier_wait(ring.empty(ring.stage), ring.parity ^ 1);
-      barrier_arrive_expecting(full, s.jobs.strips * ring.strip_bytes + levels * s.jobs.height * 128);
-      copy_tile_box(ring.strip(0), tiles, job.first_strip, at, full);
+      if constexpr (Format::UNIT) {
+        barrier_arrive_expecting(full, Format::arriving(ring.strips, s.depth, levels) + levels * s.jobs.height * 128);
+        Format::fetch(ring.strip(0), w, tiles, {job.first_strip, at}, {ring.strips, s.depth}, levels, full);
+      } else {
+        barrier_arrive_expecting(full, s.jobs.strips * ring.strip_bytes + levels * s.jobs.height * 128);
+        copy_tile_box(ring.strip(0), tiles, job.first_strip, at, full);
+      }
       if (x_is_ready) {
         fetch_x(ring.stage, at);
       } else if (ring.stage + s.feeders >= s.stages || at + stride >= job.end) {

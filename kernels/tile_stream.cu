@@ -5,12 +5,14 @@
 // Each warp walks its tiles as tiles/walk.cuh does, and x goes from global memory straight into registers.
 #include "mma.cuh"
 #include "tiles/formats.cuh"
+#include "tiles/quantized.cuh"
 #include "tiles/walk.cuh"
 
 constexpr u32 MOST_WARPS = 16;
 
 // Each lane loads eight adjacent columns of x.
-template <class T, int GROUPS> INLINE void multiply(float (&sums)[GROUPS][4], Walk<Bitmap>& walk, const Tiles& w, const Operands& io) {
+template <class T, bool SCALES_INPUTS, class Format, int GROUPS>
+INLINE void multiply(float (&sums)[GROUPS][4], Walk<Format>& walk, const Tiles& w, const Operands& io) {
   const u32 lane = lane_id();
   const uint4* x[GROUPS];
 #pragma unroll
@@ -18,14 +20,21 @@ template <class T, int GROUPS> INLINE void multiply(float (&sums)[GROUPS][4], Wa
     x[group] = static_cast<const uint4*>(io.x) + size_t(min(8 * group + lane / 4, io.tokens - 1)) * io.stride / 8 + lane % 4;
   await_earlier_kernels();
   walk.each_tile(w, io.stride / TILE_COLS, [&](u32 first, u32 index, u32 address, u32 size, bool may_overhang) {
+    constexpr bool IS_EXACT = std::is_same_v<Format, Bitmap>;
+    if (!IS_EXACT && size == 0) return;
     uint4 inputs[GROUPS][2];
 #pragma unroll
     for (int i = 0; i < 2 * GROUPS; i++) {
-      const u32 piece = 8 * (first + index) + 4 * (i % 2);
-      inputs[i / 2][i % 2] = may_overhang && 8 * (piece + lane % 4) >= io.stride ? uint4{} : x[i / 2][piece];
+      // Apart from the stage's start, the offset is a constant.
+      const u32 piece = 8 * index + 4 * (i % 2);
+      auto from = [&](const uint4* row) { return (row + 8 * size_t(first))[piece]; };
+      uint4& own = inputs[i / 2][i % 2];
+      if (may_overhang && 8 * (8 * first + piece + lane % 4) >= io.stride) own = {};
+      else own = SCALES_INPUTS ? scaled<T>(from(x[i / 2]), from(static_cast<const uint4*>(io.input_scales) + lane % 4)) : from(x[i / 2]);
     }
     DenseFragment f;
-    Bitmap::decode(f, address, size, 0);
+    if constexpr (IS_EXACT) Bitmap::decode(f, address, size, 0);
+    else Format::template gather<T>(f, address);
 #pragma unroll
     for (int i = 0; i < 4 * GROUPS; i++) {
       const uint4 v = inputs[i % GROUPS][i / GROUPS / 2];
@@ -35,27 +44,32 @@ template <class T, int GROUPS> INLINE void multiply(float (&sums)[GROUPS][4], Wa
   });
 }
 
-// One token needs no fragment, so the cost follows the non-zeros: each lane multiplies its own by
-// their inputs, and adds them up in the scratch, as [fragment row][lane].
-template <class T> INLINE void multiply(float (&sums)[1][4], Walk<Scatter>& walk, const Tiles& w, const Operands& io) {
-  const u32 lane = lane_id(), own = walk.scratch + 4 * lane;
-  auto pair_of_x = [&](u32 tile) { return tile * TILE_COLS + 2 * lane < io.stride ? static_cast<const u32*>(io.x)[32 * tile + lane] : 0; };
+// One token needs no fragment, so the cost follows the non-zeros: each lane multiplies its own by their inputs, and adds
+// them up in the scratch, as [fragment row][lane]. A stage's inputs wait at `x`, where no two share a bank.
+template <class T> INLINE void multiply(float (&sums)[1][4], Walk<Scatter>& walk, const Tiles& w, const Operands& io, u32 x) {
+  const u32 lane = lane_id();
+  auto inputs_from = [&](u32 tile) { return tile * TILE_COLS + 8 * lane < io.stride ? static_cast<const uint4*>(io.x)[8 * tile + lane] : uint4{}; };
   await_earlier_kernels();
-  u32 next_pair = pair_of_x(walk.run.begin);
+  uint4 next = inputs_from(walk.run.begin);
   walk.each_tile(w, w.per_strip, [&](u32 first, u32 index, u32 address, u32 size, bool) {
-    const u32 groups = Scatter::groups_in(size), pair = next_pair;
-    next_pair = pair_of_x(first + index + 1);
+    if (index == 0) {
+      store_shared_floats(x + 16 * lane, reinterpret_cast<const float*>(&next));
+      next = inputs_from(first + Scatter::STAGE_TILES);
+      __syncwarp();
+    }
+    const u32 groups = Scatter::groups_in(size);
     auto add_group = [&](u32 at) {
       const Scatter::Group group(address, groups, at);
+      // Twice a place, without its swizzle, is the offset of its input in the low bits and of its sums in the high ones.
+      constexpr u32 SWIZZLES = 0x38 | 0x38 << 10 | 0x38 << 20;
+      const u32 three = group.places[0] ^ (group.places[0] >> 3 & SWIZZLES), last = group.places[3] ^ (group.places[3] >> 3 & SWIZZLES);
+      const u32 offsets[4] = {three << 1, three >> 9, three >> 19, last << 1};
       float inputs[4];
 #pragma unroll
-      for (int i = 0; i < 4; i++) {
-        const u32 both = __shfl_sync(ALL_LANES, pair, Scatter::column_of(group.places[i]) / 2);
-        inputs[i] = widened<T>(group.places[i] % 2 ? both >> 16 : both);
-      }
+      for (int i = 0; i < 4; i++) inputs[i] = widened<T>(load_shared_u16(x + 128 * index + (offsets[i] & 0x7e)));
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const u32 sum = own + 128 * Scatter::row_of(group.places[i]);
+        const u32 sum = walk.scratch + (offsets[i] & 0x780 | 4 * lane);
         store_shared_u32(sum, __float_as_uint(fmaf(widened<T>(group.values[i]), inputs[i], __uint_as_float(load_shared_u32(sum)))));
       }
     };
@@ -79,16 +93,22 @@ template <class Format, class T, int GROUPS> INLINE void product(const Tiles& w,
   __shared__ u64 barriers[2 * MOST_WARPS];
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.y, 0), warps = blockDim.y;
   admit_next_kernel();
-  Walk<Format> walk(w, blockIdx.x, Run(w, Format::STAGE_TILES, warp, warps), shared_address(memory), barriers, warp);
+  constexpr u32 X_BYTES = std::is_same_v<Format, Scatter> ? 2 * Scatter::STAGE_TILES * TILE_COLS : 0;
+  const u32 base = held(shared_address(memory));
+  Walk<Format> walk(w, blockIdx.x, Run(w, Format::STAGE_TILES, warp, warps), base + warps * X_BYTES, barriers, warp);
+  Output<T, Format::SCALED>::prefetch(w, io, blockIdx.x, warp == 0);
   float sums[GROUPS][4] = {};
-  multiply<T>(sums, walk, w, io);
+  if constexpr (X_BYTES) multiply<T>(sums, walk, w, io, base + warp * X_BYTES);
+  else if (!std::is_same_v<Format, Bitmap> && io.input_scales) multiply<T, true>(sums, walk, w, io);
+  else multiply<T, false>(sums, walk, w, io);
   __syncthreads();
-  join_slices(sums, Output<T>(w, io, blockIdx.x), 0, shared_address(memory), warp, warps);
+  join_slices(sums, Output<T, Format::SCALED>(w, io, blockIdx.x), 0, base, warp, warps);
 }
 
 #define DEFINE_ONE(FORMAT, T, TOKENS)                                                                  \
   KERNEL __launch_bounds__(32 * MOST_WARPS, 2) stream_##FORMAT##_##T##_##TOKENS(Tiles w, Operands io) { \
     product<FORMAT, T, (TOKENS + 7) / 8>(w, io);                                                       \
   }
-#define DEFINE(T) DEFINE_ONE(Bitmap, T, 8) DEFINE_ONE(Bitmap, T, 16) DEFINE_ONE(Scatter, T, 1)
+#define DEFINE_SIZES(FORMAT, T) DEFINE_ONE(FORMAT, T, 8) DEFINE_ONE(FORMAT, T, 16)
+#define DEFINE(T) DEFINE_SIZES(Bitmap, T) DEFINE_SIZES(BitmapInt8, T) DEFINE_SIZES(BitmapInt4, T) DEFINE_SIZES(BitmapFp8, T) DEFINE_ONE(Scatter, T, 1)
 DEFINE(f16) DEFINE(bf16)

@@ -28,7 +28,8 @@ template <class Format, class T, int TOKENS> INLINE void add_tiles(float* sums, 
     const bool has_note = !Format::FIXED_BYTES && (!std::is_same_v<Format, Bitmap> || level > 0);
     const u32 note = has_note ? load_shared_u32(ring.note(warp * ring.depth + level)) : level * Format::FIXED_BYTES << 16;
     if (Format::HAS_GAPS && __any_sync(ALL_LANES, note & IDLE)) return finish_last_tile(), pass_tile(), give_back();
-    Format::template decode<T>(f, ring.strip(warp) + (note >> 16), note & 0xffff, scratch);
+    if constexpr (Format::UNIT) Format::template decode<T>(f, ring.strip(0), {ring.strips, ring.depth}, warp, level);
+    else Format::template decode<T>(f, ring.strip(warp) + (note >> 16), note & 0xffff, scratch);
     const u64 x = describe_x(ring.x(ring.stage, level));
     finish_last_tile();
     wgmma_begin();
@@ -122,7 +123,7 @@ INLINE void multiply(const Tiles& w, const Operands& io, const Schedule& s, Ring
     CountsAhead counts;
     if constexpr (IS_WIDE_BITMAP) counts = CountsAhead(w, min(strip, w.strips - 1) * w.per_strip + job.begin);
     await_earlier_kernels();
-    Output<T, Format::SCALED> output(w, io, strip);
+    Output<T, Format::SCALED, Format::UNIT> output(w, io, strip);
     output.tokens = job.first_token + s.jobs.height;
     float sums[TOKENS / 2] = {};
     pin(sums);

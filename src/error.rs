@@ -64,11 +64,15 @@ pub(crate) fn reserved<T>(count: usize) -> Result<Vec<T>> {
     let mut items = Vec::new();
     let size = size_of::<T>();
     ensure!(items.try_reserve_exact(count).is_ok(), "no memory for {count} items of {size} bytes");
-    // The allocator maps memory this large anew each time, and filling it in small pages can take longer than a kernel does.
-    if count * size >= 32 << 20 {
-        ask_for_huge_pages(items.spare_capacity_mut());
-    }
+    prefer_huge_pages(items.spare_capacity_mut());
     Ok(items)
+}
+
+/// The allocator maps large memory anew each time, and filling it in small pages can take longer than a kernel does.
+pub(crate) fn prefer_huge_pages<T>(memory: &mut [T]) {
+    if size_of_val(memory) >= 32 << 20 {
+        ask_for_huge_pages(memory);
+    }
 }
 
 #[cfg(not(target_os = "linux"))]

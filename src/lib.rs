@@ -5,6 +5,7 @@
 //! - [`nn`] replaces all of `candle_nn`, and [`pruned`] and [`quantized`] then compress a whole model as it loads.
 //! - [`tracked`] calibrates, trains and saves any such model in place, and [`recover`] wins back what it lost.
 //! - [`SparseActivations`] holds each token's largest entries, and [`SparseInputLinear`] skips the rest.
+//! - [`Structure`] has sparse algebra with gradients, for graphs and ratings.
 //! - [`TrainableSparseLinear`] fine-tunes a pruned layer.
 //! - [`calibrate`] prunes with sample inputs, which loses far less than magnitude does.
 //! - [`io`] reads checkpoints and matrix files, and [`models`] has transformers to run. With the
@@ -64,5 +65,5 @@ pub use {
     nn::sparse_linear::SparseLinear,
     nn::tracked::{TrackedLayers, tracked},
     nn::trainable::TrainableSparseLinear,
-    ops::{SparseActivations, SparseMatrix},
+    ops::{SparseActivations, SparseMatrix, Structure},
 };

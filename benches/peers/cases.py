@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
 
+import algebra
 import timing
 import torch
 from torch import Tensor
@@ -16,6 +17,11 @@ warnings.filterwarnings("ignore", message="Sparse |bsr_dense_addmm")
 Seconds = dict[str, float]
 # Past this batch cuSPARSE is so slow that timing it would take most of the run.
 MOST_CSR_TOKENS = 512
+
+
+def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    scales = x.abs().amax(1, keepdim=True).float() / torch.finfo(torch.float8_e4m3fn).max
+    return (x / scales).to(torch.float8_e4m3fn), scales
 
 
 class Peers:
@@ -37,6 +43,8 @@ class Peers:
                 return self.top_k(*map(int, sizes))
             case ["graph", kind, columns]:
                 return self.graph(kind, int(columns))
+            case ["algebra", kind, name]:
+                return algebra.measure(self.folder, kind, name, self.device)
             case [kind, pattern, *sizes]:
                 outputs, inputs, batch = map(int, sizes)
                 sparse = self.sparse(pattern, outputs, inputs, batch) if kind == "layer" else {}
@@ -97,11 +105,19 @@ class Peers:
         return min(self.rotating(packed, packed.nbytes, batch, product) for product in products)
 
     def fp8(self, outputs: int, inputs: int, batch: int) -> float:
-        """Dense, with its fast sums, and with x already rounded."""
-        weight, x = (self.normal(rows, inputs).to(torch.float8_e4m3fn) for rows in (outputs, batch))
-        one = torch.ones(1, device=self.device)
-        product = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=self.dtype, use_fast_accum=True)
-        return self.rotating(weight, weight.nbytes, batch, lambda w: product(x, w.T))
+        """Dense, with its fast sums. One compiled kernel rounds x with a scale for each token, as ours does."""
+        weight, x = self.normal(outputs, inputs).to(torch.float8_e4m3fn), self.normal(batch, inputs)
+        one, by_output = torch.ones(1, device=self.device), torch.ones(1, outputs, device=self.device)
+        rounded = torch.compile(round_to_fp8, dynamic=False)
+
+        def product(by_token: bool, weight: Tensor) -> Tensor:
+            levels, scales = rounded(x)
+            both = (scales, by_output) if by_token else (one, one)
+            return torch._scaled_mm(levels, weight.T, *both, out_dtype=self.dtype, use_fast_accum=True)
+
+        torch.compiler.reset()
+        # Its kernel for a single scale may be the faster one, so the peer may leave the scales out.
+        return min(self.rotating(weight, weight.nbytes, batch, partial(product, way)) for way in (False, True))
 
     def blocks(self, weight: Tensor, x: Tensor, side: int) -> float:
         """PyTorch's Triton kernel, which takes no fewer than 16 tokens."""
@@ -117,15 +133,6 @@ class Peers:
         return {"torch.topk": self.timed([partial(select, self.normal(tokens, width)) for _ in range(8)])}
 
     def graph(self, kind: str, columns: int) -> Seconds:
-        def array(name: str, dtype: torch.dtype) -> Tensor:
-            return torch.frombuffer(bytearray((self.folder / f"{kind}.{name}").read_bytes()), dtype=dtype).to(
-                self.device
-            )
-
-        starts = array("starts", torch.int32)
-        nodes = len(starts) - 1
-        matrix = torch.sparse_csr_tensor(
-            starts, array("columns", torch.int32), array("values", torch.float32), (nodes, nodes)
-        )
-        x = torch.randn(nodes, columns, device=self.device).squeeze(1)
+        matrix = algebra.read_graph(self.folder, kind, self.device)
+        x = torch.randn(matrix.shape[0], columns, device=self.device).squeeze(1)
         return {self.csr_library: self.timed([lambda: matrix @ x])}

@@ -61,6 +61,10 @@ def print_tables(times: Times) -> None:
         if case.startswith(("top-k", "graph")):
             (peer,) = peers_in([seconds])
             print(f"{case}: {1e6 * seconds[OURS]:.1f} us, {seconds[peer] / seconds[OURS]:.2f} times as fast as {peer}")
+        elif case.startswith("algebra"):
+            size, unit = (1e6, "MB") if case.endswith("bytes") else (1e-3, "ms")
+            ratios = (f"; {peer} takes {seconds[peer] / seconds[OURS]:.2f} times that" for peer in peers_in([seconds]))
+            print(f"{case}: {seconds[OURS] / size:.2f} {unit}{''.join(ratios)}")
 
 
 def plot(times: Times, path: Path) -> None:

@@ -8,8 +8,10 @@ use candle_sparse::SparseMatrix;
 use candle_sparse::io::Arrays;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 
-const NODES: usize = 1_000_000;
-const EDGES: usize = 20_000_000;
+pub const NODES: usize = 1_000_000;
+pub const EDGES: usize = 20_000_000;
+/// With their skews.
+pub const KINDS: [(&str, i32); 2] = [("uniform", 1), ("power-law", 3)];
 
 /// A node's share of the edges falls with its rank to the power of `1 / skew - 1`.
 pub fn random(nodes: usize, edges: usize, skew: i32, device: &Device) -> Result<SparseMatrix> {
@@ -24,14 +26,20 @@ pub fn random(nodes: usize, edges: usize, skew: i32, device: &Device) -> Result<
     Ok(SparseMatrix::from_coo((nodes, nodes), &ends(), &ends(), &values)?)
 }
 
+/// For `benches/peers`.
+pub fn leave(options: &Options, name: &str, graph: &SparseMatrix) -> Result<()> {
+    let Some(folder) = &options.record else { return Ok(()) };
+    Ok(graph.save_raw(
+        Arrays::Csr,
+        ["starts", "columns", "values"].map(|array| folder.join(format!("{name}.{array}"))),
+    )?)
+}
+
 pub fn print(options: &Options, device: &Device) -> Result<()> {
     print_header("1M nodes, 20M edges, f32: milliseconds", "graph", ["1 column", "64 columns"]);
-    for (kind, skew) in [("uniform", 1), ("power-law", 3)] {
+    for (kind, skew) in KINDS {
         let graph = random(NODES, EDGES, skew, device)?;
-        if let Some(folder) = &options.record {
-            let path = |array| folder.join(format!("{kind}.{array}"));
-            graph.save_raw(Arrays::Csr, ["starts", "columns", "values"].map(path))?;
-        }
+        leave(options, kind, &graph)?;
         let (rows, columns, values) = graph.to_coo()?;
         let (rows, columns) = (Tensor::new(rows, device)?, Tensor::new(columns, device)?);
         print!("| {kind} |");

@@ -38,7 +38,7 @@ pub fn print_peak(path: &Path) -> Result<()> {
 }
 
 /// On Linux only.
-fn peak_bytes() -> Result<f64> {
+pub fn peak_bytes() -> Result<f64> {
     let status = std::fs::read_to_string("/proc/self/status")?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
     Ok(1024.0 * peak.context("the kernel reports no VmHWM")?.trim().parse::<f64>()?)

@@ -1,6 +1,7 @@
 //! `cargo bench --bench speed`, with `--features cuda` on a GPU. `docs/performance.md` has the method.
 
 mod activations;
+mod algebra;
 mod calibration;
 mod convolutions;
 mod experts;
@@ -38,6 +39,8 @@ enum Table {
     Activations,
     /// Graphs of 20M edges, times 1 and 64 columns.
     Graphs,
+    /// Sampled products, gradients and attention on such graphs, and a sparse product.
+    Algebra,
     /// The time and memory to read Matrix Market.
     Loading,
     /// The share of the CPU's memory bandwidth that a layer reaches at batch 1.
@@ -131,6 +134,7 @@ fn main() -> Result<()> {
             Table::Packing => layers::print_packing(&options, &device),
             Table::Activations => activations::print(&options, &device),
             Table::Graphs => graphs::print(&options, &device),
+            Table::Algebra => algebra::print(&options, &device),
             Table::Loading => loading::print(),
             Table::Memory => limits::print_memory(&options),
             Table::Scaling => limits::print_scaling(&options),

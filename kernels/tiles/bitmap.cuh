@@ -63,13 +63,6 @@ struct Bitmap : FormatDefaults {
     gather<4>(f, tile, mask, Counts(mask).reach<2, 32>(), [](int) {});
   }
 
-  // Unlike __byte_perm, this does not mask its selector first.
-  static INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
-    u32 picked;
-    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
-    return picked;
-  }
-
   static INLINE void encode(const TileSource& source, u32 tile, u32) {
     u32 mask = 0, next = tile + 128;
     for (u32 q = 0; q < 8; q++) {

@@ -1,7 +1,7 @@
 // Tiles of int8, int4 and FP8, which widen to 16 bits in registers. The host packs them: src/cuda/quantized.rs.
 //
 //   regular  [levels: planes of up to 16 bytes a lane][2:4: a word of places a lane][int4: 8 words of scales]
-//   bitmap   [a mask a lane][int4: 8 x 2 words of scales][the entries of lane 0, of lane 1, ...][8 spare bytes]
+//   bitmap   [a mask a lane][int4: 8 x 2 words of scales][run 0 of lane 0, of lane 1, ...; run 1 ...][8 spare bytes]
 //
 // A word of levels holds the low halves of 2 or 4 registers and then their high halves. An int4 level
 // is stored plus 8. Word g of the scales has those of row(g, 0) and row(g, 1), and a bitmap has one for
@@ -31,6 +31,7 @@ struct Int8 {
 
 struct Int4 {
   static constexpr int BITS = 4;
+  static constexpr u32 ZEROS = 0x08080808;
 
   template <class T> static INLINE u32 widen(u32 bits, u32 scales, u32 half) {
     const Pair<T> levels = __hsub2(as_pair<T>(as_whole<T>(bits, 0x000f000f)), as_pair<T>(WHOLE<T> + 0x00080008));
@@ -40,6 +41,7 @@ struct Int4 {
 
 struct Fp8 {
   static constexpr int BITS = 8;
+  static constexpr u32 ZEROS = 0;
 
   // Moved to their places, the bits are short of their value by the difference of the exponents' biases.
   template <class T> static INLINE u32 widen(u32 bits, u32, u32) {
@@ -69,30 +71,81 @@ template <class Level, bool SPARSE> struct Regular : FormatDefaults {
 #pragma unroll
     for (int i = 0; i < REGISTERS; i++) f.a[i] = Level::template widen<T>(words[i / EACH] >> i % EACH * BITS, scales, i % 2);
   }
+
+  // The fragment for the tensor cores' 8-bit instructions. Tiles lie as the 16-bit ones want them, which serves few
+  // tokens. Here each lane keeps its own bytes, and rounded_inputs.cu moves the columns of x to meet them.
+  struct Bytes {
+    u32 words[WORDS], places;
+
+    INLINE void load(u32 tile) {
+      u32 stored[WORDS];
+#pragma unroll
+      for (int plane = 0; plane < WORDS / 4; plane++) load_shared_quad(stored + 4 * plane, tile + 512 * plane + 16 * lane_id());
+#pragma unroll
+      for (int i = 0; i < WORDS; i++) words[i] = __byte_perm(stored[i & ~1], stored[i | 1], i % 2 ? 0x7531 : 0x6420);
+      if constexpr (SPARSE) {
+        // Lane 4g + t places the eight groups of columns 32(t / 2).. in row(g, t % 2), in the order 0, 4, 1, 5, ...
+        const uint2 two = load_shared_pair(tile + PLACES + lane_id() / 2 * 8);
+        const u32 both = __byte_perm(two.x, two.y, lane_id() % 2 ? 0x7362 : 0x5140), swapped = (both ^ both >> 4) & 0x00f000f0;
+        places = TwoFour::allowed(both ^ swapped ^ swapped << 4);
+      }
+    }
+  };
 };
 
-// Quad q is registers 2q and 2q + 1, low halves first. Bit q % 4 + 4e + 16(q / 4) of the mask says
-// whether its e-th value is stored, so that one product turns a quad's bits into a byte selector.
+// In a bitmap, int8 is stored plus 128 and widens to a 128th of its level, which takes one instruction less.
+struct BiasedInt8 {
+  static constexpr int BITS = 8;
+  static constexpr u32 ZEROS = 0x80808080;
+
+  // As bf16, a byte is that many of the smallest subnormal number. As f16 under 0x64, it is 1024 more than itself.
+  template <class T> static INLINE u32 widen(u32 bits, u32, u32 half) {
+    const u32 pair = __byte_perm(bits, is_bf16<T> ? 0 : 0x64646464, half ? 0x4341 : 0x4240);
+    return as_word(__hfma2(as_pair<T>(pair), as_pair<T>(is_bf16<T> ? 0x7e807e80 : 0x20002000), as_pair<T>(is_bf16<T> ? 0xbf80bf80 : 0xc880c880)));
+  }
+};
+
+// Quad q is registers 2q and 2q + 1, low halves first. Bit q % 4 + 4e + 16(q / 4) of the mask says whether its e-th value
+// is stored, so that one product turns a quad's bits into a byte selector. Run r has a lane's entries of quad r, backwards,
+// and then those of quad r + 4. So both start at the run's middle, and neighbouring lanes read neighbouring words.
 template <class Level> struct QuantizedBitmap : FormatDefaults {
   static constexpr int BITS = Level::BITS;
   static constexpr bool SCALED = BITS == 8;
+  static constexpr u32 RUN = 8, STAGE_TILES = 4, EACH_NIBBLE = 0x11111111;
 
   template <class T> static INLINE void decode(Fragment& f, u32 tile, u32 size, u32) {
-    f = {};
-    if (size == 0) return;
-    const u32 mask = load_shared_u32(tile + 4 * lane_id()), entries = tile + (SCALED ? 128 : 192);
+    if (size == 0) f = {};
+    else gather<T>(f, tile);
+  }
+
+  template <class T> static INLINE void gather(Fragment& f, u32 tile) {
+    const u32 mask = load_shared_u32(tile + 4 * lane_id());
     const uint2 scales = SCALED ? uint2{} : load_shared_pair(tile + 128 + lane_id() / 4 * 8);
-    u32 bit = (warp_prefix_sum(__popc(mask)) - __popc(mask)) * BITS;
+    u32 stored[4], sums[4];
 #pragma unroll
-    for (int q = 0; q < 8; q++) {
-      const u32 stored = mask >> (q % 4 + q / 4 * 16) & 0x1111, at = entries + bit / 32 * 4;
-      u32 next = __funnelshift_r(load_shared_u32(at), load_shared_u32(at + 4), bit);
-      if (BITS == 4) next = __byte_perm(next, next >> 4, 0x5140);
+    for (int run = 0; run < 4; run++) stored[run] = mask >> run & EACH_NIBBLE, sums[run] = stored[run] * EACH_NIBBLE;
+    // These counts have a byte for each run. Only one that takes in all lanes could overflow its byte.
+    const u32 first = __byte_perm(sums[0], sums[1], 0x7351), second = __byte_perm(sums[2], sums[3], 0x7351);
+    const u32 to_middle = __byte_perm(first, second, 0x5410) >> 4 & 0x0f0f0f0f, own = __byte_perm(first, second, 0x7632) >> 4 & 0x0f0f0f0f;
+    const u32 below = warp_prefix_sum(own) - own, below_last = __shfl_sync(ALL_LANES, below, 31), of_last = __shfl_sync(ALL_LANES, own, 31);
+    // Addresses count entries. For int4, the word that is read starts four of them before the middle.
+    u32 next = SCALED ? tile + 128 : 2 * (tile + 192) - 4;
+#pragma unroll
+    for (int run = 0; run < 4; run++) {
+      const u32 middle = __dp4a(below + to_middle, 1u << 8 * run, next), at = middle * BITS / 8 & ~3u;
+      next = __dp4a(below_last, 1u << 8 * run, __dp4a(of_last, 1u << 8 * run, next));
+      const u32 centre = load_shared_u32(at);
+      u32 after = __funnelshift_r(centre, load_shared_u32(at + 4), middle * BITS), before;
+      if constexpr (BITS == 8) before = __funnelshift_r(load_shared_u32(at - 4), centre, middle * BITS);
+      else before = __byte_perm(after, after >> 4, 0x5140), after = __byte_perm(after, after >> 4, 0x7362);
       // A stored value's selector counts those before it. Any other has its third bit set, and takes a zero.
-      const u32 levels = __byte_perm(next, SCALED ? 0 : 0x08080808, stored * (0x1110 - 4) + 0x4444);
+      const u32 quads[2] = {pick_bytes(before, Level::ZEROS, 0x7777 - stored[run] * (0x1110 + 4)),
+                            pick_bytes(after, Level::ZEROS, 0x4444 + (stored[run] >> 16) * (0x1110 - 4))};
 #pragma unroll
-      for (int half = 0; half < 2; half++) f.a[2 * q + half] = Level::template widen<T>(levels >> 8 * half, q < 4 ? scales.x : scales.y, half);
-      bit += __popc(stored) * BITS;
+      for (int i = 0; i < 4; i++) {
+        const u32 levels = std::is_same_v<Level, BiasedInt8> ? quads[i / 2] : quads[i / 2] >> i % 2 * 8;
+        f.a[i / 2 * 8 + 2 * run + i % 2] = Level::template widen<T>(levels, i < 2 ? scales.x : scales.y, i % 2);
+      }
     }
   }
 };
@@ -103,7 +156,7 @@ using DenseFp8 = Regular<Fp8, false>;
 using TwoFourInt8 = Regular<Int8, true>;
 using TwoFourInt4 = Regular<Int4, true>;
 using TwoFourFp8 = Regular<Fp8, true>;
-using BitmapInt8 = QuantizedBitmap<Int8>;
+using BitmapInt8 = QuantizedBitmap<BiasedInt8>;
 using BitmapInt4 = QuantizedBitmap<Int4>;
 using BitmapFp8 = QuantizedBitmap<Fp8>;
 

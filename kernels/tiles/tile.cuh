@@ -25,16 +25,17 @@ struct Tiles {
   const u32* table;
   u32 rows, cols, strips, per_strip;
   u32 capacity;  // bytes of the largest tile
+  u32 group_tiles;  // by input, where the table holds int4's scales: how many tiles share those
   const float* row_scales;  // of 8-bit levels, for whole strips
 };
-SHARED_LAYOUT(Tiles, 48, AT(data, 0) && AT(table, 8) && AT(rows, 16) && AT(cols, 20) && AT(strips, 24) && AT(per_strip, 28) && AT(capacity, 32) && AT(row_scales, 40))
+SHARED_LAYOUT(Tiles, 48, AT(data, 0) && AT(table, 8) && AT(rows, 16) && AT(cols, 20) && AT(strips, 24) && AT(per_strip, 28) && AT(capacity, 32) && AT(group_tiles, 36) && AT(row_scales, 40))
 
 struct Operands {
   const void* x;     // [tokens][stride], 16-byte aligned, zero from `cols` to `stride`
   const void* bias;  // or null
   void* y;           // [tokens][rows]
   u32 tokens, stride;
-  const void* input_scales;  // [stride], or null. Only quantized_stream.cu takes any.
+  const void* input_scales;  // [stride], or null. Only the plans that `scales_inputs` take any.
 };
 SHARED_LAYOUT(Operands, 40, AT(x, 0) && AT(bias, 8) && AT(y, 16) && AT(tokens, 24) && AT(stride, 28) && AT(input_scales, 32))
 
@@ -52,6 +53,19 @@ template <class Format> INLINE Extent extent_of(const Tiles& w, u32 tile) {
 }
 
 INLINE u32 strip_row(u32 lane, u32 half) { return lane / 8 * 4 + half * 2 + lane / 4 % 2; }
+
+// The output of a lane's sums. UNIT is 0, except in by_input.cuh, where it counts the outputs in two bytes.
+template <u32 UNIT> INLINE u32 row_of_sums(u32 strip, u32 half) {
+  if (UNIT == 4) return strip / 2 * 32 + lane_id() / 4 * 4 + strip % 2 * 2 + half;
+  return strip * TILE_ROWS + (UNIT == 2 ? lane_id() / 4 * 2 + half : strip_row(lane_id(), half));
+}
+
+// Unlike __byte_perm, this does not mask its selector first.
+INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
+  return picked;
+}
 
 struct DenseFragment {
   u32 a[16];
@@ -78,22 +92,31 @@ struct TileSource {
   }
 };
 
-template <class T, bool SCALED = false> struct Output {
+template <class T, bool SCALED = false, u32 UNIT = 0> struct Output {
   T* y;
   u32 rows, tokens, first_row;
   float bias[2], scale[2];
 
   INLINE Output(const Tiles& w, const Operands& io, u32 strip)
-      : y(static_cast<T*>(io.y)), rows(w.rows), tokens(io.tokens), first_row(strip * TILE_ROWS) {
+      : y(static_cast<T*>(io.y)), rows(w.rows), tokens(io.tokens), first_row(UNIT == 4 ? strip / 2 * 32 + strip % 2 * 2 : strip * TILE_ROWS) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const u32 row = first_row + strip_row(lane_id(), half);
+      const u32 row = row_of_sums<UNIT>(strip, half);
       bias[half] = io.bias && row < rows ? float(static_cast<const T*>(io.bias)[row]) : 0;
       scale[half] = SCALED && row < rows ? __ldg(w.row_scales + row) : 1;
     }
   }
 
-  // From the warp's sums for the strip and eight tokens, to four adjacent outputs of token `lane / 4`.
+  // For a kernel that has no registers for the bias and the scales until its end.
+  static INLINE void prefetch(const Tiles& w, const Operands& io, u32 strip, bool is_wanted) {
+    if (!is_wanted || lane_id() >= TILE_ROWS || strip * TILE_ROWS + lane_id() >= w.rows) return;
+    if (io.bias) prefetch_line(static_cast<const T*>(io.bias) + strip * TILE_ROWS + lane_id());
+    if (SCALED) prefetch_line(w.row_scales + strip * TILE_ROWS + lane_id());
+  }
+
+  // From the warp's sums for the strip and eight tokens, to two pairs of outputs of token `lane / 4`. The
+  // second starts GAP after the first.
+  static constexpr u32 GAP = UNIT == 4 ? 4 : 2;
   INLINE uint2 transposed(const float* sums, float2 token_scales = {1, 1}) const {
     u32 words[2];
 #pragma unroll
@@ -105,12 +128,13 @@ template <class T, bool SCALED = false> struct Output {
       else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
       asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(words[half]) : "r"(pair));
     }
+    if (UNIT) return {__byte_perm(words[0], words[1], 0x5410), __byte_perm(words[0], words[1], 0x7632)};
     return {words[0], words[1]};
   }
 
   // Of the first `count` groups of eight tokens.
   template <int GROUPS> INLINE void store_groups(const float* sums, u32 first_token, u32 count = GROUPS) const {
-    const u32 token = first_token + lane_id() / 4, row = first_row + lane_id() % 4 * 4;
+    const u32 token = first_token + lane_id() / 4, row = first_row + lane_id() % 4 * 2 * GAP;
     const int left = row < rows ? min(int(tokens - token), int(8 * count)) : 0;
     auto each_group = [&](auto write) {
       T* to = y + size_t(token) * rows + row;
@@ -120,11 +144,15 @@ template <class T, bool SCALED = false> struct Output {
         if (8 * group < left) write(to, outputs);
       }
     };
-    if (rows % 4 == 0) return each_group([](T* to, uint2 outputs) { *reinterpret_cast<uint2*>(to) = outputs; });
+    if (rows % (2 * GAP) == 0)
+      return each_group([](T* to, uint2 outputs) {
+        if (GAP == 2) *reinterpret_cast<uint2*>(to) = outputs;
+        else reinterpret_cast<u32*>(to)[0] = outputs.x, reinterpret_cast<u32*>(to)[2] = outputs.y;
+      });
     each_group([&](T* to, uint2 outputs) {
 #pragma unroll
       for (int i = 0; i < 4; i++)
-        if (row + i < rows) reinterpret_cast<u16*>(to)[i] = (i < 2 ? outputs.x : outputs.y) >> i % 2 * 16;
+        if (const u32 at = i / 2 * GAP + i % 2; row + at < rows) reinterpret_cast<u16*>(to)[at] = (i < 2 ? outputs.x : outputs.y) >> i % 2 * 16;
     });
   }
 
@@ -137,7 +165,8 @@ struct FormatDefaults {
   static constexpr bool HALF_EMPTY = false;  // whether it feeds the sparse tensor cores
   static constexpr bool SCALED = false;      // whether each row's sums take a scale
   static constexpr u32 RUN = 2;              // how many adjacent columns a lane holds
-  static constexpr u32 FIXED_BYTES = 0;      // the size of every tile, if they are all alike
+  static constexpr u32 UNIT = 0;             // as `row_of_sums` takes it
+  static constexpr u32 FIXED_BYTES = 0;       // the size of every tile, if they are all alike
   static constexpr bool HAS_GAPS = false;    // whether many tiles are empty
   static constexpr u32 STAGE_TILES = 2;      // how many tiles a warp fetches at once for itself
   static constexpr u32 SCRATCH_BYTES = 0;    // zeroed shared memory that each warp needs

@@ -27,6 +27,9 @@ struct TwoFour : FormatDefaults {
     }
   };
 
+  // The copy engine fills a tile outside the matrix with zeros, which the instructions do not allow of places.
+  static INLINE u32 allowed(u32 places) { return places ? places : 0x44444444; }
+
   static INLINE u32 matrix_at(u32 tile, u32 index) { return tile + index % 2 * HALF_BYTES + index / 2 * MATRIX_BYTES; }
   static INLINE u32 places_at(u32 tile) { return tile + (1 + lane_id() / 16) * 4 * MATRIX_BYTES + 4 * lane_id(); }
 

@@ -22,10 +22,10 @@ template <int DEPTH> struct Stage {
 
   INLINE void fetch(const Tiles& w) const {
 #if __CUDA_ARCH__ >= 900
-    const u32 bytes = 16 * (offset(DEPTH) - offsets);
-    if (lane_id() == 0) {
+    const u32 start = offset(0), bytes = 16 * (offset(DEPTH) - start);
+    if (is_elected()) {
       barrier_arrive_expecting(barrier, bytes);
-      if (bytes) stream_bytes(memory, w.data + offsets, bytes, barrier);
+      if (bytes) stream_bytes(memory, w.data + start, bytes, barrier);
     }
 #else
     const u32 start = offset(0), size = offset(DEPTH) - start;
@@ -71,7 +71,7 @@ template <class Format> struct Walk {
       stages[i] = {scratch + Format::SCRATCH_BYTES + i * stage_bytes, shared_address(barriers + 2 * warp + i), offsets_from(run.begin + i * DEPTH)};
     stages[0].prepare(), stages[1].prepare();
     stages[0].fetch(w), stages[1].fetch(w);
-    clear_scratch<Format>(scratch);
+      clear_scratch<Format>(scratch);
   }
 
   INLINE u32 offsets_from(u32 tile) const { return __ldg(table + min(tile + lane_id(), run.end)); }

@@ -1,7 +1,7 @@
 //! The gradients of the sparse product.
 
+use super::entries::Entries;
 use super::ops::SparseOps;
-use super::structure::Structure;
 use burn::backend::TensorMetadata;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn_autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy};
@@ -13,17 +13,17 @@ struct MatmulBackward;
 
 impl<B: SparseOps> Backward<B, 2> for MatmulBackward {
     /// The input and the values.
-    type State = (FloatTensor<B>, FloatTensor<B>, Structure);
+    type State = (FloatTensor<B>, FloatTensor<B>, Entries);
 
     fn backward(self, ops: Ops<Self::State, 2>, grads: &mut Gradients, _: &mut Checkpointer) {
-        let (x, values, structure) = ops.state;
+        let (x, values, entries) = ops.state;
         let count = values.shape()[0];
         binary::<B, _, _>(
             ops.parents,
             ops.node,
             grads,
-            |gradient| B::sparse_product(gradient, values, structure.clone(), true),
-            |gradient| B::sampled_product(gradient, x, structure.clone(), count),
+            |gradient| B::sparse_product(gradient, values, entries.clone(), true),
+            |gradient| B::sampled_product(gradient, x, entries.clone(), count),
         );
     }
 }
@@ -34,14 +34,14 @@ impl<B: SparseOps, C: CheckpointStrategy> SparseOps for Autodiff<B, C> {
     fn sparse_product(
         x: FloatTensor<Self>,
         values: FloatTensor<Self>,
-        structure: Structure,
+        entries: Entries,
         is_transposed: bool,
     ) -> FloatTensor<Self> {
         assert!(!is_transposed, "{ONLY_BACKWARD}");
         let ((x, of_x), (values, of_values)) = (x.into_parts(), values.into_parts());
-        let y = B::sparse_product(x.clone(), values.clone(), structure.clone(), false);
+        let y = B::sparse_product(x.clone(), values.clone(), entries.clone(), false);
         match MatmulBackward.prepare::<C>([of_x, of_values]).compute_bound().stateful() {
-            OpsKind::Tracked(step) => step.finish((x, values, structure), y),
+            OpsKind::Tracked(step) => step.finish((x, values, entries), y),
             OpsKind::UnTracked(step) => step.finish(y),
         }
     }
@@ -49,7 +49,7 @@ impl<B: SparseOps, C: CheckpointStrategy> SparseOps for Autodiff<B, C> {
     fn sampled_product(
         _: FloatTensor<Self>,
         _: FloatTensor<Self>,
-        _: Structure,
+        _: Entries,
         _: usize,
     ) -> FloatTensor<Self> {
         unreachable!("{ONLY_BACKWARD}")

@@ -1,9 +1,9 @@
 //! The operations on the CubeCL backends: launches of the kernels.
 
+use super::entries::{Arrays, Entries, Indices, LONG_ROW};
 use super::kernels::{self, TEAM, UNITS};
 use super::masked_kernel::{self, Form};
 use super::ops::{SparseOps, product_shape};
-use super::structure::{Arrays, Indices, Structure};
 use burn::backend::TensorMetadata;
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::ops::{FloatTensorOps, IntTensorOps};
@@ -12,9 +12,9 @@ use burn_cubecl::ops::numeric::{empty_device_contiguous_dtype, zeros_client};
 use burn_cubecl::{CubeBackend, kernel::into_contiguous, tensor::CubeTensor};
 use cubecl::{CubeCount, CubeDim, calculate_cube_count_elemwise};
 
-const CUBE: CubeDim = CubeDim::new_1d(UNITS as u32);
+pub const CUBE: CubeDim = CubeDim::new_1d(UNITS as u32);
 
-fn indices_of(structure: &Structure, is_transposed: bool, beside: &CubeTensor) -> Indices {
+pub fn indices_of(entries: &Entries, is_transposed: bool, beside: &CubeTensor) -> Indices {
     let upload = |mut words: Vec<u32>| {
         // A buffer cannot be empty.
         words.push(0);
@@ -26,16 +26,25 @@ fn indices_of(structure: &Structure, is_transposed: bool, beside: &CubeTensor) -
         if narrow {
             columns = columns.chunks(2).map(|pair| pair[0] | pair[pair.len() - 1] << 16).collect();
         }
-        Indices { starts: upload(starts), columns: upload(columns), order: upload(order), narrow }
+        let long_rows =
+            starts.windows(2).zip(0..).filter(|(span, _)| (span[1] - span[0]) as usize > LONG_ROW);
+        let long_rows = upload(long_rows.map(|(_, row)| row).collect());
+        Indices {
+            long_rows,
+            starts: upload(starts),
+            columns: upload(columns),
+            order: upload(order),
+            narrow,
+        }
     };
-    structure.on_gpu(is_transposed, build).clone()
+    entries.on_gpu(is_transposed, build).clone()
 }
 
-fn empty(beside: &CubeTensor, shape: Shape, dtype: DType) -> CubeTensor {
+pub fn empty(beside: &CubeTensor, shape: Shape, dtype: DType) -> CubeTensor {
     empty_device_contiguous_dtype(beside.client.clone(), beside.device.clone(), shape, dtype)
 }
 
-fn cubes_for(beside: &CubeTensor, units: usize) -> CubeCount {
+pub fn cubes_for(beside: &CubeTensor, units: usize) -> CubeCount {
     calculate_cube_count_elemwise(&beside.client, units, CUBE)
 }
 
@@ -43,12 +52,11 @@ impl SparseOps for CubeBackend {
     fn sparse_product(
         x: CubeTensor,
         values: CubeTensor,
-        structure: Structure,
+        entries: Entries,
         is_transposed: bool,
     ) -> CubeTensor {
-        let y = empty(&x, product_shape(&x.shape(), &structure, is_transposed), x.dtype);
-        let ([tokens, rows], indices) =
-            (y.shape().dims(), indices_of(&structure, is_transposed, &x));
+        let y = empty(&x, product_shape(&x.shape(), &entries, is_transposed), x.dtype);
+        let ([tokens, rows], indices) = (y.shape().dims(), indices_of(&entries, is_transposed, &x));
         let span = tokens.next_power_of_two().min(TEAM);
         kernels::product::launch(
             &y.client,
@@ -125,13 +133,13 @@ impl SparseOps for CubeBackend {
     fn sampled_product(
         left: CubeTensor,
         right: CubeTensor,
-        structure: Structure,
+        entries: Entries,
         count: usize,
     ) -> CubeTensor {
         let sums =
             zeros_client(left.client.clone(), left.device.clone(), Shape::new([count]), left.dtype);
-        let ((rows, cols), tokens) = (structure.dims(), left.shape()[0]);
-        let indices = indices_of(&structure, false, &left);
+        let ((rows, cols), tokens) = (entries.dims(), left.shape()[0]);
+        let indices = indices_of(&entries, false, &left);
         kernels::sampled::launch(
             &sums.client,
             cubes_for(&sums, rows * TEAM),

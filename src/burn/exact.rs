@@ -1,11 +1,11 @@
 //! A layer's exact weights, which show themselves to Burn as two parameters: the kept `values` in row-major
 //! order, and a `mask` of one bit for each weight.
 
+use super::entries::{Arrays, Entries};
 use super::host::{check_backend, floats, is_flex, trains, with_bias};
 use super::integers::{CONTAINER, IntegerParam};
 use super::ops::listed_product;
 use super::packed::Packed;
-use super::structure::{Arrays, Structure};
 use crate::error::{Error, Result, ensure};
 use crate::format::{Csr, Host, Stored};
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
@@ -37,7 +37,7 @@ enum State {
 #[derive(Clone)]
 struct Listed {
     values: Param<Tensor<1>>,
-    structure: Structure,
+    entries: Entries,
     /// Loading cannot fail, so a bad mask is reported when the layer is used.
     fault: Option<Error>,
 }
@@ -74,12 +74,12 @@ impl Exact {
     /// Packs the weights again where that is faster.
     fn with(&self, listed: Listed) -> Self {
         let (device, dtype) = (listed.values.lazy_device(), listed.values.val().dtype());
-        let packs = listed.fault.is_none() && packs_on(&device, self.dims, listed.structure.nnz());
+        let packs = listed.fault.is_none() && packs_on(&device, self.dims, listed.entries.nnz());
         let pack = || {
             let matrix = listed.to_stored().into_host();
             // A GPU's packed layout would lose the place of a zero, and has no infinity or NaN in 16 bits.
             let is_whole =
-                || matrix.values().len() == listed.structure.nnz() && matrix.check_finite().is_ok();
+                || matrix.values().len() == listed.entries.nnz() && matrix.check_finite().is_ok();
             (is_flex(&device) || is_whole())
                 .then(|| Packed::new(Stored::Exact(matrix), false, dtype, &device).ok())?
         };
@@ -104,8 +104,7 @@ impl Exact {
             return self;
         }
         let listed = self.listed().mapped(|values| carry(values, device));
-        let structure = Structure::new(self.dims, listed.structure.bits().to_vec());
-        self.with(Listed { structure: structure.expect("it was checked before"), ..listed })
+        self.with(Listed { entries: listed.entries.unbuilt(), ..listed })
     }
 
     pub fn train(self) -> Self {
@@ -143,7 +142,7 @@ impl Exact {
     pub fn nnz(&self) -> usize {
         match &self.state {
             State::Packed { matrix, .. } => matrix.nnz,
-            State::Listed(listed) => listed.structure.nnz(),
+            State::Listed(listed) => listed.entries.nnz(),
         }
     }
 
@@ -152,7 +151,7 @@ impl Exact {
             State::Packed { matrix, .. } => matrix.size_in_bytes(),
             State::Listed(listed) => {
                 self.capacity * self.dtype().size()
-                    + listed.structure.size_in_bytes(is_flex(&self.device()))
+                    + listed.entries.size_in_bytes(is_flex(&self.device()))
             }
         }
     }
@@ -170,29 +169,26 @@ impl Exact {
     pub fn multiply(&self, x: Tensor<2>, bias: Option<Tensor<1>>) -> Result<Tensor<2>> {
         match &self.state {
             State::Packed { matrix, .. } => matrix.multiply(x, bias, None),
-            State::Listed(Listed { values, structure, fault }) => {
+            State::Listed(Listed { values, entries, fault }) => {
                 fault.clone().map_or_else(|| check_backend(&x.device()), Err)?;
-                Ok(with_bias(listed_product(x, values.val(), structure.clone()), bias))
+                Ok(with_bias(listed_product(x, values.val(), entries.clone()), bias))
             }
         }
     }
 
     fn mask(&self, listed: &Listed) -> IntegerParam<2> {
-        let (structure, shape) =
-            (listed.structure.clone(), [self.dims.0, self.dims.1.div_ceil(32)]);
-        IntegerParam::new(("mask", self.mask_id), shape, &self.device(), move || {
-            structure.bits().to_vec()
-        })
+        let (entries, shape) = (listed.entries.clone(), [self.dims.0, self.dims.1.div_ceil(32)]);
+        IntegerParam::new(("mask", self.mask_id), shape, &self.device(), move || entries.bits())
     }
 
-    fn structure_from(&self, mask: &IntegerParam<2>) -> Result<Structure> {
-        let structure = Structure::new(self.dims, mask.words()?)?;
-        let (set, most) = (structure.nnz(), self.capacity);
+    fn entries_from(&self, mask: &IntegerParam<2>) -> Result<Entries> {
+        let entries = Entries::new(self.dims, mask.words()?)?;
+        let (set, most) = (entries.nnz(), self.capacity);
         ensure!(
             set <= most,
             "a mask with {set} bits set: expected at most {most}, one for each value"
         );
-        Ok(structure)
+        Ok(entries)
     }
 
     pub fn visit(&self, visitor: &mut impl ModuleVisitor) {
@@ -210,7 +206,7 @@ impl Exact {
         let mask = self.mask(&listed).map(mapper);
         if mask.was_touched() {
             self.mask_id = mask.id();
-            listed.fault = self.structure_from(&mask).map(|loaded| listed.structure = loaded).err();
+            listed.fault = self.entries_from(&mask).map(|loaded| listed.entries = loaded).err();
         }
         self.with(listed)
     }
@@ -218,14 +214,10 @@ impl Exact {
 
 impl Listed {
     fn new(matrix: Csr, capacity: usize, id: ParamId, dtype: DType, device: &Device) -> Self {
-        let (structure, mut values) = (Structure::of(&matrix), matrix.into_parts().2);
+        let (entries, mut values) = (Entries::of(&matrix), matrix.into_parts().2);
         values.resize(capacity, 0.0);
         let values = Tensor::from_data(TensorData::new(values, [capacity]), (device, dtype));
-        Self {
-            values: Param::initialized(id, values).set_require_grad(true),
-            structure,
-            fault: None,
-        }
+        Self { values: Param::initialized(id, values).set_require_grad(true), entries, fault: None }
     }
 
     fn mapped(self, change: impl FnOnce(Param<Tensor<1>>) -> Param<Tensor<1>>) -> Self {
@@ -233,7 +225,7 @@ impl Listed {
     }
 
     fn to_stored(&self) -> Stored {
-        let Arrays { cols, starts, columns, .. } = self.structure.arrays(false);
+        let Arrays { cols, starts, columns, .. } = self.entries.arrays(false);
         let mut values = floats(self.values.val().into_data());
         values.truncate(columns.len());
         Stored::Exact(Host::Csr(Csr::from_places(cols, starts, columns, values)))

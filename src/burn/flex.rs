@@ -1,8 +1,8 @@
 //! The operations on Flex, through the CPU kernels.
 
+use super::entries::Entries;
 use super::host::floats;
 use super::ops::SparseOps;
-use super::structure::Structure;
 use crate::cpu::{self, Matrix, Rule};
 use crate::error::{Error, Result};
 use burn::backend::ops::FloatTensorOps;
@@ -12,7 +12,7 @@ use burn_flex::FlexTensor;
 use std::borrow::Cow;
 
 /// Only what is strided or has 16 bits is copied.
-fn lent(tensor: &FlexTensor) -> Cow<'_, [f32]> {
+pub fn lent(tensor: &FlexTensor) -> Cow<'_, [f32]> {
     tensor.as_slice().map_or_else(|| floats(tensor.clone().into_data()).into(), Cow::Borrowed)
 }
 
@@ -20,7 +20,7 @@ fn transposed(tensor: FlexTensor) -> Vec<f32> {
     floats(Flex::float_transpose(tensor).into_data())
 }
 
-fn stored<const D: usize>(values: Vec<f32>, shape: [usize; D], dtype: DType) -> FlexTensor {
+pub fn stored<const D: usize>(values: Vec<f32>, shape: [usize; D], dtype: DType) -> FlexTensor {
     FlexTensor::from_data(TensorData::new(values, shape).convert_dtype(dtype))
 }
 
@@ -53,20 +53,20 @@ impl SparseOps for Flex {
     fn sparse_product(
         x: FlexTensor,
         values: FlexTensor,
-        structure: Structure,
+        entries: Entries,
         is_transposed: bool,
     ) -> FlexTensor {
         let (tokens, dtype, all) = (x.shape()[0], x.dtype(), lent(&values));
-        if let Some(tiled) = structure.on_cpu(false).0.tiled(is_transposed, tokens) {
+        if let Some(tiled) = entries.on_cpu(false).0.tiled(is_transposed, tokens) {
             let y =
-                tiled.multiply(&all[..structure.nnz()], &lent(&x)).expect("memory for the result");
+                tiled.multiply(&all[..entries.nnz()], &lent(&x)).expect("memory for the result");
             let shape = [tokens, y.len() / tokens];
             return stored(y, shape, dtype);
         }
-        let (places, order) = structure.on_cpu(is_transposed);
+        let (places, order) = entries.on_cpu(is_transposed);
         let values = match is_transposed {
             true => order.iter().map(|&at| all[at as usize]).collect(),
-            false => Cow::Borrowed(&all[..structure.nnz()]),
+            false => Cow::Borrowed(&all[..entries.nnz()]),
         };
         let y =
             places.multiply(&values, &transposed(x), tokens, None).expect("memory for the result");
@@ -77,17 +77,16 @@ impl SparseOps for Flex {
     fn sampled_product(
         left: FlexTensor,
         right: FlexTensor,
-        structure: Structure,
+        entries: Entries,
         count: usize,
     ) -> FlexTensor {
         let (tokens, dtype) = (left.shape()[0], left.dtype());
-        let places = &structure.on_cpu(false).0;
+        let places = &entries.on_cpu(false).0;
         let mut sums = match places.tiled(false, tokens) {
-            Some(tiled) => {
-                tiled.sampled_product(&lent(&left), &lent(&right)).expect("memory for the result")
-            }
+            Some(tiled) => tiled.sampled_product(&lent(&left), &lent(&right)),
             None => places.sampled_product(&transposed(left), &transposed(right), tokens),
-        };
+        }
+        .expect("memory for the result");
         sums.resize(count, 0.0);
         stored(sums, [count], dtype)
     }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! starts   [rows + 1]
-//! columns  [entries]      two to a word, the first in the low half, if they are quantised
+//! columns  [entries]      two to a word, the first in the low half, if they are narrow
 //! order    [entries]      for a transpose: where each entry has its value
 //! x        [cols][tokens] so that the units which share an entry read side by side
 //! ```
@@ -15,8 +15,8 @@ pub const TEAM: usize = 32;
 pub const UNITS: usize = 256;
 
 #[cube]
-fn column_of(columns: &Tensor<u32>, entry: usize, #[comptime] quantized: bool) -> usize {
-    if quantized {
+pub fn column_of(columns: &Tensor<u32>, entry: usize, #[comptime] narrow: bool) -> usize {
+    if narrow {
         ((columns[entry / 2] >> (16 * (entry % 2) as u32)) & 0xffff) as usize
     } else {
         columns[entry] as usize
@@ -36,7 +36,7 @@ pub fn product<F: Float>(
     rows: usize,
     tokens: usize,
     #[comptime] span: usize,
-    #[comptime] quantized: bool,
+    #[comptime] narrow: bool,
     #[comptime] is_transposed: bool,
     #[define(F)] _dtype: ElemType,
 ) {
@@ -56,7 +56,7 @@ pub fn product<F: Float>(
                 let wanted = entry + step * (TEAM / span);
                 let at = min(wanted, end - 1);
                 let value = if is_transposed { values[order[at] as usize] } else { values[at] };
-                let input = x[column_of(columns, at, quantized) * tokens + token];
+                let input = x[column_of(columns, at, narrow) * tokens + token];
                 sum += select(wanted < end, f32::cast_from(value) * f32::cast_from(input), 0.0);
             }
             entry += 4 * (TEAM / span);
@@ -85,14 +85,14 @@ pub fn sampled<F: Float>(
     rows: usize,
     cols: usize,
     tokens: usize,
-    #[comptime] quantized: bool,
+    #[comptime] narrow: bool,
     #[define(F)] _dtype: ElemType,
 ) {
     let row = CUBE_POS * (UNITS / TEAM) + UNIT_POS as usize / TEAM;
     if row < rows {
         let mut entry = starts[row] as usize + UNIT_POS as usize % TEAM;
         while entry < starts[row + 1] as usize {
-            let column = column_of(columns, entry, quantized);
+            let column = column_of(columns, entry, narrow);
             let mut sum = 0f32;
             for token in 0..tokens {
                 sum += f32::cast_from(left[token * rows + row])

@@ -1,7 +1,7 @@
 //! The operations that each backend provides. No size is zero, and all tensors share a dtype.
 
+use super::entries::Entries;
 use super::masked_kernel::Form;
-use super::structure::Structure;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Shape, Tensor};
@@ -10,11 +10,11 @@ use burn::tensor::{DType, Shape, Tensor};
 pub trait SparseOps: Backend {
     /// `[tokens, inputs]` to `[tokens, outputs]`, or the other way if `is_transposed`. There may be
     /// more values than places.
-    #[fusion(dtype = x, shape = product_shape(x, structure, *is_transposed))]
+    #[fusion(dtype = x, shape = product_shape(x, entries, *is_transposed))]
     fn sparse_product(
         x: FloatTensor<Self>,
         values: FloatTensor<Self>,
-        structure: Structure,
+        entries: Entries,
         is_transposed: bool,
     ) -> FloatTensor<Self>;
 
@@ -37,7 +37,7 @@ pub trait SparseOps: Backend {
     fn sampled_product(
         left: FloatTensor<Self>,
         right: FloatTensor<Self>,
-        structure: Structure,
+        entries: Entries,
         count: usize,
     ) -> FloatTensor<Self>;
 
@@ -46,13 +46,13 @@ pub trait SparseOps: Backend {
     fn top_k_indices(x: FloatTensor<Self>, k: usize, is_signed: bool) -> IntTensor<Self>;
 }
 
-pub fn product_shape(x: &Shape, structure: &Structure, is_transposed: bool) -> Shape {
-    let (outputs, inputs) = structure.dims();
+pub fn product_shape(x: &Shape, entries: &Entries, is_transposed: bool) -> Shape {
+    let (outputs, inputs) = entries.dims();
     Shape::new([x[0], if is_transposed { inputs } else { outputs }])
 }
 
 /// `[tokens, inputs]` to `[tokens, outputs]`, with gradients to both operands.
-pub fn listed_product(x: Tensor<2>, values: Tensor<1>, structure: Structure) -> Tensor<2> {
+pub fn listed_product(x: Tensor<2>, values: Tensor<1>, entries: Entries) -> Tensor<2> {
     let values = values.cast(x.dtype()).into_dispatch();
-    Tensor::from_dispatch(Dispatch::sparse_product(x.into_dispatch(), values, structure, false))
+    Tensor::from_dispatch(Dispatch::sparse_product(x.into_dispatch(), values, entries, false))
 }

@@ -1,10 +1,10 @@
 //! Weights that do not change, in the layout of their device's fastest kernels.
 
+use super::entries::Entries;
 use super::flex;
 use super::host::{check_backend, is_flex, with_bias};
 use super::masked::Masked;
 use super::ops::listed_product;
-use super::structure::Structure;
 use crate::cpu::{Matrix, Rule};
 use crate::error::Result;
 use crate::format::{Host, Order, Stored};
@@ -26,7 +26,7 @@ pub struct Packed {
     /// Without autodiff.
     pub device: Device,
     /// For inputs that take gradients. It is built for the first of them.
-    listed: Arc<OnceLock<(Structure, Tensor<1>)>>,
+    listed: Arc<OnceLock<(Entries, Tensor<1>)>>,
 }
 
 impl Packed {
@@ -72,8 +72,8 @@ impl Packed {
     ) -> Result<Tensor<2>> {
         let y = match &self.layout {
             _ if x.is_autodiff() => {
-                let (structure, values) = self.listed()?;
-                listed_product(x, values, structure)
+                let (entries, values) = self.listed()?;
+                listed_product(x, values, entries)
             }
             Layout::Flex(matrix) if bias.as_ref().is_none_or(|bias| !bias.is_autodiff()) => {
                 return flex::packed_product(matrix, x, bias, rule);
@@ -85,17 +85,17 @@ impl Packed {
     }
 
     /// It is built outside the cell, since the threads that unpack it may run another forward pass meanwhile.
-    fn listed(&self) -> Result<(Structure, Tensor<1>)> {
+    fn listed(&self) -> Result<(Entries, Tensor<1>)> {
         if let Some(listed) = self.listed.get() {
             return Ok(listed.clone());
         }
         let rows = self.to_stored()?.into_host().into_csr();
-        let (structure, mut values) = (Structure::of(&rows), rows.into_parts().2);
+        let (entries, mut values) = (Entries::of(&rows), rows.into_parts().2);
         // A tensor on a GPU cannot be empty.
         values.push(0.0);
         let (shape, dtype) =
             ([values.len()], if is_flex(&self.device) { DType::F32 } else { self.dtype });
         let values = Tensor::from_data(TensorData::new(values, shape), (&self.device, dtype));
-        Ok(self.listed.get_or_init(|| (structure, values)).clone())
+        Ok(self.listed.get_or_init(|| (entries, values)).clone())
     }
 }

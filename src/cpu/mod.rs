@@ -30,7 +30,7 @@ mod widened;
 
 pub(crate) use candidates::Rows;
 pub(crate) use convolution::{convolve_dense, convolve_depthwise, convolve_packed, fold, patches};
-pub(crate) use csr::Places;
+pub(crate) use csr::{Places, sparse_product};
 pub(crate) use dense::multiply_dense;
 pub(crate) use gather::gather_product;
 pub(crate) use matrix::Matrix;
@@ -40,12 +40,14 @@ pub(crate) use strided::{Stack, multiply_stacks};
 pub(crate) use tiled::Tiled;
 pub(crate) use transpose::transposed;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, prefer_huge_pages};
 
 /// Zeros whose pages are first touched by the threads that write them.
-fn zeroed(count: usize) -> Result<Vec<f32>> {
-    bytemuck::allocation::try_zeroed_vec(count)
-        .map_err(|()| Error::new(format!("no memory for a result of {count} values")))
+fn zeroed<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
+    let mut zeros = bytemuck::allocation::try_zeroed_vec(count)
+        .map_err(|()| Error::new(format!("no memory for a result of {count} values")))?;
+    prefer_huge_pages(&mut zeros);
+    Ok(zeros)
 }
 
 /// Row-major values, each times its column's scale.

@@ -52,7 +52,7 @@ fn magnitude_key(value: f32) -> i32 {
 }
 
 #[inline(always)]
-fn value_key(value: f32) -> i32 {
+pub(super) fn value_key(value: f32) -> i32 {
     if value < 0.0 { -magnitude_key(value) } else { magnitude_key(value) }
 }
 

@@ -102,7 +102,7 @@ impl Tiled {
     pub fn sampled_product(&self, left: &[f32], right: &[f32]) -> Result<Vec<f32>> {
         let (rows, cols, set) = (self.rows, self.cols, InstructionSet::current());
         assert!(left.len().is_multiple_of(rows) && right.len() == left.len() / rows * cols);
-        let mut result = super::zeroed(self.order.len())?;
+        let mut result = super::zeroed::<f32>(self.order.len())?;
         let all = Shared::new(result.as_mut_ptr());
         for (left, right) in left.chunks(MOST_TOKENS * rows).zip(right.chunks(MOST_TOKENS * cols)) {
             let tokens = left.len() / rows;

@@ -32,6 +32,22 @@ pub fn of_tiles(tiles: &View, strips: usize, depth: usize) -> Result<CUtensorMap
     )
 }
 
+/// Swizzled boxes of so many inputs and bytes of each, for a layout by input.
+pub fn of_inputs(
+    tiles: &View,
+    row_bytes: usize,
+    inputs: usize,
+    bytes: usize,
+) -> Result<CUtensorMap> {
+    let swizzle = match bytes {
+        32 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+        64 => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+        _ => CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+    };
+    let element = (CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8, 1);
+    encode(tiles.data, element, [row_bytes as u32, tiles.cols], [bytes, inputs], swizzle)
+}
+
 /// For a contiguous array, with the innermost size first.
 fn encode<const RANK: usize>(
     address: u64,

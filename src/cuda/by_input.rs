@@ -3,8 +3,11 @@
 use super::activations::KernelRule;
 use super::dense::{Operands, gemm};
 use super::experts::Addresses;
+use super::format::Format;
 use super::gpu::{Argument, Gpu, Grid, Source, shared_layout, source};
-use super::memory::{Buffer, Values};
+use super::memory::{Buffer, Values, aligned_stride};
+use super::plan::Plan;
+use super::tiles::Tiles;
 use crate::cpu::Rule;
 use crate::element::Float;
 use crate::format::{Band, GROUP_UNIT, Rounded};
@@ -14,8 +17,8 @@ use rayon::prelude::*;
 
 static KERNELS: Source = source!("quantized_inputs");
 const BAND_BYTES: usize = 128;
-/// For more tokens, it pays to expand the weights for cuBLAS.
-pub const MOST_GATHERED_TOKENS: usize = 8;
+/// For more tokens, the tensor cores pay, although they read every weight.
+const MOST_GATHERED_TOKENS: usize = 8;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -32,9 +35,8 @@ shared_layout!(View, 32, levels: 0, scales: 8, inputs: 16, outputs: 20, bands: 2
 pub struct ByInput {
     view: View,
     bits: Bits,
-    float: Float,
-    levels: Buffer,
-    scales: Buffer,
+    /// The same memory, for many tokens.
+    pub tiles: Tiles,
 }
 
 impl ByInput {
@@ -61,32 +63,53 @@ impl ByInput {
             gpu.upload_values(&scales, if bits == Bits::Four { float } else { Float::F32 })?;
         let levels = gpu.upload(&levels)?;
         let view = View {
-            levels: levels.at,
-            scales: scales.at,
+            levels: 0,
+            scales: 0,
             inputs: cols as u32,
             outputs: rows as u32,
             bands: (row_bytes / BAND_BYTES) as u32,
             group_spans: (group / GROUP_UNIT) as u32,
         };
-        Ok(Self { view, bits, float, levels, scales })
+        Ok(Self::new(view, bits, float, [levels, scales]))
+    }
+
+    fn new(view: View, bits: Bits, float: Float, buffers: [Buffer; 2]) -> Self {
+        let format = if bits == Bits::Four { Format::ByInputInt4 } else { Format::ByInputInt8 };
+        let (dims, view) = (
+            (view.outputs as usize, view.inputs as usize),
+            View { levels: buffers[0].at, scales: buffers[1].at, ..view },
+        );
+        Self {
+            view,
+            bits,
+            tiles: Tiles::by_input(
+                format,
+                float,
+                dims,
+                buffers,
+                view.group_spans.div_ceil(2) as usize,
+            ),
+        }
     }
 
     pub fn copied(&self, gpu: &Gpu) -> Result<Self> {
-        let (levels, scales) = (gpu.copy(&self.levels)?, gpu.copy(&self.scales)?);
-        Ok(Self {
-            view: View { levels: levels.at, scales: scales.at, ..self.view },
-            levels,
-            scales,
-            ..*self
-        })
-    }
-
-    pub fn size_in_bytes(&self) -> usize {
-        self.levels.size() + self.scales.size()
+        let [levels, scales] = self.tiles.buffers();
+        Ok(Self::new(
+            self.view,
+            self.bits,
+            self.tiles.float,
+            [gpu.copy(levels)?, gpu.copy(scales)?],
+        ))
     }
 
     pub fn addresses(&self) -> Addresses {
-        Addresses { levels: self.levels.at, scales: self.scales.at, input_scales: 0 }
+        Addresses { levels: self.view.levels, scales: self.view.scales, input_scales: 0 }
+    }
+
+    /// Whether so many tokens take a plan of the tiles, each of which has one scale for an output.
+    pub fn takes_plan(&self, tokens: usize) -> bool {
+        tokens > MOST_GATHERED_TOKENS
+            && (self.group_tiles().is_some() || 32 * self.view.group_spans >= self.view.inputs)
     }
 
     /// How many times 64 inputs share a scale, if that is a whole number.
@@ -96,8 +119,8 @@ impl ByInput {
 
     /// Downloads the levels, for a function that sets those of one band of rows.
     pub fn unpacker(&self, gpu: &Gpu) -> Result<impl Fn(usize, &mut Band) + Sync + use<>> {
-        let (bytes, width) =
-            (gpu.download::<u8>(&self.levels, self.levels.size())?, self.bits.count());
+        let [levels, _] = self.tiles.buffers();
+        let (bytes, width) = (gpu.download::<u8>(levels, levels.size())?, self.bits.count());
         let row_bytes = self.view.bands as usize * BAND_BYTES;
         Ok(move |index: usize, band: &mut Band| {
             for (column, bytes) in bytes.chunks(row_bytes).enumerate() {
@@ -112,56 +135,101 @@ impl ByInput {
     }
 
     fn kernel(&self, name: &str) -> String {
-        format!("{name}_{}_{}", self.float.name(), self.bits.count())
+        format!("{name}_{}_{}", self.tiles.float.name(), self.bits.count())
     }
 
     /// Without a rule, all inputs stay.
     ///
     /// # Safety
-    /// The operands fit this matrix, with no padding in x. Input scales and a rule come with few tokens
-    /// and, if the rule ranks them, with no more inputs than `MOST_FUSED_INPUTS`.
-    pub unsafe fn multiply(&self, gpu: &Gpu, io: &Operands, rule: Option<Rule>) -> Result<()> {
-        let (tokens, (inputs, outputs)) =
-            (io.tokens as usize, (self.view.inputs as usize, self.view.outputs as usize));
-        // SAFETY: the caller's, and the dense matrix has room for every weight.
+    /// The operands fit this matrix, with no padding in x. A plan can run on its tiles.
+    pub unsafe fn multiply(
+        &self,
+        gpu: &Gpu,
+        io: &Operands,
+        rule: Option<Rule>,
+        plan: Option<Plan>,
+    ) -> Result<()> {
+        let (rule, all) = (rule.unwrap_or(Rule::Above(0.0)), Rule::Above(0.0));
+        let (tokens, inputs, float) =
+            (io.tokens as usize, self.view.inputs as usize, self.tiles.float);
+        let gathers = tokens <= MOST_GATHERED_TOKENS;
+        // SAFETY: the caller's, and each buffer has room for what it is to hold.
         unsafe {
-            if tokens <= MOST_GATHERED_TOKENS {
-                let rule = rule.unwrap_or(Rule::Above(0.0));
-                let arguments: [&dyn Argument; _] =
-                    [&self.view, &io.x, &io.input_scales, &KernelRule::from(rule), &io.bias, &io.y];
-                return gpu.launch(
-                    &KERNELS,
-                    self.kernel("gather"),
-                    self.grid(gpu, tokens, rule),
-                    &arguments,
-                );
+            if gathers && rule.threshold().is_some() {
+                return self.gather(gpu, io, rule);
             }
-            let dense = gpu.buffer(inputs * outputs * self.float.bytes())?;
-            gpu.launch(
-                &KERNELS,
-                self.kernel("expand"),
-                Grid::threads(self.levels.size() / 4),
-                &[&self.view, &dense.at],
-            )?;
-            gemm(gpu, (Values { at: dense.at, float: self.float }, false), (outputs, inputs), io)
+            // Ranking once is no slower than in each block that gathers.
+            let stride = aligned_stride(inputs, float);
+            let kept = gpu.buffer(tokens * stride * float.bytes())?;
+            self.keep(gpu, io, rule, &kept, stride)?;
+            let io = Operands { x: kept.at, stride: stride as u32, input_scales: 0, ..*io };
+            match plan {
+                _ if gathers => self.gather(gpu, &io, all),
+                Some(plan @ Plan::Warpgroups(_)) => plan.run(gpu, &self.tiles, &io),
+                _ => {
+                    let outputs = self.view.outputs as usize;
+                    let dense = gpu.buffer(inputs * outputs * float.bytes())?;
+                    let grid = Grid::threads(self.tiles.buffers()[0].size() / 4);
+                    gpu.launch(&KERNELS, self.kernel("expand"), grid, &[&self.view, &dense.at])?;
+                    gemm(gpu, (Values { at: dense.at, float }, false), (outputs, inputs), &io)
+                }
+            }
         }
     }
 
-    /// Two blocks of 16 warps for each multiprocessor or, where each block must rank the inputs, one of 32.
-    fn grid(&self, gpu: &Gpu, tokens: usize, rule: Rule) -> Grid {
+    unsafe fn keep(
+        &self,
+        gpu: &Gpu,
+        io: &Operands,
+        rule: Rule,
+        kept: &Buffer,
+        stride: usize,
+    ) -> Result<()> {
+        let (tokens, pieces) = (io.tokens as usize, stride / 8);
+        let (threads, parts) = match rule.threshold() {
+            Some(_) => {
+                (256, pieces.div_ceil(256).min((4 * gpu.chip().processors).div_ceil(tokens)))
+            }
+            None => (if tokens <= 2 * gpu.chip().processors { 1024 } else { 256 }, 1),
+        };
+        let grid = Grid::new([tokens, parts], [threads.min(pieces.next_multiple_of(32)), 1, 1]);
+        let arguments: [&dyn Argument; _] = [
+            &io.x,
+            &io.stride,
+            &io.input_scales,
+            &KernelRule::from(rule),
+            &kept.at,
+            &(stride as u32),
+        ];
+        let name = format!("keep_{}", self.tiles.float.name());
+        // SAFETY: the caller's.
+        unsafe { gpu.launch(&KERNELS, name, Grid { starts_early: true, ..grid }, &arguments) }
+    }
+
+    /// Each multiprocessor gets two blocks of 16 warps.
+    unsafe fn gather(&self, gpu: &Gpu, io: &Operands, rule: Rule) -> Result<()> {
         let (chip, bands, inputs) =
             (gpu.chip(), self.view.bands as usize, self.view.inputs as usize);
-        let ranks = rule.threshold().is_none();
-        let warps = if ranks || !chip.is_hopper { 32 } else { 16 }.min(inputs.div_ceil(32));
-        let places = if ranks { chip.processors } else { 7 * chip.processors / 4 };
-        let wanted = (places / (bands * tokens)).min(inputs.div_ceil(32 * warps));
+        let (tokens, warps) =
+            (io.tokens as usize, if chip.is_hopper { 16 } else { 32 }.min(inputs.div_ceil(32)));
+        let wanted = (7 * chip.processors / 4 / (bands * tokens)).min(inputs.div_ceil(32 * warps));
         let split = if chip.is_hopper { 1 << wanted.clamp(1, 8).ilog2() } else { 1 };
-        Grid {
-            shared_bytes: 4 * warps * BAND_BYTES * 8 / self.bits.count()
-                + if ranks { inputs } else { 0 },
+        let grid = Grid {
+            shared_bytes: 4 * (warps + 1) * BAND_BYTES * 8 / self.bits.count(),
             cluster: split,
             starts_early: true,
             ..Grid::new([bands * split, tokens], [32 * warps, 1, 1])
-        }
+        };
+        let arguments: [&dyn Argument; _] = [
+            &self.view,
+            &io.x,
+            &io.stride,
+            &io.input_scales,
+            &KernelRule::from(rule),
+            &io.bias,
+            &io.y,
+        ];
+        // SAFETY: the caller's.
+        unsafe { gpu.launch(&KERNELS, self.kernel("gather"), grid, &arguments) }
     }
 }

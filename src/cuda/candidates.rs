@@ -16,6 +16,7 @@ pub fn all(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
     }
     plans.extend(on_warps(tokens));
     plans.extend(on_panels(tiles, tokens, chip));
+    plans.push(Plan::Integers);
     plans.retain(|plan| plan.can_run(tiles, tokens, chip));
     plans.extend(by_cost(tiles, tokens, chip));
     plans
@@ -25,10 +26,7 @@ pub fn all(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
 pub fn by_cost(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
     let pipeline = |shape| Gemm::new(shape, tiles, tokens, chip).pipeline(tiles, tokens);
     // The smallest jobs are for products so short that their start and end bind.
-    let is_short = |shape| {
-        pipeline(shape).blocks <= 2 * chip.processors
-            && (tokens <= 128 || tiles.view.per_strip <= 32)
-    };
+    let is_short = |shape| pipeline(shape).blocks <= chip.processors;
     let shapes = Gemm::shapes(tiles)
         .iter()
         .filter(|&&shape| shape.tokens < 2 * tokens && (shape.tokens > 64 || is_short(shape)));
@@ -102,7 +100,11 @@ fn is_promising(plan: &Warpgroups, tiles: &Tiles, tokens: usize, chip: Chip) -> 
     let Warpgroups { tokens: width, strips, depth, split, resident } = *plan;
     let each = plan.blocks(tiles, tokens).div_ceil(chip.cluster_reach[split - 1]);
     // Tall jobs are slow to add up, and pay only where decoding needs their warps.
-    let is_lean = strips <= 8 || split == 1 && (width == 128 || !tiles.format.is_regular());
+    let is_lean = strips <= 8
+        || split == 1
+            && (width == 128
+                || tiles.format.is_bitmap()
+                || matches!(tiles.format, Format::Scatter | Format::Blocks));
     // With room to spare, blocks that start early crowd onto a few multiprocessors, which slow decoding feels.
     let crowds = tiles.format == Format::Bitmap && width >= 128 && resident > each;
     is_lean

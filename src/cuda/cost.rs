@@ -34,13 +34,14 @@ const CLUSTER: f64 = 1.16;
 fn decoding(format: Format, tokens: usize) -> (f64, f64) {
     match format {
         Format::TwoFour => (17.0, 0.0),
-        _ if format.is_regular() => (31.0, 36.0),
+        _ if format.is_regular() || format.input_bytes().is_some() => (31.0, 36.0),
         Format::Blocks => (51.0, 294.0),
         Format::Scatter => (52.0, 197.0),
         Format::Bitmap if tokens >= 128 => (87.0, 276.0),
         Format::Bitmap => (47.0, 308.0),
         // Quantised values under a mask.
-        _ => (163.0, 342.0),
+        Format::BitmapInt8 => (110.0, 342.0),
+        _ => (135.0, 342.0),
     }
 }
 
@@ -58,9 +59,9 @@ pub fn estimate(plan: &Plan, tiles: &Tiles, tokens: usize, chip: Chip) -> Option
         _ => return None,
     };
     let is_gemm = matches!(plan, Plan::Gemm(_));
-    let is_fp8 = is_gemm && tiles.format.is_regular_fp8();
+    let in_bytes = is_gemm && tiles.format.has_regular_bytes();
     let each = pipeline.blocks.div_ceil(chip.cluster_reach[pipeline.split - 1]);
-    let wave = |together: usize| wave(&pipeline, tiles, together as f64, [is_gemm, is_fp8]);
+    let wave = |together: usize| wave(&pipeline, tiles, together as f64, [is_gemm, in_bytes]);
     let (whole, rest) = (each / pipeline.resident, each % pipeline.resident);
     let computing =
         whole as f64 * wave(pipeline.resident) + if rest > 0 { wave(rest) } else { 0.0 };
@@ -70,7 +71,7 @@ pub fn estimate(plan: &Plan, tiles: &Tiles, tokens: usize, chip: Chip) -> Option
     let extras = [
         (rest == each, -EARLY_START),
         (pipeline.split > 1, CLUSTER),
-        (is_fp8 || tiles.format == Format::Bitmap, pass_over_x),
+        (in_bytes || tiles.format.is_bitmap(), pass_over_x),
         (pipeline.strips > BAND && pipeline.tokens <= 64, TALL_START),
     ];
     Some(
@@ -81,7 +82,7 @@ pub fn estimate(plan: &Plan, tiles: &Tiles, tokens: usize, chip: Chip) -> Option
 }
 
 /// The microseconds in which a multiprocessor runs some blocks together.
-fn wave(pipeline: &Pipeline, tiles: &Tiles, together: f64, [is_gemm, is_fp8]: [bool; 2]) -> f64 {
+fn wave(pipeline: &Pipeline, tiles: &Tiles, together: f64, [is_gemm, in_bytes]: [bool; 2]) -> f64 {
     let [tokens, height, strips, depth] =
         [pipeline.tokens, pipeline.height, pipeline.strips, pipeline.depth].map(|size| size as f64);
     let (bands, idle) = (pipeline.strips / BAND, 1.0 - tiles.band_share);
@@ -90,7 +91,7 @@ fn wave(pipeline: &Pipeline, tiles: &Tiles, together: f64, [is_gemm, is_fp8]: [b
         if tiles.lists.len() >= bands || is_gemm { 1.0 - idle.powi(bands as i32) } else { 1.0 };
     let busy = tiles.band_share / visited.max(f64::EPSILON);
     let ((decoding, decoding_latency), value_bytes) =
-        if is_fp8 { ((3.0, 0.0), 1.0) } else { (decoding(tiles.format, pipeline.tokens), 2.0) };
+        if in_bytes { ((3.0, 0.0), 1.0) } else { (decoding(tiles.format, pipeline.tokens), 2.0) };
     let products = tokens * value_bytes / if tiles.format.is_two_four() { 2.0 } else { 1.0 };
     let tile_bytes = tiles.share() * (2 * TILE_ROWS * TILE_COLS) as f64 / visited.max(f64::EPSILON);
     let arriving = height * value_bytes * TILE_COLS as f64 + strips * tile_bytes;
@@ -102,7 +103,8 @@ fn wave(pipeline: &Pipeline, tiles: &Tiles, together: f64, [is_gemm, is_fp8]: [b
     let steps = visited * f64::from(tiles.view.per_strip.div_ceil(pipeline.split as u32));
     let ending =
         together * strips * height * (STORING + if pipeline.split > 1 { JOINING } else { 0.0 });
-    let copies = if tiles.format.is_regular() { 0.0 } else { strips * busy };
+    let is_boxed = tiles.format.is_regular() || tiles.format.input_bytes().is_some();
+    let copies = if is_boxed { 0.0 } else { strips * busy };
     let feeding = if is_gemm {
         0.0
     } else {

@@ -18,7 +18,7 @@ pub struct Operands {
     pub y: u64,
     pub tokens: u32,
     pub stride: u32,
-    /// Or 0. Only the kernels for few quantised tokens take any.
+    /// Or 0. Only a layout by input and a plan that `scales_inputs` take any.
     pub input_scales: u64,
 }
 shared_layout!(Operands, 40, x: 0, bias: 8, y: 16, tokens: 24, stride: 28, input_scales: 32);

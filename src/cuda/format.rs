@@ -19,6 +19,9 @@ pub enum Format {
     BitmapInt8,
     BitmapInt4,
     BitmapFp8,
+    /// The layout of `by_input.rs`, which only `Warpgroups` reads.
+    ByInputInt8,
+    ByInputInt4,
 }
 
 impl Format {
@@ -35,8 +38,26 @@ impl Format {
         self.is_two_four() || matches!(self, Self::DenseInt8 | Self::DenseInt4 | Self::DenseFp8)
     }
 
-    /// Whether Hopper's tensor cores can take its bytes as they are, beside x in FP8.
-    pub fn is_regular_fp8(self) -> bool {
-        matches!(self, Self::DenseFp8 | Self::TwoFourFp8)
+    /// Whether the tensor cores can take its bytes as they are, beside an x that is rounded alike.
+    pub fn has_regular_bytes(self) -> bool {
+        self.is_regular_int8() || matches!(self, Self::DenseFp8 | Self::TwoFourFp8)
+    }
+
+    pub fn is_regular_int8(self) -> bool {
+        matches!(self, Self::DenseInt8 | Self::TwoFourInt8)
+    }
+
+    /// Whether a lane holds runs of eight columns.
+    pub fn is_bitmap(self) -> bool {
+        matches!(self, Self::Bitmap | Self::BitmapInt8 | Self::BitmapInt4 | Self::BitmapFp8)
+    }
+
+    /// The bytes of one input in a strip, if it lies by input.
+    pub fn input_bytes(self) -> Option<usize> {
+        match self {
+            Self::ByInputInt8 => Some(TILE_ROWS),
+            Self::ByInputInt4 => Some(TILE_ROWS / 2),
+            _ => None,
+        }
     }
 }

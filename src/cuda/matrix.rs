@@ -1,8 +1,8 @@
 //! A packed matrix on the device, with the table that picks its layout and its kernel.
 
-use super::by_input::{ByInput, MOST_GATHERED_TOKENS};
+use super::algebra::Rows;
+use super::by_input::ByInput;
 use super::by_output::ByOutput;
-use super::csr::Places;
 use super::dense::{Dense, Operands};
 use super::experts::{Addresses, Kind, Operand};
 use super::gpu::Gpu;
@@ -17,7 +17,8 @@ use crate::cpu::Rule;
 use crate::element::Float;
 use crate::error::ensure;
 use crate::format::{
-    Csr, Host, InputScales, Order, Rounded, Scales, check_dense_dims, check_entries, is_hypersparse,
+    Host, InputScales, Mask, Order, Rounded, Scales, check_dense_dims, check_entries,
+    is_hypersparse,
 };
 use crate::precision::Bits;
 use candle_core::backend::BackendStorage;
@@ -34,7 +35,7 @@ enum Layout {
     Tiles(Tiles),
     RowBitmap(RowBitmap),
     Dense(Dense),
-    Csr(Places, Buffer),
+    Csr(Rows),
     ByInput(ByInput),
     ByOutput(ByOutput),
 }
@@ -48,6 +49,8 @@ struct Rounding {
     /// With their copy on the device, padded as x is.
     input_scales: Option<(InputScales, Arc<Buffer>)>,
     holes: Vec<u32>,
+    /// Where dense tiles stand for it.
+    mask: Option<Arc<Mask>>,
 }
 
 pub struct Matrix {
@@ -70,7 +73,7 @@ impl Matrix {
         // SAFETY: both inputs were just checked against the size.
         let source = unsafe { RowBitmap::from_dense(&gpu, dense.all_values(&gpu)?, dims, keep) }?;
         if wants_csr(dims, source.nnz, source.float) {
-            return Self::from_csr(&gpu, &source.download(&gpu, dims.1)?, source.float);
+            return Self::from_rows(source.to_rows(&gpu, dims.1)?);
         }
         Self::from_row_bitmap(&gpu, source)
     }
@@ -79,7 +82,7 @@ impl Matrix {
     pub fn upload(device: &CudaDevice, host: Host, float: Float) -> Result<Self> {
         let gpu = Gpu::new(device)?;
         if wants_csr(host.dims(), host.values().len(), float) {
-            return Self::from_csr(&gpu, &host.into_csr(), float);
+            return Self::from_rows(Rows::upload(device, &host.into_csr(), float)?);
         }
         Self::from_row_bitmap(&gpu, RowBitmap::upload(&gpu, &host.into_bitmask()?, float)?)
     }
@@ -92,6 +95,7 @@ impl Matrix {
     ) -> Result<Self> {
         let (gpu, float) =
             (Gpu::new(device)?, if float == Float::F32 { Float::BF16 } else { float });
+        let is_filled = order == Order::Usual && Packed::fills(matrix);
         let (layout, holes) = match order {
             Order::ByInput => (Layout::ByInput(ByInput::upload(&gpu, matrix, float)?), Vec::new()),
             Order::ByOutput => {
@@ -120,6 +124,7 @@ impl Matrix {
             group: *group,
             scales: (kind, kind.to_bytes(values)),
             holes,
+            mask: is_filled.then(|| matrix.mask().clone()),
         });
         Ok(Self {
             rounding,
@@ -174,7 +179,7 @@ impl Matrix {
 
     /// Its levels, if it is quantised.
     pub fn to_rounded(&self) -> Result<Option<Rounded>> {
-        let Some(Rounding { bits, group, scales: (kind, bytes), input_scales, holes }) =
+        let Some(Rounding { bits, group, scales: (kind, bytes), input_scales, holes, mask }) =
             &self.rounding
         else {
             return Ok(None);
@@ -190,7 +195,7 @@ impl Matrix {
                 },
             ),
         );
-        Ok(Some(match &self.layout {
+        let levels = match &self.layout {
             Layout::Tiles(tiles) => {
                 let (packed, cols) = (tiles.download(&gpu)?, self.dims.1);
                 Rounded::unpacked(values, self.dims, holes, |strip, band| {
@@ -204,13 +209,21 @@ impl Matrix {
                 Rounded::unpacked(values, self.dims, holes, matrix.unpacker(&gpu)?)
             }
             _ => unreachable!("no other layout is quantized"),
-        }?))
+        }?;
+        Ok(Some(match mask {
+            Some(mask) => levels.within(mask.clone()),
+            None => levels,
+        }))
     }
 
-    fn from_csr(gpu: &Gpu, host: &Csr, float: Float) -> Result<Self> {
-        let places = Places::upload(gpu, host.dims().1, host.starts(), host.columns())?;
-        let layout = Layout::Csr(places, gpu.upload_values(host.values(), float)?);
-        Self::new(gpu, host.dims(), float, host.values().len(), layout)
+    /// None of the values is zero.
+    pub fn from_rows(rows: Rows) -> Result<Self> {
+        let (gpu, dims, nnz, float) =
+            (Gpu::new(&rows.device)?, rows.places.dims, rows.places.nnz, rows.float);
+        match wants_csr(dims, nnz, float) {
+            true => Self::new(&gpu, dims, float, nnz, Layout::Csr(rows)),
+            false => Self::from_row_bitmap(&gpu, RowBitmap::from_rows(&gpu, &rows)?),
+        }
     }
 
     fn from_row_bitmap(gpu: &Gpu, source: RowBitmap) -> Result<Self> {
@@ -258,8 +271,8 @@ impl Matrix {
             Layout::Tiles(tiles) => tiles.size_in_bytes(),
             Layout::RowBitmap(rows) => rows.size_in_bytes(),
             Layout::Dense(dense) => dense.values.size(),
-            Layout::Csr(places, values) => places.size_in_bytes() + values.size(),
-            Layout::ByInput(matrix) => matrix.size_in_bytes(),
+            Layout::Csr(rows) => rows.places.size_in_bytes() + rows.values.size(),
+            Layout::ByInput(matrix) => matrix.tiles.size_in_bytes(),
             Layout::ByOutput(matrix) => matrix.size_in_bytes(),
         }) + self.input_scales().map_or(0, Buffer::size)
     }
@@ -274,13 +287,12 @@ impl Matrix {
         }
     }
 
-    /// For exact values, as is `to_csr`.
+    /// For exact values, as is `to_rows`.
     pub fn to_dense(&self) -> Result<CudaStorage> {
         let (gpu, (rows, cols)) = (Gpu::new(&self.device)?, self.dims);
-        if let Layout::Csr(places, values) = &self.layout {
-            let values = Values { at: values.at, float: self.float };
+        if let Layout::Csr(own) = &self.layout {
             // SAFETY: these are the places' values.
-            return gpu.finish(unsafe { places.expand(&gpu, values) }?);
+            return gpu.finish(unsafe { own.places.expand(&gpu, own.values()) }?);
         }
         let result = gpu.output(self.float, rows * cols)?;
         // SAFETY: both have this matrix's size.
@@ -290,20 +302,16 @@ impl Matrix {
         gpu.finish(result)
     }
 
-    pub fn to_csr(&self) -> Result<Csr> {
+    pub fn to_rows(&self) -> Result<Rows> {
         let (gpu, (rows, cols)) = (Gpu::new(&self.device)?, self.dims);
         match &self.layout {
-            Layout::Csr(places, values) => {
-                let (starts, columns) = places.arrays(&gpu)?;
-                let values = gpu.download_values(values, self.nnz, self.float)?;
-                Ok(Csr::from_places(cols, starts, columns, values))
-            }
-            Layout::RowBitmap(bitmap) => bitmap.download(&gpu, cols),
+            Layout::Csr(own) => Ok(own.clone()),
+            Layout::RowBitmap(bitmap) => bitmap.to_rows(&gpu, cols),
             _ => self.with_dense(&gpu, |dense| {
                 // SAFETY: the padded matrix has this size.
                 let padded =
                     unsafe { RowBitmap::from_dense(&gpu, dense.values(), (rows, dense.stride), 0) };
-                padded?.download(&gpu, cols)
+                padded?.to_rows(&gpu, cols)
             }),
         }
     }
@@ -350,7 +358,7 @@ impl Matrix {
 
     /// Every plan that is worth timing for this many tokens. Only tiles have any.
     pub fn plans(&self, tokens: usize) -> Result<Vec<Plan>> {
-        let Layout::Tiles(tiles) = &self.layout else { return Ok(Vec::new()) };
+        let Some(tiles) = self.tiles(tokens) else { return Ok(Vec::new()) };
         Ok(super::candidates::all(tiles, tokens, Gpu::new(&self.device)?.chip()))
     }
 
@@ -359,26 +367,31 @@ impl Matrix {
     }
 
     fn plan(&self, gpu: &Gpu, tokens: usize) -> Option<Plan> {
-        let Layout::Tiles(tiles) = &self.layout else { return None };
-        Some(self.planner.choose(tiles, tokens, gpu.chip()))
+        Some(self.planner.choose(self.tiles(tokens)?, tokens, gpu.chip()))
     }
 
-    /// Whether `multiply` takes this rule with this many tokens.
-    pub fn selects(&self, rule: Rule, tokens: usize) -> bool {
-        let fits =
-            rule.threshold().is_some() || self.dims.1 <= super::activations::MOST_FUSED_INPUTS;
-        matches!(self.layout, Layout::ByInput(_)) && tokens <= MOST_GATHERED_TOKENS && fits
+    fn tiles(&self, tokens: usize) -> Option<&Tiles> {
+        match &self.layout {
+            Layout::Tiles(tiles) => Some(tiles),
+            Layout::ByInput(matrix) if matrix.takes_plan(tokens) => Some(&matrix.tiles),
+            _ => None,
+        }
+    }
+
+    /// Whether `multiply` takes a rule.
+    pub fn selects(&self) -> bool {
+        matches!(self.layout, Layout::ByInput(_))
     }
 
     /// `[tokens][cols]` to `[tokens][rows]`, unless it `takes_columns`, over the inputs that stay under
-    /// a rule that it `selects` by. No size is zero.
+    /// a rule if it `selects`. No size is zero.
     pub fn multiply(
         &self,
         x: Input,
         bias: Option<Input>,
         rule: Option<Rule>,
     ) -> Result<CudaStorage> {
-        assert!(rule.is_none_or(|rule| self.selects(rule, x.count() / self.dims.1)));
+        assert!(rule.is_none() || self.selects());
         if self.rounding.is_some() && x.0.dtype() == DType::F32 {
             let (x, bias) = (x.in_bf16()?, bias.map(Input::in_bf16).transpose()?);
             let y = self.multiply(
@@ -394,44 +407,47 @@ impl Matrix {
         check_entries(tokens)?;
         let x = x.values(&gpu, float, tokens * cols)?;
         let bias = optional(bias, &gpu, float.into(), rows)?;
-        if let Layout::Csr(places, values) = &self.layout {
-            let values = Values { at: values.at, float };
+        if let Layout::Csr(own) = &self.layout {
             // SAFETY: x and the bias were just checked.
-            return gpu.finish(unsafe { places.multiply(&gpu, values, x.at, tokens, bias) }?);
+            return gpu.finish(unsafe {
+                own.places.multiply(&gpu, (own.values(), 0), x.at, (1, tokens), bias)
+            }?);
         }
         let y = gpu.output(float, tokens * rows)?;
         let plan = self.plan(&gpu, tokens);
-        let is_by_input = matches!(self.layout, Layout::ByInput(_));
-        // SAFETY: x, the bias and the rule were just checked, y was just sized, and a chosen plan can run.
+        let scales = self.input_scales();
+        let mut io = Operands {
+            x: x.at,
+            bias,
+            y: y.at,
+            tokens: tokens as u32,
+            stride: cols as u32,
+            input_scales: scales.map_or(0, |scales| scales.at),
+        };
+        // SAFETY: x and the bias were just checked, y was just sized, and a chosen plan can run.
         unsafe {
-            let aligned = (!is_by_input).then(|| gpu.align(x, (tokens, cols))).transpose()?;
-            let (at, stride) = aligned.as_ref().map_or((x.at, cols), |x| (x.at, x.stride));
-            let mut io = Operands {
-                x: at,
-                bias,
-                y: y.at,
-                tokens: tokens as u32,
-                stride: stride as u32,
-                input_scales: 0,
-            };
-            // For few tokens a launch of its own would cost a good part of the product's time.
-            let scales_itself = matches!(plan, Some(Plan::QuantizedStream(_)))
-                || is_by_input && tokens <= MOST_GATHERED_TOKENS;
-            let _scaled = match self.input_scales() {
-                Some(scales) if !scales_itself => {
-                    let scaled = gpu.buffer(tokens * stride * float.bytes())?;
-                    gpu.scale_inputs(Values { at, float }, scales, scaled.at, (tokens, stride))?;
-                    io.x = scaled.at;
+            if let Layout::ByInput(matrix) = &self.layout {
+                matrix.multiply(&gpu, &io, rule, plan)?;
+                return gpu.finish(y);
+            }
+            let aligned = gpu.align(x, (tokens, cols))?;
+            (io.x, io.stride) = (aligned.at, aligned.stride as u32);
+            let _scaled = match scales {
+                Some(scales) if !plan.is_some_and(|plan| plan.scales_inputs()) => {
+                    let scaled = gpu.buffer(tokens * aligned.stride * float.bytes())?;
+                    gpu.scale_inputs(
+                        Values { at: io.x, float },
+                        scales,
+                        scaled.at,
+                        (tokens, aligned.stride),
+                    )?;
+                    (io.x, io.input_scales) = (scaled.at, 0);
                     Some(scaled)
                 }
-                scales => {
-                    io.input_scales = scales.map_or(0, |scales| scales.at);
-                    None
-                }
+                _ => None,
             };
             match (&self.layout, plan) {
                 (Layout::Tiles(tiles), Some(plan)) => plan.run(&gpu, tiles, &io),
-                (Layout::ByInput(matrix), _) => matrix.multiply(&gpu, &io, rule),
                 (Layout::RowBitmap(rows), _) if io.tokens <= MOST_F32_TOKENS => {
                     rows.multiply(&gpu, &io)
                 }

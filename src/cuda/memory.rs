@@ -87,6 +87,29 @@ impl Gpu {
         Ok(copy)
     }
 
+    /// # Safety
+    /// Both addresses have so many bytes.
+    pub unsafe fn copy_bytes(&self, from: u64, to: u64, count: usize) -> Result<()> {
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: the caller's.
+        unsafe {
+            cudarc::driver::result::memcpy_dtod_async(to, from, count, self.stream.cu_stream())
+        }
+        .w()
+    }
+
+    /// The first so many bytes of each buffer, one after another.
+    pub fn joined(&self, parts: &[(&Buffer, usize)]) -> Result<Buffer> {
+        let (whole, mut filled) = (self.buffer(parts.iter().map(|part| part.1).sum())?, 0);
+        for &(part, count) in parts {
+            assert!(count <= part.size());
+            // SAFETY: the part was just checked, and the whole sized.
+            unsafe { self.copy_bytes(part.at, whole.at + filled, count) }?;
+            filled += count as u64;
+        }
+        Ok(whole)
+    }
+
     pub fn upload_values(&self, values: &[f32], float: Float) -> Result<Buffer> {
         self.upload(&float.to_bytes(values))
     }

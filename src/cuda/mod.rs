@@ -1,6 +1,7 @@
 //! Packed layouts, module loading and launches. The kernels themselves are in `kernels/`.
 
 pub(crate) mod activations;
+mod algebra;
 pub(crate) mod attention;
 pub(crate) mod attention_gradient;
 mod block_steps;
@@ -28,11 +29,13 @@ mod quantized;
 pub(crate) mod routes;
 mod row_bitmap;
 pub(crate) mod rowwise;
+mod sort;
 mod structure;
 mod table;
 mod tiles;
 pub(crate) mod training;
 
+pub(crate) use algebra::Rows;
 pub use gpu::Card;
 pub(crate) use graph::Graph;
 pub(crate) use input::{Input, Reading};

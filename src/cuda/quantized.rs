@@ -32,9 +32,14 @@ fn group_of_four(lane: usize, register: usize) -> usize {
     register / 2 * 4 + lane % 4
 }
 
-/// The register, its half and the mask's bit, for each of a lane's values in a bitmap, in their order.
-fn bitmap_slots() -> impl Iterator<Item = (usize, usize, usize)> {
-    (0..32).map(|at| (at / 4 * 2 + at % 2, at % 4 / 2, at / 4 % 4 + at % 4 * 4 + at / 16 * 16))
+/// The lane, the row, the column and the mask's bit of each value in a bitmap, in their order.
+fn bitmap_slots() -> impl Iterator<Item = (usize, usize, usize, usize)> {
+    (0..32 * WARP).map(|at| {
+        let (run, lane, is_second) = (at / (8 * WARP), at / 8 % WARP, at % 8 / 4);
+        let value = if is_second == 1 { at % 4 } else { 3 - at % 4 };
+        let column = 32 * is_second + lane % 4 * 8 + 2 * run + value / 2;
+        (lane, strip_row(lane, value % 2), column, 16 * is_second + run + 4 * value)
+    })
 }
 
 /// How levels and scales become bits.
@@ -42,15 +47,26 @@ fn bitmap_slots() -> impl Iterator<Item = (usize, usize, usize)> {
 struct Coding {
     bits: usize,
     is_two_four: bool,
+    /// What is added to a level.
+    offset: i8,
 }
 
 impl Coding {
+    fn of(format: Format, bits: Bits) -> Self {
+        let offset = match (format, bits) {
+            (_, Bits::Four) => 8,
+            (Format::BitmapInt8, _) => i8::MIN,
+            _ => 0,
+        };
+        Self { bits: bits.count(), is_two_four: format.is_two_four(), offset }
+    }
+
     fn encode(self, level: i8) -> u32 {
-        u32::from(if self.bits == 4 { level + 8 } else { level } as u8)
+        u32::from(level.wrapping_add(self.offset) as u8)
     }
 
     fn decode(self, bits: u32) -> i8 {
-        if self.bits == 4 { (bits & 15) as i8 - 8 } else { bits as i8 }
+        ((bits & ((1 << self.bits) - 1)) as i8).wrapping_sub(self.offset)
     }
 
     fn registers(self) -> usize {
@@ -153,19 +169,28 @@ impl Source<'_> {
             (first + (count as usize * self.coding.bits).div_ceil(32) + 2).next_multiple_of(4),
             0,
         );
-        for lane in 0..WARP {
-            for (register, high, flag) in bitmap_slots() {
-                let (row, column) = dense_place(lane, register, high);
-                let is_entry = (entries[row] >> column & 1) as u32;
-                words[start + lane] |= is_entry << flag;
-                words[first + bit / 32] |= (self.level(row, column) * is_entry) << (bit % 32);
-                bit += is_entry as usize * self.coding.bits;
-            }
+        for (lane, row, column, flag) in bitmap_slots() {
+            let is_entry = (entries[row] >> column & 1) as u32;
+            words[start + lane] |= is_entry << flag;
+            words[first + bit / 32] |= (self.level(row, column) * is_entry) << (bit % 32);
+            bit += is_entry as usize * self.coding.bits;
         }
     }
 }
 
 impl Packed {
+    /// Whether dense tiles are to hold a matrix that has no regular format, so that its mask stays on the host. A bitmap
+    /// of int4 would then save under a fifth of their bytes, and take about twice their time.
+    pub fn fills(matrix: &Rounded) -> bool {
+        const LEAST_DENSITY: f64 = 0.45;
+        let ((rows, cols), mask) = (matrix.dims(), matrix.mask());
+        matrix.bits() == Bits::Four
+            && matrix.scales().group.is_multiple_of(TILE_COLS)
+            && mask.count() as f64 >= LEAST_DENSITY * (rows * cols) as f64
+            && !mask.is_full()
+            && Slots::TWO_FOUR.holes(mask).is_none()
+    }
+
     /// With the holes of a regular format. `float` is f16 or bf16.
     pub fn new(matrix: &Rounded, float: Float) -> (Self, Vec<u32>) {
         let ((rows, cols), bits) = (matrix.dims(), matrix.bits());
@@ -173,9 +198,20 @@ impl Packed {
         let fitting = [Slots::TWO_FOUR, Slots::ALL]
             .into_iter()
             .filter(|_| matrix.scales().group.is_multiple_of(TILE_COLS));
-        let (slots, holes) =
-            fitting.filter_map(|slots| Some((slots, slots.holes(matrix.mask())?))).next().unzip();
-        let coding = Coding { bits: bits.count(), is_two_four: slots == Some(Slots::TWO_FOUR) };
+        let (slots, holes) = match Self::fills(matrix) {
+            true => (Some(Slots::ALL), None),
+            false => fitting
+                .filter_map(|slots| Some((slots, slots.holes(matrix.mask())?)))
+                .next()
+                .unzip(),
+        };
+        let kinds = match slots {
+            Some(Slots::TWO_FOUR) => [Format::TwoFourInt8, Format::TwoFourInt4, Format::TwoFourFp8],
+            Some(_) => [Format::DenseInt8, Format::DenseInt4, Format::DenseFp8],
+            None => [Format::BitmapInt8, Format::BitmapInt4, Format::BitmapFp8],
+        };
+        let format = kinds[bits as usize];
+        let coding = Coding::of(format, bits);
         let pack_strip = |strip: usize| {
             let (mut words, mut sizes) = (Vec::new(), Vec::new());
             for left in (0..cols).step_by(TILE_COLS) {
@@ -201,15 +237,11 @@ impl Packed {
             table.push(0);
             sizes.iter().flatten().for_each(|size| table.push(table[table.len() - 1] + size));
         }
-        let kinds = match slots {
-            Some(Slots::TWO_FOUR) => [Format::TwoFourInt8, Format::TwoFourInt4, Format::TwoFourFp8],
-            Some(_) => [Format::DenseInt8, Format::DenseInt4, Format::DenseFp8],
-            None => [Format::BitmapInt8, Format::BitmapInt4, Format::BitmapFp8],
-        };
+        // `BiasedInt8` widens to a 128th of its levels.
+        let gain = if format == Format::BitmapInt8 { 128.0 } else { 1.0 };
         let row_scales = (bits != Bits::Four).then(|| {
-            (0..rows.next_multiple_of(TILE_ROWS)).map(|row| matrix.scale(row, 0)).collect()
+            (0..rows.next_multiple_of(TILE_ROWS)).map(|row| gain * matrix.scale(row, 0)).collect()
         });
-        let format = kinds[bits as usize];
         (
             Self { format, words: strips.concat(), table, capacity, row_scales },
             holes.unwrap_or_default(),
@@ -217,10 +249,7 @@ impl Packed {
     }
 
     pub fn unpack(&self, (bits, cols): (Bits, usize), strip: usize, band: &mut Band) {
-        let (coding, per_strip) = (
-            Coding { bits: bits.count(), is_two_four: self.format.is_two_four() },
-            cols.div_ceil(TILE_COLS),
-        );
+        let (coding, per_strip) = (Coding::of(self.format, bits), cols.div_ceil(TILE_COLS));
         for (index, left) in (strip * per_strip..).zip((0..cols).step_by(TILE_COLS)) {
             if self.format.is_regular() {
                 unpack_regular(&self.words[index * self.capacity / 4..], coding, left, band);
@@ -247,11 +276,8 @@ fn unpack_regular(words: &[u32], coding: Coding, left: usize, band: &mut Band) {
 
 fn unpack_bitmap(words: &[u32], coding: Coding, left: usize, band: &mut Band) {
     let mut bit = 32 * (WARP + if coding.bits == 4 { 16 } else { 0 });
-    for lane in 0..WARP {
-        for (register, high, _) in bitmap_slots().filter(|slot| words[lane] >> slot.2 & 1 == 1) {
-            let (row, column) = dense_place(lane, register, high);
-            band.set(row, left + column, coding.decode(words[bit / 32] >> (bit % 32)));
-            bit += coding.bits;
-        }
+    for (_, row, column, _) in bitmap_slots().filter(|slot| words[slot.0] >> slot.3 & 1 == 1) {
+        band.set(row, left + column, coding.decode(words[bit / 32] >> (bit % 32)));
+        bit += coding.bits;
     }
 }

@@ -1,10 +1,12 @@
 //! The layout of `kernels/row_bitmap.cuh`: what f32 layers hold, and what tiles are packed from.
 
+use super::algebra::{self, Rows};
+use super::csr::Places;
 use super::dense::{Dense, Operands};
 use super::gpu::{Argument, Gpu, Grid, Source, shared_layout, source};
 use super::memory::{Buffer, Values};
 use crate::element::Float;
-use crate::format::{Bitmask, Csr};
+use crate::format::Bitmask;
 use candle_core::Result;
 
 static KERNELS: Source = source!("row_bitmap");
@@ -76,20 +78,36 @@ impl RowBitmap {
         Ok(Self { dims, float, nnz, masks, ranks, values })
     }
 
+    /// For rows whose size passed `check_dense_dims`.
+    pub fn from_rows(gpu: &Gpu, rows: &Rows) -> Result<Self> {
+        let (dims, nnz, float) = (rows.places.dims, rows.places.nnz, rows.float);
+        let (across, values) = (dims.1.div_ceil(SPAN), gpu.copy(&rows.values)?);
+        let (masks, ranks) = (gpu.buffer(16 * dims.0 * across)?, gpu.buffer(4 * dims.0 * across)?);
+        let arguments: [&dyn Argument; _] =
+            [&rows.places.view(), &(across as u32), &masks.at, &ranks.at];
+        // SAFETY: each span has its mask and its rank.
+        unsafe {
+            gpu.launch(&algebra::KERNELS, "set_bits", Grid::threads(dims.0 * across), &arguments)
+        }?;
+        Ok(Self { dims, float, nnz, masks, ranks, values })
+    }
+
     /// Only the first `cols` columns may hold values.
-    pub fn download(&self, gpu: &Gpu, cols: usize) -> Result<Csr> {
-        let words = 2 * self.dims.1.div_ceil(SPAN);
-        let masks = gpu.download::<u64>(&self.masks, self.dims.0 * words)?;
-        let mut values = gpu.download_values(&self.values, self.nnz, self.float)?.into_iter();
-        let mut matrix = Csr::with_capacity(cols, self.nnz);
-        for row in 0..self.dims.0 {
-            let row = masks[row * words..][..words].iter().copied();
-            crate::format::visit_bits(row, |column| {
-                matrix.push(column, values.next().unwrap_or(0.0))
-            });
-            matrix.end_row();
-        }
-        Ok(matrix)
+    pub fn to_rows(&self, gpu: &Gpu, cols: usize) -> Result<Rows> {
+        let (rows, spans) = (self.dims.0, self.dims.0 * self.dims.1.div_ceil(SPAN));
+        let (starts, columns) = (gpu.zeroed(4 * (rows + 1))?, gpu.buffer(4 * self.nnz)?);
+        let arguments: [&dyn Argument; _] =
+            [&self.view(), &(self.nnz as u32), &starts.at, &columns.at];
+        let grid = Grid::threads(if self.nnz > 0 { spans + 1 } else { 0 });
+        // SAFETY: each row has its start, and each bit its column.
+        unsafe { gpu.launch(&algebra::KERNELS, "list_bits", grid, &arguments) }?;
+        let values = gpu.copy(&self.values)?;
+        Ok(Rows::new(
+            gpu,
+            Places::new(gpu, cols, &gpu.download(&starts, rows + 1)?, columns)?,
+            values,
+            self.float,
+        ))
     }
 
     pub fn view(&self) -> View {

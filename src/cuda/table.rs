@@ -4,7 +4,7 @@
 use super::candidates::by_cost;
 use super::format::Format;
 use super::gpu::Chip;
-use super::plan::{Panels, Plan, QuantizedStream, Stream, Warps, width_for};
+use super::plan::{Gemm, Panels, Plan, QuantizedStream, Stream, Warps, width_for};
 use super::tiles::Tiles;
 use crate::lock::locked;
 use std::cell::Cell;
@@ -37,13 +37,22 @@ impl Planner {
         let ruled = [
             FORCED.get(),
             problem.on_quantized_stream(),
+            problem.on_small_jobs(),
             problem.on_panels(),
             problem.for_decoding(),
         ];
         match problem.first_that_runs(ruled.into_iter().flatten()) {
             Some(plan) => plan,
-            None if chip.is_hopper => self.cheapest(tiles, tokens.next_multiple_of(16), chip),
-            None => problem.on_warps().unwrap_or(Plan::Expand),
+            None if chip.is_hopper => {
+                // Whether x may be rounded depends on the tokens that there really are.
+                let rounded = if tokens < 128 {
+                    tokens.next_multiple_of(16).min(127)
+                } else {
+                    tokens.next_multiple_of(16)
+                };
+                self.cheapest(tiles, rounded, chip)
+            }
+            None => problem.in_integers().or_else(|| problem.on_warps()).unwrap_or(Plan::Expand),
         }
     }
 
@@ -103,6 +112,11 @@ impl Problem<'_> {
         let (strips, wanted) = match (depth, self.tokens) {
             (1, ..=8) => (1 + usize::from((3.0..8.0).contains(&blocks_each(1))), 16),
             (1, 17..) if blocks_each(4) >= 1.5 => (4, 4),
+            (_, ..=2)
+                if self.tiles.format.is_two_four() && (1.5..=2.0).contains(&blocks_each(4)) =>
+            {
+                filling(4)
+            }
             (_, ..=2) => filling(1 + usize::from(blocks_each(2) >= 1.5)),
             // Only in a small matrix does its quick start outweigh each block's reading all of x.
             (2, 17..) if blocks_each(2) > 1.0 || !self.has_short_k() => return None,
@@ -122,7 +136,10 @@ impl Problem<'_> {
         // From nine tokens, a tall matrix gains by sharing x between its strips.
         let shares = tokens == 16 && self.chip.is_hopper && self.is_tall();
         let filling = (24 * self.chip.processors).div_ceil(self.strips()).clamp(4, 12);
+        // All blocks run at once, and those of the next kernel find no room to crowd onto a few multiprocessors.
+        let sharing = (8 * self.chip.processors / self.strips() * 4).clamp(4, 16);
         let warps = match format {
+            _ if format.is_bitmap() && format.is_quantized() => sharing,
             TwoFour if (9..=32).contains(&self.tokens) => return self.in_one_wave(),
             _ if self.tokens > 16 || shares || format.is_quantized() => return None,
             TwoFour => {
@@ -131,11 +148,37 @@ impl Problem<'_> {
             }
             Blocks if tokens == 8 => filling,
             Bitmap if tokens == 8 && self.has_waves() => (self.per_strip() / 8).clamp(4, 16),
-            Bitmap if tokens == 8 => filling.min(8),
+            Bitmap if tokens == 8 => sharing.clamp(8, 12),
+            Format::Scatter => sharing,
             _ if self.has_short_k() => filling.min(8),
             _ => filling,
         };
-        Some(Plan::Stream(Stream { warps: warps.min(self.per_strip().div_ceil(2)) }))
+        let most = warps.min(self.per_strip().div_ceil(2));
+        self.first_that_runs(
+            [most, most.div_ceil(2), most.div_ceil(4)].map(|warps| Plan::Stream(Stream { warps })),
+        )
+    }
+
+    /// Jobs of 64 tokens start and end soonest. They win in one wave, unless they are few and long.
+    fn on_small_jobs(&self) -> Option<Plan> {
+        let plan =
+            Gemm::new(*Gemm::shapes(self.tiles).first()?, self.tiles, self.tokens, self.chip);
+        let (blocks, processors) =
+            (plan.pipeline(self.tiles, self.tokens).blocks, self.chip.processors);
+        let most_tiles = match (self.tiles.format, 3 * blocks >= processors) {
+            (Format::TwoFour, is_many) => 64 << usize::from(is_many),
+            (Format::Blocks, true) => 64,
+            (Format::Blocks, false) => (8.0 / self.tiles.band_share) as usize,
+            _ => 0,
+        };
+        (self.tokens > 32 && blocks <= processors && self.per_strip() <= most_tiles)
+            .then_some(Plan::Gemm(plan))
+    }
+
+    /// Its blocks do not divide the inputs, so there must be enough of them.
+    fn in_integers(&self) -> Option<Plan> {
+        let blocks = self.strips().div_ceil(8) * self.tokens.div_ceil(128);
+        self.first_that_runs([Plan::Integers]).filter(|_| 4 * blocks >= 3 * self.chip.processors)
     }
 
     fn panels_win(&self) -> bool {

@@ -54,16 +54,27 @@ pub struct View {
     pub per_strip: u32,
     /// Bytes of the largest tile.
     pub capacity: u32,
+    group_tiles: u32,
     pub row_scales: u64,
 }
-shared_layout!(View, 48, data: 0, table: 8, rows: 16, cols: 20, strips: 24, per_strip: 28, capacity: 32, row_scales: 40);
+shared_layout!(View, 48, data: 0, table: 8, rows: 16, cols: 20, strips: 24, per_strip: 28, capacity: 32, group_tiles: 36, row_scales: 40);
 
 impl View {
     fn new((rows, cols): (usize, usize)) -> Self {
         let (strips, per_strip) =
             (rows.div_ceil(TILE_ROWS) as u32, cols.div_ceil(TILE_COLS) as u32);
         let (rows, cols) = (rows as u32, cols as u32);
-        Self { data: 0, table: 0, rows, cols, strips, per_strip, capacity: 0, row_scales: 0 }
+        Self {
+            data: 0,
+            table: 0,
+            rows,
+            cols,
+            strips,
+            per_strip,
+            capacity: 0,
+            group_tiles: 0,
+            row_scales: 0,
+        }
     }
 }
 
@@ -169,6 +180,42 @@ impl Tiles {
             table,
             row_scales,
         })
+    }
+
+    /// `scales` are the rows' in int8, and otherwise those of so many tiles each. See `kernels/tiles/by_input.cuh`.
+    pub fn by_input(
+        format: Format,
+        float: Float,
+        dims: (usize, usize),
+        [levels, scales]: [Buffer; 2],
+        group_tiles: usize,
+    ) -> Self {
+        let capacity = if format == Format::ByInputInt8 { 1024 } else { 544 };
+        let view = View {
+            data: levels.at,
+            table: scales.at,
+            row_scales: scales.at,
+            capacity,
+            group_tiles: group_tiles as u32,
+            ..View::new(dims)
+        };
+        Self {
+            format,
+            float,
+            view,
+            lists: Vec::new(),
+            block_columns: None,
+            steps: None,
+            band_share: 1.0,
+            data: levels,
+            table: scales,
+            row_scales: None,
+        }
+    }
+
+    /// The levels and the scales of a layout by input.
+    pub fn buffers(&self) -> [&Buffer; 2] {
+        [&self.data, &self.table]
     }
 
     /// Quantised tiles in memory of their own.

@@ -1,6 +1,6 @@
 //! Compressed sparse rows.
 
-use crate::error::{Result, ensure, filled};
+use crate::error::{Result, filled};
 use std::ops::Range;
 
 /// Which way a compressed matrix runs.
@@ -77,18 +77,13 @@ impl Csr {
         self.rebuilt(0..self.dims().0, 0..self.cols, change)
     }
 
-    pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Result<Self> {
+    /// The range lies inside the matrix.
+    pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Self {
         let (rows, cols) = self.dims();
-        ensure!(dim < 2, "narrow along dimension {dim}: expected 0 or 1");
-        let size = [rows, cols][dim];
-        ensure!(
-            start <= size && len <= size - start,
-            "narrow to {len} from {start} along dimension {dim}: expected a range within {size}"
-        );
         let mut ranges = [0..rows, 0..cols];
         ranges[dim] = start..start + len;
         let [rows, cols] = ranges;
-        Ok(self.rebuilt(rows, cols, |value| value))
+        self.rebuilt(rows, cols, |value| value)
     }
 
     fn rebuilt(&self, rows: Range<usize>, cols: Range<usize>, change: impl Fn(f32) -> f32) -> Self {

@@ -2,7 +2,7 @@
 
 use super::csr::{Axis, Csr, group};
 use super::{check_dims, check_entries};
-use crate::error::{Result, ensure, fail};
+use crate::error::{Result, ensure, fail, filled};
 use rayon::prelude::*;
 
 /// The most rows that are sorted into place at once: their cursors and entries stay in the cache.
@@ -48,21 +48,63 @@ impl Entries<'_> {
     }
 
     fn check_indices(&self, indices: &[u32], axis: Axis) -> Result<()> {
-        check_dims(self.dims)?;
-        check_entries(indices.len())?;
-        let (name, size) = match axis {
-            Axis::Rows => ("row", self.dims.0),
-            Axis::Columns => ("column", self.dims.1),
-        };
-        let (count, values) = (indices.len(), self.values.len());
-        ensure!(
-            count == values,
-            "{count} {name} indices: expected one for each of {values} values"
-        );
-        if let Some(at) = indices.iter().position(|&index| index as usize >= size) {
-            fail!("{name} index {} at position {at}: expected one below {size}", indices[at]);
+        check_indices(self.dims, indices, axis, (self.values.len(), "values"))
+    }
+}
+
+/// There is to be an index for each of so many others.
+fn check_indices(
+    dims: (usize, usize),
+    indices: &[u32],
+    axis: Axis,
+    (expected, others): (usize, &str),
+) -> Result<()> {
+    check_dims(dims)?;
+    check_entries(indices.len())?;
+    let (name, size) = match axis {
+        Axis::Rows => ("row", dims.0),
+        Axis::Columns => ("column", dims.1),
+    };
+    let count = indices.len();
+    ensure!(
+        count == expected,
+        "{count} {name} indices: expected one for each of {expected} {others}"
+    );
+    if let Some(at) = indices.iter().position(|&index| index as usize >= size) {
+        fail!("{name} index {} at position {at}: expected one below {size}", indices[at]);
+    }
+    Ok(())
+}
+
+/// An edge list as compressed rows.
+pub struct Edges {
+    pub starts: Vec<u32>,
+    pub columns: Vec<u32>,
+    /// The entry of each edge. Repeated edges share one.
+    pub entries: Vec<u32>,
+}
+
+impl Edges {
+    pub fn new(dims: (usize, usize), rows: &[u32], columns: &[u32]) -> Result<Self> {
+        check_indices(dims, rows, Axis::Rows, (rows.len(), "edges"))?;
+        check_indices(dims, columns, Axis::Columns, (rows.len(), "row indices"))?;
+        let (mut starts, mut columns, mut edges) =
+            group(dims.0, rows, columns.iter().copied().zip(0u32..))?;
+        sort_rows(&starts, &mut columns, &mut edges);
+        let (mut entries, mut read, mut written) = (filled(0, edges.len())?, 0, 0);
+        for end in &mut starts[1..] {
+            let first = written;
+            for at in read..*end as usize {
+                if written == first || columns[written - 1] != columns[at] {
+                    columns[written] = columns[at];
+                    written += 1;
+                }
+                entries[edges[at] as usize] = written as u32 - 1;
+            }
+            (read, *end) = (*end as usize, written as u32);
         }
-        Ok(())
+        columns.truncate(written);
+        Ok(Self { starts, columns, entries })
     }
 }
 
@@ -109,7 +151,7 @@ fn tidy(mut matrix: Csr) -> Result<Csr> {
 }
 
 /// `columns` and `values` hold exactly the entries from the first of `starts` to the last.
-fn sort_rows(starts: &[u32], columns: &mut [u32], values: &mut [f32]) {
+fn sort_rows<T: Copy + Send>(starts: &[u32], columns: &mut [u32], values: &mut [T]) {
     if starts.len() > 2 && columns.len() > 1 << 16 {
         let middle = starts.len() / 2;
         let split = (starts[middle] - starts[0]) as usize;

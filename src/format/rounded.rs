@@ -113,6 +113,12 @@ impl Rounded {
         Ok(Self { mask: Mask::full(self.dims())?.into(), ..self })
     }
 
+    /// The same weights, which are zero outside this mask.
+    #[cfg(feature = "cuda")]
+    pub fn within(self, mask: Arc<Mask>) -> Self {
+        Self { mask, ..self }
+    }
+
     /// The same, for the kernels that skip inputs, which multiply whole numbers.
     pub fn for_skipping(self) -> Result<Self> {
         ensure!(

@@ -2,9 +2,9 @@
 
 use super::files::{Draft, at};
 use super::{Arrays, market, npz, raw};
-use crate::SparseMatrix;
 use crate::error::fail;
 use crate::format::{Csr, Host};
+use crate::{SparseActivations, SparseMatrix};
 use candle_core::{DType, Device, Result};
 use flate2::{Compression, bufread::MultiGzDecoder, write::GzEncoder};
 use std::fs::File;
@@ -31,6 +31,14 @@ impl Kind {
             Some("npz") => Self::Npz,
             _ => fail!("{path:?}: expected a name that ends in .mtx, .mtx.gz or .npz"),
         })
+    }
+}
+
+impl SparseActivations {
+    /// Writes [`to_matrix`](Self::to_matrix) as [`SparseMatrix::save`] does: a name that ends in `.npz` gives what
+    /// `scipy.sparse.load_npz` reads.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.to_matrix()?.save(path)
     }
 }
 

@@ -5,9 +5,8 @@ use crate::format::{Csr, Host};
 use crate::lock::locked;
 use crate::ops::product::{EmptyProduct, add_bias};
 use crate::ops::storage::{check_operand, output_shape, upload, with_floats};
-use crate::ops::structure::Structure;
 use crate::prune::{Ranking, balance::Balance};
-use crate::{Pattern, Precision, SparseMatrix};
+use crate::{Pattern, Precision, SparseMatrix, Structure};
 use candle_core::{Module, Result, Tensor, Var};
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -46,18 +45,10 @@ impl TrainableSparseLinear {
     /// Starts from a copy of a layer's non-zeros and bias.
     pub fn new(layer: &SparseLinear) -> Result<Self> {
         let weight = layer.weight();
-        let (starts, columns, values) = match weight.to_rounded()? {
-            // A kept weight trains even if it was rounded to zero.
-            Some(levels) => {
-                let (starts, columns, _) = weight.places()?.into_parts();
-                (starts, columns, levels.mask().gather(&levels.to_dense()))
-            }
-            None => weight.rows()?.into_parts(),
-        };
         let variable = |tensor: &Tensor| Var::from_tensor(&tensor.detach());
         Ok(Self {
-            values: variable(&upload(values, columns.len(), weight.dtype(), weight.device())?)?,
-            structure: Structure::new(weight.dims().1, starts, columns, weight.device())?,
+            values: variable(&weight.values()?)?,
+            structure: weight.structure()?,
             alive: Arc::default(),
             bias: layer.bias().map(variable).transpose()?,
         })

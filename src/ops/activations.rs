@@ -3,11 +3,13 @@
 use super::product::EmptyProduct;
 use super::selection::{self, Scatter};
 use super::storage::{check_operand, contiguous};
-use super::structure::Structure;
+use super::{SparseMatrix, Structure};
 use crate::cpu::Rule;
 use crate::element::Float;
 use crate::error::ensure;
-use crate::format::{Encoded, check_selection, decode_indices};
+use crate::format::{
+    Encoded, check_dense_dims, check_dims, check_entries, check_selection, decode_indices,
+};
 use crate::pattern::kept_by_ratio;
 use candle_core::{D, DType, Device, Result, Shape, Tensor};
 
@@ -143,11 +145,59 @@ impl SparseActivations {
             };
             return selection::where_kernels_run(self, product);
         }
-        let starts = (0..=self.values.elem_count() as u32).step_by(k).collect();
-        let structure = Structure::new(width, starts, self.host_indices()?, matrix.device())?;
-        structure
+        self.structure()?
             .matmul(&self.values.flatten_all()?, &matrix.to_dtype(self.values.dtype())?)?
             .reshape(shape)
+    }
+
+    /// The places of the kept entries, with a row for each token. Flattened, the [`values`](Self::values) are theirs.
+    pub fn structure(&self) -> Result<Structure> {
+        let ((tokens, width), k) = (check_selection(&self.dims, 0)?, self.values.dim(D::Minus1)?);
+        check_dims((tokens, width))?;
+        check_entries(tokens * k)?;
+        let starts = (0..=tokens).map(|token| (token * k) as u32).collect();
+        Structure::new(width, starts, self.host_indices()?, self.values.device())
+    }
+
+    /// The same as a matrix of `[tokens, width]`, without the kept entries that are zero.
+    pub fn to_matrix(&self) -> Result<SparseMatrix> {
+        self.structure()?.with_values(&self.values.reshape(self.values.elem_count())?)
+    }
+
+    /// The highest values of a whole batch, `k` for each token on average, as a batch top-k autoencoder takes them.
+    /// Ties go to the earlier token, and then to the lower index. Gradients reach the kept entries.
+    ///
+    /// # Shapes
+    /// `x` is `[.., width]`. Tokens keep different numbers of entries, so the result is a structure of `[tokens, width]`
+    /// and its values, `[tokens × k]`. [`Structure::matmul`] decodes them.
+    ///
+    /// # Errors
+    /// As for [`top_k`](Self::top_k), and if `x` has 2³¹ elements or more.
+    pub fn batch_top_k(x: &Tensor, k: usize) -> Result<(Structure, Tensor)> {
+        let (tokens, width) = check_selection(x.dims(), k)?;
+        check_dense_dims((tokens, width))?;
+        if tokens * k == 0 {
+            let none = Self::top_k_signed(x, k)?;
+            return Ok((none.structure()?, none.values.reshape(0)?));
+        }
+        // The winners are among each token's own highest, unless some token has nothing but winners there.
+        let mut each = k;
+        let (starts, columns) = loop {
+            each = width.min(4 * each);
+            let candidates = Self::top_k_signed(&x.detach(), each)?;
+            let winners = Self::top_k_signed(&candidates.values.flatten_all()?, tokens * k)?
+                .host_indices()?;
+            let start =
+                |token: usize| winners.partition_point(|&at| (at as usize) < token * each) as u32;
+            let starts = Vec::from_iter((0..=tokens).map(start));
+            if each == width || starts.windows(2).all(|row| ((row[1] - row[0]) as usize) < each) {
+                let columns = candidates.host_indices()?;
+                break (starts, winners.iter().map(|&at| columns[at as usize]).collect());
+            }
+        };
+        let structure = Structure::new(width, starts, columns, x.device())?;
+        let values = structure.entries_of(&x.reshape((tokens, width))?)?;
+        Ok((structure, values))
     }
 
     /// The versioned, little-endian form that `docs/formats.md` describes.

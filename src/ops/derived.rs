@@ -15,10 +15,6 @@ pub struct Backward<const N: usize> {
     pub inputs: [Tensor; N],
     /// Which of them must get a gradient.
     pub wanted: [bool; N],
-    #[cfg_attr(
-        not(feature = "cuda"),
-        expect(dead_code, reason = "only CUDA's attention reads it")
-    )]
     pub result: Tensor,
     /// That of the result. It is contiguous.
     pub gradient: Tensor,
@@ -40,7 +36,8 @@ pub fn derived<const N: usize>(
         result.layout()
     );
     let storage = Handover(Mutex::new(None));
-    result.inplace_op1(&storage)?;
+    // An empty tensor may have a stride of zero, which Candle refuses to write in place.
+    result.flatten_all()?.inplace_op1(&storage)?;
     let input = |index: usize| inputs[index.min(N - 1)];
     input(0).apply_op3(
         input(1),

@@ -1,7 +1,6 @@
 //! The one copy of a matrix's values, in the packed layout of its device.
 
 use super::storage::{upload, with_floats};
-use crate::cpu::Rule;
 use crate::element::Float;
 use crate::format::{Bitmask, Host, Order, Rounded};
 use candle_core::{DType, Device, Result, Tensor};
@@ -84,7 +83,7 @@ impl Held {
         Ok(match self {
             Self::Cpu(matrix) => Host::Csr(matrix.to_csr()?),
             #[cfg(feature = "cuda")]
-            Self::Cuda(matrix) => Host::Csr(matrix.to_csr()?),
+            Self::Cuda(matrix) => Host::Csr(matrix.to_rows()?.download()?),
             Self::Plain(dense, _) => Host::Bitmask(bitmask_of(dense, None)?),
         })
     }
@@ -152,14 +151,12 @@ impl Held {
 
     /// Whether its kernel can choose the inputs of `x` itself, if it lies by input.
     #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
-    pub fn selects(&self, rule: Rule, x: &Tensor) -> bool {
+    pub fn selects(&self, x: &Tensor) -> bool {
         match self {
             Self::Cpu(_) => true,
             // It would round f32 inputs before it compared them.
             #[cfg(feature = "cuda")]
-            Self::Cuda(matrix) => {
-                x.dtype() != DType::F32 && matrix.selects(rule, x.elem_count() / matrix.dims.1)
-            }
+            Self::Cuda(matrix) => x.dtype() != DType::F32 && matrix.selects(),
             Self::Plain(..) => false,
         }
     }

@@ -134,6 +134,24 @@ impl SparseMatrix {
         ))
     }
 
+    /// The rows have this type and device, and no zeros.
+    #[cfg(feature = "cuda")]
+    pub(super) fn from_gpu_rows(
+        rows: crate::cuda::Rows,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Self> {
+        let matrix = crate::cuda::Matrix::from_rows(rows)?;
+        let (dims, nnz) = (matrix.dims, matrix.nnz);
+        Ok(Self::new(
+            Held::Cuda(matrix.into()),
+            dims,
+            nnz,
+            (dtype.try_into()?, Precision::Exact),
+            device,
+        ))
+    }
+
     pub(crate) fn from_rounded(matrix: &Rounded, dtype: DType, device: &Device) -> Result<Self> {
         Self::quantized_on(matrix, dtype.try_into()?, device, Order::Usual)
     }
@@ -286,17 +304,6 @@ impl SparseMatrix {
         self.repacked(self.dtype(), device)
     }
 
-    /// The values rounded to another type. Exact ones that become zero are dropped, and levels stay as they are.
-    ///
-    /// # Errors
-    /// If `dtype` is not f32, f16 or bf16, or a value is too large for it.
-    pub fn to_dtype(&self, dtype: DType) -> Result<Self> {
-        if dtype == self.dtype() {
-            return Ok(self.clone());
-        }
-        self.repacked(dtype, self.device())
-    }
-
     /// The same matrix in memory of its own.
     pub(crate) fn copied(&self) -> Result<Self> {
         match self.0.held.copied()? {
@@ -312,41 +319,10 @@ impl SparseMatrix {
         }
     }
 
-    fn repacked(&self, dtype: DType, device: &Device) -> Result<Self> {
+    pub(super) fn repacked(&self, dtype: DType, device: &Device) -> Result<Self> {
         match self.to_rounded()? {
             Some(matrix) => Self::from_rounded(&matrix, dtype, device),
             None => Self::from_host(self.0.held.to_host()?, dtype, device),
-        }
-    }
-
-    /// The transpose, packed anew. Its values are exact, since scales go by rows.
-    pub fn t(&self) -> Result<Self> {
-        match self.0.transpose.get() {
-            Some(transpose) => Ok(transpose.clone()),
-            None => self.with_rows(self.rows()?.transpose()?),
-        }
-    }
-
-    /// `len` rows (`dim` 0) or columns (`dim` 1) from `start`, packed anew. Levels stay as they are,
-    /// unless columns of int4 start off a multiple of 32: those become exact.
-    ///
-    /// # Errors
-    /// If they are not all inside the matrix.
-    pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Result<Self> {
-        let (rows, cols) = self.dims();
-        let is_inside = |size: usize| start.checked_add(len).is_some_and(|end| end <= size);
-        let window = match self.to_rounded()? {
-            Some(matrix) if dim == 0 && is_inside(rows) => {
-                matrix.window(start..start + len, 0..cols)?
-            }
-            Some(matrix) if dim == 1 && is_inside(cols) => {
-                matrix.window(0..rows, start..start + len)?
-            }
-            _ => None,
-        };
-        match window {
-            Some(window) => Self::from_rounded(&window, self.dtype(), self.device()),
-            None => self.with_rows(self.rows()?.narrow(dim, start, len)?),
         }
     }
 
@@ -380,7 +356,7 @@ impl SparseMatrix {
         }
     }
 
-    fn with_rows(&self, rows: Csr) -> Result<Self> {
+    pub(super) fn with_rows(&self, rows: Csr) -> Result<Self> {
         Self::from_host(Host::Csr(rows), self.dtype(), self.device())
     }
 
@@ -406,7 +382,7 @@ impl SparseMatrix {
                 &exact,
             ) {
                 (Some(window), _) => Self::from_rounded(&window, self.dtype(), self.device()),
-                (None, Some(exact)) => self.with_rows(exact.narrow(0, index * height, height)?),
+                (None, Some(exact)) => self.with_rows(exact.narrow(0, index * height, height)),
                 (None, None) => self.narrow(0, index * height, height),
             };
             let parts = (0..count).map(part).collect::<Result<_>>()?;
@@ -419,6 +395,10 @@ impl SparseMatrix {
             parts.len()
         );
         Ok(parts)
+    }
+
+    pub(super) fn transpose_at_hand(&self) -> Option<&Self> {
+        self.0.transpose.get()
     }
 
     /// The transpose, which the matrix keeps from now on.

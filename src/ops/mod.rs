@@ -1,6 +1,7 @@
 //! The sparse types as Candle operators, over the kernels of `cpu` and `cuda`.
 
 mod activations;
+mod algebra;
 mod arrays;
 pub(crate) mod convolution;
 pub(crate) mod dense;
@@ -16,11 +17,11 @@ pub(crate) mod routes;
 pub(crate) mod selection;
 pub(crate) mod storage;
 pub(crate) mod strided;
-pub(crate) mod structure;
-pub(crate) mod training;
+mod structure;
 pub(crate) mod transpose;
 pub(crate) mod widening;
 
 pub use activations::SparseActivations;
 pub use matrix::SparseMatrix;
 pub(crate) use matrix::{round, round_at};
+pub use structure::Structure;

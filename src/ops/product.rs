@@ -162,7 +162,7 @@ impl SparseMatrix {
         rule: Rule,
         bias: Option<&Tensor>,
     ) -> Result<Tensor> {
-        if x.track_op() || bias.is_some_and(Tensor::track_op) || !self.held().selects(rule, x) {
+        if x.track_op() || bias.is_some_and(Tensor::track_op) || !self.held().selects(x) {
             return self.linear(&super::selection::masked(x, rule)?, bias);
         }
         let (matrix, shape) = (self.clone(), output_shape(x, self.dims())?);

@@ -6,5 +6,6 @@ mod beside_candle;
 mod layer;
 mod module;
 mod quantized;
+mod structure;
 mod support;
 mod swap;

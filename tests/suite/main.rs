@@ -6,6 +6,7 @@ mod tiny;
 mod activations;
 #[cfg(feature = "cli")]
 mod adoption;
+mod algebra;
 mod balancing;
 mod calibration;
 mod checkpoints;
@@ -48,6 +49,7 @@ mod removal;
 mod results;
 mod screen;
 mod settings;
+mod structure;
 mod swap;
 mod threads;
 mod tracked;

@@ -3,10 +3,10 @@
 use crate::support::*;
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_sparse::tuning::{Plan, chosen_plan, plans};
-use candle_sparse::{Precision, SparseLinear, SparseMatrix};
+use candle_sparse::{Precision, SparseInputLinear, SparseLinear, SparseMatrix};
 use std::{mem::discriminant, ops::Range};
 
-const TILED: [(&str, &str); 14] = [
+const TILED: [(&str, &str); 15] = [
     ("2:4", "exact"),
     ("0.5", "exact"),
     ("0.9", "exact"),
@@ -17,10 +17,11 @@ const TILED: [(&str, &str); 14] = [
     ("2:4", "int8"),
     ("2:4", "int4"),
     ("block:16x16:0.75", "int8"),
-    ("0.5", "int4"),
+    ("0.7", "int4"),
     ("0", "fp8"),
     ("2:4", "fp8"),
     ("0.5", "fp8"),
+    ("0.5", "int8"),
 ];
 
 /// The table picks few of these for small shapes, yet any may be picked for some shape or GPU.
@@ -64,10 +65,11 @@ ends_of_each_family!(
     two_four_int8 = 7,
     two_four_int4 = 8,
     blocks_int8 = 9,
-    half_int4 = 10,
+    third_int4 = 10,
     fp8 = 11,
     two_four_fp8 = 12,
-    half_fp8 = 13
+    half_fp8 = 13,
+    half_int8 = 14
 );
 
 fn ends(plans: Vec<Plan>) -> Vec<Plan> {
@@ -125,10 +127,47 @@ fn check(
     Ok(tried)
 }
 
+/// Such a layer lies by input, and takes those of a dense layer's plans that can read it so.
+#[test]
+#[ignore = "needs a GPU"]
+fn layers_that_skip_inputs() -> Result<()> {
+    let (_turn, device, rng) = (GPU.read(), Device::new_cuda(0)?, &mut seeded(9));
+    for (step, tokens) in [9, 16, 31, 64, 100, 128, 301, 13].into_iter().enumerate() {
+        for values in [Precision::Int8, Precision::Int4] {
+            let (dims, dtype) =
+                ([[331, 1405], [1024, 1344], [64, 2048]][step % 3], DTYPES[1 + step % 2]);
+            let dense = candle_nn::Linear::new(
+                random(rng, &dims, 1.0, dtype, &device)?,
+                Some(random(rng, &dims[..1], 1.0, dtype, &device)?),
+            );
+            let layer = SparseInputLinear::above(&dense, 0.5)?.quantize(values)?;
+            let x = random(rng, &[tokens, dims[1]], 1.0, dtype, &device)?;
+            let expected = reference(
+                &(x.abs()?.gt(0.5)?.to_dtype(dtype)? * &x)?,
+                &layer.to_dense()?,
+                layer.bias(),
+            )?;
+            let mut all =
+                plans(&SparseMatrix::from_dense(dense.weight())?.quantize(values)?, tokens)?;
+            all.retain(|plan| matches!(plan, Plan::Warpgroups(_) | Plan::Expand));
+            assert!(all.len() > 1);
+            for plan in all {
+                assert_close(
+                    &plan.scope(|| layer.forward(&x))?,
+                    &expected,
+                    (values, dims, tokens, plan),
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Only these kernels round their inputs.
 fn tolerance_of(layer: &SparseLinear, plan: Plan) -> f64 {
     match (layer.weight().precision(), plan) {
         (Precision::Fp8, Plan::Gemm(_)) => 5e-2,
+        (Precision::Int8, Plan::Gemm(_) | Plan::Integers) => 1.5e-2,
         _ => tolerance(layer.weight().dtype()),
     }
 }

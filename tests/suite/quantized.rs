@@ -15,6 +15,7 @@ on_every_device!(
     quantized_layouts_at_every_batch_size,
     quantized_layers_at_real_sizes,
     quantized_layers_on_extreme_inputs,
+    a_loud_stretch_of_inputs_spares_the_others,
     quantized_layers_skip_inputs,
     quantized_layers_pass_gradients,
     builders_compose,
@@ -176,14 +177,15 @@ fn quantized_layers_on_extreme_inputs(device: &Device) -> Result<()> {
     for (pattern, precision, dtype) in recipes(&["0", "2:4", "4:16", "0.5"]) {
         // Weights and inputs at the ends of their levels, in long runs of one sign.
         let signs = Tensor::from_iter(
-            (0..48 * 512).map(|at| if at / 300 % 2 == 0 { 1f32 } else { -1.0 }),
+            (0..140 * 512).map(|at| if at / 300 % 2 == 0 { 1f32 } else { -1.0 }),
             device,
         )?;
-        let signs = signs.reshape((48, 512))?.to_dtype(dtype)?;
-        let layer = SparseLinear::prune(&Linear::new(signs.clone(), None), &pattern.parse()?)?
-            .quantize(precision)?;
+        let signs = signs.reshape((140, 512))?.to_dtype(dtype)?;
+        let layer =
+            SparseLinear::prune(&Linear::new(signs.narrow(0, 0, 48)?, None), &pattern.parse()?)?
+                .quantize(precision)?;
         let (weight, good) =
-            (layer.weight().to_dense()?, random(&mut seeded(4), &[20, 512], 1.0, dtype, device)?);
+            (layer.weight().to_dense()?, random(&mut seeded(4), &[140, 512], 1.0, dtype, device)?);
         let spike =
             Tensor::from_iter((0..512).map(|at| if at == 77 { 1000f32 } else { 1.0 }), device)?
                 .to_dtype(dtype)?;
@@ -194,7 +196,7 @@ fn quantized_layers_on_extreme_inputs(device: &Device) -> Result<()> {
                     .broadcast_add(&(spike.ones_like()? * value)?)?,
             )
         };
-        for tokens in [1, 5, 20] {
+        for tokens in [1, 5, 20, 140] {
             let case = (pattern, precision, tokens);
             for x in [
                 signs.narrow(0, 0, tokens)?,
@@ -225,6 +227,42 @@ fn quantized_layers_on_extreme_inputs(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// The weights ignore the loud inputs, so one scale for a token would leave nothing of its result.
+fn a_loud_stretch_of_inputs_spares_the_others(device: &Device) -> Result<()> {
+    let rng = &mut seeded(9);
+    for (pattern, stretch) in [("0", 0), ("2:4", 2), ("0", 5), ("2:4", 5)] {
+        let gains = |gain: f32| {
+            Tensor::from_iter(
+                (0..1400).map(|at| if at / 256 == stretch { gain } else { 1.0 }),
+                device,
+            )?
+            .to_dtype(DType::BF16)
+        };
+        let weight =
+            random(rng, &[200, 1400], 1.0, DType::BF16, device)?.broadcast_mul(&gains(1e-4)?)?;
+        let layer = SparseLinear::prune(&Linear::new(weight, None), &pattern.parse()?)?
+            .quantize(Precision::Int8)?;
+        let even = random(rng, &[300, 1400], 1.0, DType::BF16, device)?;
+        let x = Tensor::cat(
+            &[even.narrow(0, 0, 131)?, even.narrow(0, 131, 169)?.broadcast_mul(&gains(300.0)?)?],
+            0,
+        )?;
+        let y = layer.forward(&x)?;
+        assert_within(
+            &y,
+            &reference(&x, &layer.weight().to_dense()?, None)?,
+            2.5e-2,
+            (pattern, stretch),
+        );
+        assert_same(
+            &y.narrow(0, 0, 131)?,
+            &layer.forward(&even)?.narrow(0, 0, 131)?,
+            (pattern, stretch),
+        );
+    }
+    Ok(())
+}
+
 fn quantized_layers_skip_inputs(device: &Device) -> Result<()> {
     let rng = &mut seeded(5);
     for ((_, precision, dtype), dims) in recipes(&["0"; 3]).zip([
@@ -239,7 +277,7 @@ fn quantized_layers_skip_inputs(device: &Device) -> Result<()> {
             random(rng, &[dims.0, dims.1], 1.0, dtype, device)?,
             Some(random(rng, &[dims.0], 1.0, dtype, device)?),
         );
-        let all = random(rng, &[21, dims.1], 1.0, dtype, device)?;
+        let all = random(rng, &[141, dims.1], 1.0, dtype, device)?;
         for exact in [
             SparseInputLinear::above(&dense, 0.5)?,
             SparseInputLinear::keep_ratio(&dense, 0.4)?,
@@ -249,7 +287,7 @@ fn quantized_layers_skip_inputs(device: &Device) -> Result<()> {
             let rounded = SparseMatrix::from_dense(dense.weight())?.quantize(precision)?;
             assert_same(&layer.to_dense()?, &rounded.to_dense()?, (dims, precision));
             assert!(dims.0 % 64 != 0 || layer.size_in_bytes() < exact.size_in_bytes() * 6 / 10);
-            for tokens in [1, 2, 5, 9, 20] {
+            for tokens in [1, 2, 5, 9, 20, if device.is_cpu() { 3 } else { 140 }] {
                 let x = all.narrow(0, 1, tokens)?;
                 let kept = match layer.threshold() {
                     Some(threshold) => (x.abs()?.gt(threshold)?.to_dtype(dtype)? * &x)?,

@@ -1,8 +1,10 @@
 //! The ways to multiply by tiles, and their launches.
 
 mod gemm;
+mod integers;
 mod panels;
 mod quantized_stream;
+mod rounded_inputs;
 mod stream;
 mod warpgroups;
 mod warps;
@@ -37,6 +39,8 @@ pub enum Plan {
     Warpgroups(Warpgroups),
     /// `kernels/gemm.cuh`, on Hopper.
     Gemm(Gemm),
+    /// `kernels/integer_mma.cu`.
+    Integers,
     /// Expands the weights into scratch space and calls cuBLAS.
     Expand,
 }
@@ -44,15 +48,22 @@ pub enum Plan {
 impl Plan {
     pub(super) fn can_run(&self, tiles: &Tiles, tokens: usize, chip: Chip) -> bool {
         match self {
-            Self::Stream(_) | Self::Panels(_) if tiles.format.is_quantized() => false,
+            Self::Panels(_) if tiles.format.is_quantized() => false,
+            Self::Warps(_) if tiles.format.input_bytes().is_some() => false,
             Self::QuantizedStream(plan) => plan.can_run(tiles, tokens, chip),
             Self::Stream(plan) => plan.can_run(tiles, tokens, chip),
             Self::Warps(plan) => plan.can_run(tiles, tokens, chip),
             Self::Panels(plan) => plan.can_run(tiles, chip),
             Self::Warpgroups(plan) => plan.can_run(tiles, chip),
-            Self::Gemm(plan) => plan.can_run(tiles, chip),
+            Self::Gemm(plan) => plan.can_run(tiles, tokens, chip),
+            Self::Integers => integers::can_run(tiles, tokens),
             Self::Expand => true,
         }
+    }
+
+    /// Whether it applies the inputs' scales itself, which saves a pass over x.
+    pub(super) fn scales_inputs(&self) -> bool {
+        matches!(self, Self::Stream(_) | Self::QuantizedStream(_) | Self::Gemm(_) | Self::Integers)
     }
 
     /// # Safety
@@ -69,6 +80,7 @@ impl Plan {
                     in_tile_order(gpu, tiles, io, |io| plan.run(gpu, tiles, io))
                 }
                 Self::Gemm(plan) => plan.run(gpu, tiles, io),
+                Self::Integers => integers::run(gpu, tiles, io),
                 Self::Expand => tiles.expand(gpu)?.multiply(gpu, io),
             }
         }
@@ -82,7 +94,7 @@ unsafe fn in_tile_order(
     io: &Operands,
     product: impl FnOnce(&Operands) -> Result<()>,
 ) -> Result<()> {
-    if tiles.format != Format::Bitmap {
+    if !tiles.format.is_bitmap() {
         return product(io);
     }
     let stride = io.stride.next_multiple_of(32);
@@ -105,8 +117,8 @@ fn scratch_bytes(tiles: &Tiles) -> usize {
 fn walk_bytes(tiles: &Tiles) -> usize {
     let depth = match tiles.format {
         Format::Blocks => return 0,
-        Format::Scatter => 4,
-        _ => 2,
+        Format::Bitmap => 2,
+        _ => 4,
     };
     scratch_bytes(tiles) + 2 * depth * tiles.view.capacity as usize
 }

@@ -20,7 +20,7 @@ impl Stream {
     fn widths(format: Format) -> &'static [usize] {
         match format {
             Format::Scatter => &[1],
-            Format::Bitmap | Format::Blocks => &[8, 16],
+            _ if format.is_bitmap() || format == Format::Blocks => &[8, 16],
             _ => &[],
         }
     }
@@ -32,8 +32,10 @@ impl Stream {
 
     fn shared_bytes(&self, tiles: &Tiles) -> usize {
         const PARTIAL_SUMS: usize = 1024;
+        const STAGE_INPUTS: usize = 512;
         match tiles.format {
             Format::Blocks => 0,
+            Format::Scatter => self.warps * (walk_bytes(tiles) + STAGE_INPUTS),
             _ => self.warps * walk_bytes(tiles).max(PARTIAL_SUMS),
         }
     }

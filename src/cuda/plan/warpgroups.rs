@@ -3,7 +3,7 @@
 use super::{Jobs, Pipeline, RING_ALIGNMENT, join_bytes, kernel_name, ring_budget, scratch_bytes};
 use crate::cuda::boxes;
 use crate::cuda::dense::Operands;
-use crate::cuda::format::Format;
+use crate::cuda::format::{Format, TILE_COLS};
 use crate::cuda::gpu::{Chip, Gpu, Grid, Source, shared_layout, source};
 use crate::cuda::tiles::{BAND, Tiles};
 use candle_core::Result;
@@ -44,6 +44,8 @@ impl Warpgroups {
             && self.strips * self.depth <= 32
             // As `add_wide_bitmaps` takes them.
             && (self.depth == 1 || self.tokens < 128 || tiles.format != Format::Bitmap)
+            // The copy engine swizzles rows of these lengths.
+            && tiles.format.input_bytes().is_none_or(|bytes| [32, 64, 128].contains(&(bytes * self.strips)))
             && self.stages(tiles) >= 2
             && self.shared_bytes(tiles) <= chip.shared_bytes
     }
@@ -141,8 +143,12 @@ impl Warpgroups {
             starts_early: true,
         };
         let x = boxes::of_x(io, jobs.height as usize)?;
-        let weights = match tiles.format {
-            format if format.is_regular() => boxes::of_tiles(&tiles.view, strips, depth)?,
+        let weights = match tiles.format.input_bytes() {
+            Some(bytes) => {
+                let row_bytes = tiles.buffers()[0].size() / tiles.view.cols as usize;
+                boxes::of_inputs(&tiles.view, row_bytes, depth * TILE_COLS, strips * bytes)?
+            }
+            None if tiles.format.is_regular() => boxes::of_tiles(&tiles.view, strips, depth)?,
             _ => x,
         };
         // SAFETY: the caller's.

@@ -85,7 +85,7 @@ fn rows_of(all: &Values, first: usize, [height, cols]: [usize; 2]) -> Result<Val
             Values::Dense(Raw { dtype: *dtype, shape: vec![height, cols], bytes })
         }
         Values::Matrix(Stored::Exact(Host::Csr(all)), float) => {
-            Values::Matrix(Stored::Exact(Host::Csr(all.narrow(0, first, height)?)), *float)
+            Values::Matrix(Stored::Exact(Host::Csr(all.narrow(0, first, height))), *float)
         }
         Values::Matrix(Stored::Levels(all), float) => {
             match all.window(first..first + height, 0..cols)? {

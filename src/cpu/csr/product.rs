@@ -1,35 +1,14 @@
-//! Compressed sparse rows times a dense `[cols][n]` matrix, with the work balanced by entries.
+//! The rows times a dense `[cols][n]` matrix.
 
-use super::dense::dot;
-use super::panels::with_constant;
-use super::simd::{InstructionSet, LANES, Lanes, prefetch, vectorized};
-use super::threads::{self, Shared};
-use super::tiled::Tiled;
+use super::{LOOKAHEAD, Places, Run};
+use crate::cpu::panels::with_constant;
+use crate::cpu::simd::{InstructionSet, LANES, Lanes, prefetch, vectorized};
+use crate::cpu::threads::{self, Shared};
+use crate::cpu::zeroed;
 use crate::element::Element;
 use crate::error::{Result, filled};
-use crate::format::{Partition, TASK_ENTRIES, WHOLE_ROWS};
+use crate::format::{TASK_ENTRIES, WHOLE_ROWS};
 use std::ops::Range;
-use std::sync::OnceLock;
-
-/// How many entries ahead a kernel asks for rows of the dense matrix.
-const LOOKAHEAD: usize = 16;
-
-/// Where a matrix has its entries. The values come with each call, so that they can be trained.
-pub struct Places {
-    cols: usize,
-    starts: Vec<u32>,
-    columns: Vec<u32>,
-    partition: Partition,
-    /// The matrix and its transpose, each built when training first asks for it.
-    tiled: [OnceLock<Option<Box<Tiled>>>; 2],
-}
-
-/// A row, or a piece of a long one.
-struct Run {
-    row: usize,
-    slot: u32,
-    entries: Range<usize>,
-}
 
 /// Where sums go: a row's to the result, and a piece's to its slot.
 struct Sums {
@@ -49,69 +28,6 @@ impl Sums {
 }
 
 impl Places {
-    /// The arrays are those of a `format::Csr`.
-    pub fn new(cols: usize, mut starts: Vec<u32>, mut columns: Vec<u32>) -> Self {
-        starts.shrink_to_fit();
-        columns.shrink_to_fit();
-        Self {
-            cols,
-            partition: Partition::new(&starts),
-            starts,
-            columns,
-            tiled: Default::default(),
-        }
-    }
-
-    /// The matrix or its transpose in tiles, if those are faster for so many tokens, and there is memory for them.
-    pub fn tiled(&self, is_transposed: bool, tokens: usize) -> Option<&Tiled> {
-        // With fewer entries, most of a tile's rows would be empty.
-        const LEAST_DENSITY: f64 = 1.0 / 64.0;
-        let (rows, cols) = (self.starts.len() - 1, self.cols);
-        let is_dense_enough = self.columns.len() as f64 > LEAST_DENSITY * rows as f64 * cols as f64;
-        let build = || {
-            let entries = self.starts.windows(2).enumerate().flat_map(|(row, span)| {
-                let columns = self.columns[span[0] as usize..span[1] as usize].iter();
-                columns.map(move |&column| (row, column as usize))
-            });
-            let ordered = |(row, column)| if is_transposed { (column, row) } else { (row, column) };
-            Tiled::new(ordered((rows, cols)), entries.map(ordered)).ok().map(Box::new)
-        };
-        let own = (is_dense_enough && tokens >= LANES / 2)
-            .then_some(&self.tiled[usize::from(is_transposed)]);
-        own?.get_or_init(build).as_deref()
-    }
-
-    pub fn arrays(&self) -> (Vec<u32>, Vec<u32>) {
-        (self.starts.clone(), self.columns.clone())
-    }
-
-    pub fn size_in_bytes(&self) -> usize {
-        let Partition { tasks, long_rows } = &self.partition;
-        4 * (self.starts.len() + self.columns.len() + 3 * (tasks.len() + long_rows.len()))
-    }
-
-    #[inline(always)]
-    fn entries(&self, task: usize) -> Range<usize> {
-        self.partition.tasks[task][1] as usize..self.partition.tasks[task + 1][1] as usize
-    }
-
-    #[inline(always)]
-    fn runs(&self, task: usize) -> impl Iterator<Item = Run> {
-        let ([row, _, slot], all) = (self.partition.tasks[task], self.entries(task));
-        let end = if slot == WHOLE_ROWS { self.partition.tasks[task + 1][0] } else { row + 1 };
-        (row as usize..end as usize).map(move |row| {
-            let (start, end) = (self.starts[row] as usize, self.starts[row + 1] as usize);
-            Run { row, slot, entries: start.max(all.start)..end.min(all.end) }
-        })
-    }
-
-    fn for_each_task(&self, n: usize, work: impl Fn(Range<usize>) + Sync) {
-        let tasks = self.partition.tasks.len() - 1;
-        let cycles = (self.columns.len() + self.starts.len()) * (2 + n / 4) / tasks.max(1);
-        let group = threads::items_per_task(tasks, cycles).min(1024);
-        threads::run(tasks.div_ceil(group), |at| work(at * group..tasks.min((at + 1) * group)));
-    }
-
     /// `[rows][n]`, with `bias[row]` added to each row.
     pub fn multiply<T: Element>(
         &self,
@@ -120,9 +36,47 @@ impl Places {
         n: usize,
         bias: Option<&[f32]>,
     ) -> Result<Vec<f32>> {
-        assert!(values.len() == self.columns.len() && x.len() == self.cols * n && n > 0);
+        let mut y = zeroed(self.rows().saturating_mul(n))?;
+        self.multiply_into(values, x, n, &mut y)?;
+        for (row, bias) in y.chunks_mut(n).zip(bias.unwrap_or_default()) {
+            row.iter_mut().for_each(|y| *y += bias);
+        }
+        Ok(y)
+    }
+
+    /// `[heads][entries]` and `[heads][cols][n]` to `[heads][rows][n]`, where no size is zero. `order` says where each
+    /// entry has its value, if that is not its own place.
+    pub fn multiply_heads(
+        &self,
+        values: &[f32],
+        order: Option<&[u32]>,
+        x: &[f32],
+        n: usize,
+    ) -> Result<Vec<f32>> {
+        let (values, each) = (values.chunks(self.columns.len()), self.rows().saturating_mul(n));
+        let (mut y, mut reordered) =
+            (zeroed(each.saturating_mul(values.len()))?, zeroed(order.map_or(0, <[_]>::len))?);
+        for ((values, x), y) in values.zip(x.chunks(self.cols * n)).zip(y.chunks_mut(each)) {
+            order.inspect(|order| reorder(values, order, &mut reordered));
+            self.multiply_into(if order.is_some() { &reordered } else { values }, x, n, y)?;
+        }
+        Ok(y)
+    }
+
+    fn multiply_into<T: Element>(
+        &self,
+        values: &[T],
+        x: &[f32],
+        n: usize,
+        y: &mut [f32],
+    ) -> Result<()> {
+        assert!(
+            values.len() == self.columns.len()
+                && x.len() == self.cols * n
+                && y.len() == self.rows() * n
+                && n > 0
+        );
         let set = InstructionSet::current();
-        let mut y = super::zeroed((self.starts.len() - 1).saturating_mul(n))?;
         let mut partial = filled(0f32, self.partition.slots() * n)?;
         let sums = Sums {
             whole: Shared::new(y.as_mut_ptr()),
@@ -150,10 +104,7 @@ impl Places {
             }
             y[row * n..].iter_mut().zip(&totals).for_each(|(y, &total)| *y = total as f32);
         }
-        for (row, bias) in y.chunks_mut(n).zip(bias.unwrap_or_default()) {
-            row.iter_mut().for_each(|y| *y += bias);
-        }
-        Ok(y)
+        Ok(())
     }
 
     /// One column. All of a task's products come first, so that the rows' ends do not hold up the
@@ -260,24 +211,21 @@ impl Places {
             }
         }
     }
+}
 
-    /// For each entry, its row of `left` times its column's row of `right`. Rows hold `n` values.
-    pub fn sampled_product(&self, left: &[f32], right: &[f32], n: usize) -> Vec<f32> {
-        assert!(left.len() == (self.starts.len() - 1) * n && right.len() == self.cols * n);
-        let set = InstructionSet::current();
-        let mut result = vec![0f32; self.columns.len()];
-        let out = Shared::new(result.as_mut_ptr());
-        self.for_each_task(n, |tasks| {
-            // SAFETY: both rows hold `n` values, and each run has entries of its own.
-            vectorized!(set, V => unsafe {
-                for run in tasks.flat_map(|task| self.runs(task)) {
-                    for entry in run.entries {
-                        let column = self.columns[entry] as usize;
-                        *out.at(entry) = dot::<V, f32>(&left[run.row * n..][..n], &right[column * n..]);
-                    }
-                }
-            });
-        });
-        result
-    }
+fn reorder(values: &[f32], order: &[u32], reordered: &mut [f32]) {
+    const PIECE: usize = 1 << 14;
+    assert_eq!(order.len(), reordered.len());
+    let to = Shared::new(reordered.as_mut_ptr());
+    threads::run(order.len().div_ceil(PIECE), |piece| {
+        for at in piece * PIECE..order.len().min((piece + 1) * PIECE) {
+            prefetch(
+                values
+                    .as_ptr()
+                    .wrapping_add(order[(order.len() - 1).min(at + 4 * LOOKAHEAD)] as usize),
+            );
+            // SAFETY: each task has places of its own.
+            unsafe { *to.at(at) = values[order[at] as usize] };
+        }
+    });
 }

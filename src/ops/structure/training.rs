@@ -1,18 +1,18 @@
 //! A linear layer whose kept values train: by dense products on masked weights, or by sparse ones.
 
-use super::dense::{as_rows, product};
-use super::derived::{Backward, derived};
-use super::fused::lent::lend;
-use super::product::add_bias;
-use super::storage::{upload, with_floats};
-use super::structure::Structure;
+use super::{Places, Structure};
 use crate::cpu::Tiled;
 use crate::format::check_dense_dims;
+use crate::ops::dense::{as_rows, product};
+use crate::ops::derived::{Backward, derived};
+use crate::ops::fused::lent::lend;
+use crate::ops::product::add_bias;
+use crate::ops::storage::{upload, with_floats};
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
 impl Structure {
     /// `x Wᵀ + bias` of this shape, with gradients to all three. None is empty.
-    pub fn linear(
+    pub(crate) fn linear(
         &self,
         values: &Tensor,
         x: &Tensor,
@@ -27,7 +27,7 @@ impl Structure {
             );
         }
         let dense =
-            self.dense_wins(values, rows.dim(0)?).then(|| self.spread(values)).transpose()?;
+            self.dense_wins(values, rows.dim(0)?).then(|| self.expand(values)).transpose()?;
         let y = match &dense {
             Some(dense) => product(&rows, &dense.t()?),
             None => self.sparse_product(&values.detach(), &rows, false),
@@ -59,15 +59,26 @@ impl Structure {
     }
 
     /// The matrix with its zeros, as a function of its values, of which there is at least one.
-    pub fn dense(&self, values: &Tensor) -> Result<Tensor> {
+    pub(crate) fn dense(&self, values: &Tensor) -> Result<Tensor> {
         if values.device().is_metal() {
             let zeros =
                 Tensor::zeros(self.dims().0 * self.dims().1, values.dtype(), values.device())?;
             return zeros.index_add(self.indices()?, values, 0)?.reshape(self.dims());
         }
         let structure = self.clone();
-        derived(self.spread(values)?, [values], move |backward| {
+        derived(self.expand(values)?, [values], move |backward| {
             Ok([Some(structure.collect(&backward.gradient)?)])
+        })
+    }
+
+    /// The elements of a dense matrix at the places, as a function of that. There is at least one.
+    pub(crate) fn entries_of(&self, dense: &Tensor) -> Result<Tensor> {
+        if dense.device().is_metal() {
+            return self.collect(dense);
+        }
+        let structure = self.clone();
+        derived(self.collect(&dense.detach().contiguous()?)?, [dense], move |backward| {
+            Ok([Some(structure.expand(&backward.gradient)?)])
         })
     }
 
@@ -80,15 +91,18 @@ impl Structure {
             && values.elem_count() as f64 >= least_density * (rows * cols) as f64
     }
 
-    fn spread(&self, values: &Tensor) -> Result<Tensor> {
+    fn expand(&self, values: &Tensor) -> Result<Tensor> {
         let ((rows, cols), indices, dtype) = (self.dims(), self.indices()?, values.dtype());
         #[cfg(feature = "cuda")]
         if values.device().is_cuda() {
             let values = values.detach().contiguous()?;
-            super::fused::lent::inputs!(values, indices;);
+            crate::ops::fused::lent::inputs!(values, indices;);
             // SAFETY: the places lie inside the matrix.
             let dense = unsafe { crate::cuda::training::spread(values, indices, rows * cols) }?;
-            return Ok(super::storage::tensor_of(candle_core::Storage::Cuda(dense), (rows, cols)));
+            return Ok(crate::ops::storage::tensor_of(
+                candle_core::Storage::Cuda(dense),
+                (rows, cols),
+            ));
         }
         let (mut dense, indices) = (crate::error::filled(0f32, rows * cols)?, lend(indices));
         with_floats(values, |values| {
@@ -107,16 +121,20 @@ impl Structure {
         #[cfg(feature = "cuda")]
         if dense.device().is_cuda() {
             let count = indices.elem_count();
-            super::fused::lent::inputs!(dense, indices;);
+            crate::ops::fused::lent::inputs!(dense, indices;);
             // SAFETY: the places lie inside the matrix.
             let values = unsafe { crate::cuda::training::collect(dense, indices) }?;
-            return Ok(super::storage::tensor_of(candle_core::Storage::Cuda(values), count));
+            return Ok(crate::ops::storage::tensor_of(candle_core::Storage::Cuda(values), count));
         }
         dense.flatten_all()?.index_select(indices, 0)
     }
 
     fn tiled(&self, is_transposed: bool, x: &Tensor) -> Option<&Tiled> {
-        x.device().is_cpu().then(|| self.on_cpu())?.ok()?.tiled(is_transposed, x.dims()[0])
+        match &self.0.places {
+            Places::Cpu(places) => places.tiled(is_transposed, x.dims()[0]),
+            #[cfg(feature = "cuda")]
+            Places::Cuda(_) => None,
+        }
     }
 
     /// `x Wᵀ`, or `x W`.
@@ -127,9 +145,7 @@ impl Structure {
             let dims = (x.dim(0)?, y.len() / x.dim(0)?);
             return upload(y, dims, x.dtype(), &Device::Cpu);
         }
-        let (matrix, values) =
-            if is_transposed { self.transposed(values)? } else { (self, values.clone()) };
-        matrix.matmul(&values, &x.t()?)?.t()?.force_contiguous()
+        self.product(values, &x.t()?, is_transposed)?.t()?.force_contiguous()
     }
 
     /// `gradientᵀ x`, at the places only.

@@ -1,4 +1,4 @@
-//! Where a layer has its weights, in the form that each backend's kernels take.
+//! Where a layer or a structure has its entries, in the form that each backend's kernels take.
 
 use crate::cpu::Places;
 use crate::error::{Result, ensure};
@@ -6,18 +6,30 @@ use crate::format::{Csr, transpose_places, visit_bits};
 use burn_cubecl::tensor::CubeTensor;
 use std::sync::{Arc, OnceLock};
 
+/// A structure's kernels give a longer row more units.
+pub const LONG_ROW: usize = 1024;
+
 /// It serves one device, for which it builds its forms when they are first needed.
 #[derive(Clone)]
-pub struct Structure(Arc<Inner>);
+pub struct Entries(Arc<Inner>);
 
 struct Inner {
     dims: (usize, usize),
     nnz: usize,
-    /// Column `c` of a row is bit `c % 32` of its word `c / 32`.
-    bits: Vec<i32>,
+    source: Source,
     /// For the matrix, and for its transpose.
     on_cpu: [OnceLock<(Places, Vec<u32>)>; 2],
     on_gpu: [OnceLock<Indices>; 2],
+}
+
+#[derive(Clone)]
+enum Source {
+    /// A layer's mask. Column `c` of a row is bit `c % 32` of its word `c / 32`.
+    Bits(Vec<i32>),
+    Rows {
+        starts: Vec<u32>,
+        columns: Vec<u32>,
+    },
 }
 
 /// Compressed rows, without values.
@@ -29,12 +41,13 @@ pub struct Arrays {
     pub order: Vec<u32>,
 }
 
-/// A structure's arrays on a device.
+/// The arrays on a device. Each has a spare word at its end.
 #[derive(Clone)]
 pub struct Indices {
     pub starts: CubeTensor,
     pub columns: CubeTensor,
     pub order: CubeTensor,
+    pub long_rows: CubeTensor,
     pub narrow: bool,
 }
 
@@ -44,33 +57,39 @@ impl Indices {
     }
 }
 
-impl Structure {
+impl Entries {
     /// `bits` has a row of whole words for each output.
     pub fn new(dims: (usize, usize), bits: Vec<i32>) -> Result<Self> {
         let (cols, words) = (dims.1, dims.1.div_ceil(32));
         let spills = |row: &[i32]| cols % 32 != 0 && row[words - 1] >> (cols % 32) != 0;
         ensure!(!bits.chunks(words).any(spills), "a mask with a bit set past its {cols} inputs");
         let nnz = bits.iter().map(|word| word.count_ones() as usize).sum();
-        Ok(Self(Arc::new(Inner {
-            dims,
-            nnz,
-            bits,
-            on_cpu: Default::default(),
-            on_gpu: Default::default(),
-        })))
+        Ok(Self::from_source(dims, nnz, Source::Bits(bits)))
     }
 
     pub fn of(matrix: &Csr) -> Self {
-        let ((rows, cols), words) = (matrix.dims(), matrix.dims().1.div_ceil(32));
-        let mut bits = vec![0; rows * words];
-        for (row, bits) in bits.chunks_mut(words).enumerate() {
-            matrix
-                .row(row)
-                .0
-                .iter()
-                .for_each(|&column| bits[column as usize / 32] |= 1 << (column % 32));
-        }
-        Self::new((rows, cols), bits).expect("the columns lie inside the matrix")
+        let bits = bits_of(matrix.dims(), |row| matrix.row(row).0);
+        Self::new(matrix.dims(), bits).expect("the columns lie inside the matrix")
+    }
+
+    /// The arrays are those of a `format::Csr`.
+    pub fn from_rows(cols: usize, starts: Vec<u32>, columns: Vec<u32>) -> Self {
+        Self::from_source((starts.len() - 1, cols), columns.len(), Source::Rows { starts, columns })
+    }
+
+    fn from_source(dims: (usize, usize), nnz: usize, source: Source) -> Self {
+        Self(Arc::new(Inner {
+            dims,
+            nnz,
+            source,
+            on_cpu: Default::default(),
+            on_gpu: Default::default(),
+        }))
+    }
+
+    /// The same, without the forms that were built for a device.
+    pub fn unbuilt(&self) -> Self {
+        Self::from_source(self.dims(), self.nnz(), self.0.source.clone())
     }
 
     /// Outputs and inputs.
@@ -82,20 +101,34 @@ impl Structure {
         self.0.nnz
     }
 
-    pub fn bits(&self) -> &[i32] {
-        &self.0.bits
+    /// The mask, as [`new`](Self::new) takes it.
+    pub fn bits(&self) -> Vec<i32> {
+        match &self.0.source {
+            Source::Bits(bits) => bits.clone(),
+            Source::Rows { starts, columns } => {
+                bits_of(self.dims(), |row| &columns[starts[row] as usize..starts[row + 1] as usize])
+            }
+        }
     }
 
-    pub fn arrays(&self, is_transposed: bool) -> Arrays {
-        let ((rows, cols), mut starts, mut columns) =
-            (self.dims(), vec![0], Vec::with_capacity(self.nnz()));
-        for row in self.0.bits.chunks(cols.div_ceil(32)) {
+    fn rows(&self) -> (Vec<u32>, Vec<u32>) {
+        let bits = match &self.0.source {
+            Source::Bits(bits) => bits,
+            Source::Rows { starts, columns } => return (starts.clone(), columns.clone()),
+        };
+        let (mut starts, mut columns) = (vec![0], Vec::with_capacity(self.nnz()));
+        for row in bits.chunks(self.dims().1.div_ceil(32)) {
             let wide = |pair: &[i32]| {
                 pair.iter().rev().fold(0, |wide, &word| wide << 32 | u64::from(word as u32))
             };
             visit_bits(row.chunks(2).map(wide), |column| columns.push(column as u32));
             starts.push(columns.len() as u32);
         }
+        (starts, columns)
+    }
+
+    pub fn arrays(&self, is_transposed: bool) -> Arrays {
+        let ((rows, cols), (starts, columns)) = (self.dims(), self.rows());
         if !is_transposed {
             return Arrays { cols, starts, columns, order: Vec::new() };
         }
@@ -123,8 +156,16 @@ impl Structure {
     }
 }
 
-impl std::fmt::Debug for Structure {
+fn bits_of<'a>((rows, cols): (usize, usize), columns: impl Fn(usize) -> &'a [u32]) -> Vec<i32> {
+    let mut bits = vec![0; rows * cols.div_ceil(32)];
+    for (row, bits) in bits.chunks_mut(cols.div_ceil(32)).enumerate() {
+        columns(row).iter().for_each(|&column| bits[column as usize / 32] |= 1 << (column % 32));
+    }
+    bits
+}
+
+impl std::fmt::Debug for Entries {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Structure[{:?}, {} places]", self.dims(), self.nnz())
+        write!(f, "Entries[{:?}, {} places]", self.dims(), self.nnz())
     }
 }
