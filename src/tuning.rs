@@ -32,6 +32,11 @@ pub fn chosen_plan(matrix: &crate::SparseMatrix, tokens: usize) -> Result<Option
     }
 }
 
+/// The weights of a quantised layer that skips inputs, which have plans of their own.
+pub fn matrix_of(layer: &crate::SparseInputLinear) -> Option<&crate::SparseMatrix> {
+    layer.levels()
+}
+
 /// The same matrix in memory of its own.
 pub fn copy_of(matrix: &crate::SparseMatrix) -> Result<crate::SparseMatrix> {
     matrix.copied()

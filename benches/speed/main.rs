@@ -90,6 +90,10 @@ struct Options {
     #[cfg(feature = "cuda")]
     #[arg(long)]
     most_plans: Option<usize>,
+    /// Sweep dense weights that lie as in a layer that skips inputs.
+    #[cfg(feature = "cuda")]
+    #[arg(long)]
+    by_input: bool,
     /// How many layers the model on a GPU has.
     #[cfg(feature = "cuda")]
     #[arg(long, default_value_t = 32)]

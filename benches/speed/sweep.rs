@@ -3,10 +3,32 @@
 use crate::Options;
 use crate::support::*;
 use anyhow::{Context, Result};
-use candle_core::{Device, Module};
+use candle_core::{Device, Module, Tensor};
 use candle_nn::Linear;
-use candle_sparse::tuning::{Timer, plans};
+use candle_sparse::tuning::{Timer, copies_for, copy_of_skipping, matrix_of, plans};
+use candle_sparse::{Pattern, SparseInputLinear, SparseMatrix, nn};
 use std::time::Duration;
+
+/// With the weights of the first.
+fn copies(
+    options: &Options,
+    weight: &Tensor,
+    pattern: &Pattern,
+) -> Result<(Vec<nn::Linear>, SparseMatrix)> {
+    if !options.by_input {
+        let layers = sparse_copies(weight, pattern, options.values)?;
+        let matrix = layers[0].weight().clone();
+        return Ok((layers.into_iter().map(Into::into).collect(), matrix));
+    }
+    let first = SparseInputLinear::above(&Linear::new(weight.clone(), None), 0.0)?
+        .quantize(options.values)?;
+    let layers =
+        (0..copies_for(first.size_in_bytes())).map(|_| Ok(copy_of_skipping(&first)?.into()));
+    Ok((
+        layers.collect::<Result<_>>()?,
+        matrix_of(&first).context("--by-input needs --values")?.clone(),
+    ))
+}
 
 pub fn print(options: &Options, device: &Device) -> Result<()> {
     let dtype = input_dtype(options, device);
@@ -15,8 +37,8 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
         let weight = normal((outputs, inputs), dtype, device)?;
         let dense = dense_copies(&weight)?;
         for pattern in patterns(options, device)? {
-            let sparse = sparse_copies(&weight, &pattern, options.values)?;
-            let masked = Linear::new(sparse[0].weight().to_dense()?, None);
+            let (sparse, matrix) = copies(options, &weight, &pattern)?;
+            let masked = Linear::new(matrix.to_dense()?, None);
             let timer = Timer { device, copies: sparse.len(), effort: Duration::ZERO };
             for batch in batches(options, device) {
                 let x = normal((batch, inputs), dtype, device)?;
@@ -29,7 +51,7 @@ pub fn print(options: &Options, device: &Device) -> Result<()> {
                 println!(
                     "{pattern},{outputs},{inputs},{batch},{theirs:.2},{chosen:.2},the table's"
                 );
-                let mut all = plans(sparse[0].weight(), batch)?;
+                let mut all = plans(&matrix, batch)?;
                 all.retain(|plan| {
                     options.plans.is_empty()
                         || options.plans.iter().any(|name| format!("{plan:?}").contains(name))

@@ -195,6 +195,8 @@ impl Rows {
         assert!(self.places.dims.1 == other.places.dims.0 && self.float == other.float);
         let (gpu, dims @ (rows, cols)) =
             (Gpu::new(&self.device)?, (self.places.dims.0, other.places.dims.1));
+        // The host waits for each piece, after which the next would map its scratch anew.
+        let _retention = super::pool::Retention::new(&self.device)?;
         let sizes = gpu.zeroed(8 * rows)?;
         // SAFETY: each row has its two sizes.
         unsafe {

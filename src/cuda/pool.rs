@@ -1,8 +1,11 @@
 //! The pool that a device's tensors and scratch space come from.
 
+use crate::lock::locked;
 use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, Result};
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::Mutex;
 
 const THRESHOLD: Attribute = Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
 
@@ -41,17 +44,33 @@ pub fn free_bytes(device: &CudaDevice) -> Result<usize> {
 
 /// Until it is dropped, the pool keeps freed memory. It would otherwise hand that back whenever the host waits,
 /// and each step of training would map all its activations anew.
-pub struct Retention(CudaDevice, u64);
+pub struct Retention(CudaDevice);
+
+/// For each card that has any: how many retentions there are, and its threshold before the first.
+static RETAINED: Mutex<BTreeMap<usize, (usize, u64)>> = Mutex::new(BTreeMap::new());
 
 impl Retention {
     pub fn new(device: &CudaDevice) -> Result<Self> {
-        Ok(Self(device.clone(), exchange(device, THRESHOLD, Some(u64::MAX))?))
+        match locked(&RETAINED).entry(device.cuda_stream().context().ordinal()) {
+            Entry::Occupied(mut others) => others.get_mut().0 += 1,
+            Entry::Vacant(first) => {
+                first.insert((1, exchange(device, THRESHOLD, Some(u64::MAX))?));
+            }
+        }
+        Ok(Self(device.clone()))
     }
 }
 
 impl Drop for Retention {
     fn drop(&mut self) {
-        // A device that fails here has no memory left to hand back.
-        drop(exchange(&self.0, THRESHOLD, Some(self.1)));
+        let mut all = locked(&RETAINED);
+        let Entry::Occupied(mut own) = all.entry(self.0.cuda_stream().context().ordinal()) else {
+            return;
+        };
+        own.get_mut().0 -= 1;
+        if own.get().0 == 0 {
+            // A device that fails here has no memory left to hand back.
+            drop(exchange(&self.0, THRESHOLD, Some(own.remove().1)));
+        }
     }
 }

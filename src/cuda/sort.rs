@@ -26,8 +26,8 @@ impl Pairs {
         let (segments, count) = (self.count.div_ceil(SEGMENT), self.count as u32);
         let (starts, grid) =
             (gpu.buffer((4 * segments) << DIGIT_BITS)?, Grid::threads(32 * segments));
+        let mut moved = Self::new(gpu, if bits > 0 { self.count } else { 0 })?;
         for shift in (0..bits).step_by(DIGIT_BITS as usize) {
-            let moved = Self::new(gpu, self.count)?;
             // SAFETY: each segment has a start for each digit, and those lead to every place of the pairs once.
             unsafe {
                 gpu.launch(
@@ -52,7 +52,7 @@ impl Pairs {
                     ],
                 )?;
             }
-            self = moved;
+            std::mem::swap(&mut self, &mut moved);
         }
         Ok(self)
     }

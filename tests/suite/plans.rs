@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use candle_core::{DType, Device, Module, Result, Tensor};
-use candle_sparse::tuning::{Plan, chosen_plan, plans};
+use candle_sparse::tuning::{Plan, chosen_plan, matrix_of, plans};
 use candle_sparse::{Precision, SparseInputLinear, SparseLinear, SparseMatrix};
 use std::{mem::discriminant, ops::Range};
 
@@ -127,7 +127,6 @@ fn check(
     Ok(tried)
 }
 
-/// Such a layer lies by input, and takes those of a dense layer's plans that can read it so.
 #[test]
 #[ignore = "needs a GPU"]
 fn layers_that_skip_inputs() -> Result<()> {
@@ -147,9 +146,7 @@ fn layers_that_skip_inputs() -> Result<()> {
                 &layer.to_dense()?,
                 layer.bias(),
             )?;
-            let mut all =
-                plans(&SparseMatrix::from_dense(dense.weight())?.quantize(values)?, tokens)?;
-            all.retain(|plan| matches!(plan, Plan::Warpgroups(_) | Plan::Expand));
+            let all = plans(matrix_of(&layer).unwrap(), tokens)?;
             assert!(all.len() > 1);
             for plan in all {
                 assert_close(

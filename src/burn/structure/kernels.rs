@@ -80,7 +80,8 @@ pub fn product<F: Float>(
     }
     let total = combined(&mut shared, sum, team, span, false);
     if is_own && unit % team < span {
-        y[(head * y.shape(1) + row) * n + column] = F::cast_from(total);
+        let at = (head * y.shape(1) + row) * n + column;
+        y[at] = F::cast_from(total);
     }
 }
 
@@ -156,7 +157,7 @@ pub fn softmax<F: Float>(
         }
     } else {
         // Not minus infinity, so that a row of nothing else gives zeros.
-        let mut highest = -3.0e38f32;
+        let mut highest = f32::new(-3.0e38f32);
         for step in 0..steps {
             highest = max(highest, f32::cast_from(values[first + step * team]));
         }

@@ -177,13 +177,14 @@ impl Structure {
         a: Tensor<A>,
         b: Tensor<B>,
     ) -> Tensor<D> {
-        let zeros = Tensor::zeros(shape, (&b.device(), b.dtype()));
-        let has_elements = |dims: &[usize]| !dims.contains(&0) && !shape.contains(&0);
+        let (count, kind) = (shape.iter().product(), (&b.device(), b.dtype()));
+        if count == 0 {
+            return Tensor::zeros(shape, kind);
+        }
         let sums =
-            [has_elements(&a.dims()).then(|| a.sum()), has_elements(&b.dims()).then(|| b.sum())];
-        sums.into_iter().flatten().fold(zeros, |zeros, sum| {
-            zeros + sum.clone().mask_fill(sum.zeros_like().equal_elem(0.0), 0.0).reshape([1; D])
-        })
+            [(!a.dims().contains(&0)).then(|| a.sum()), (!b.dims().contains(&0)).then(|| b.sum())];
+        let parts = std::iter::once(Tensor::zeros([count], kind)).chain(sums.into_iter().flatten());
+        Tensor::cat(parts.collect(), 0).narrow(0, 0, count).reshape(shape)
     }
 
     /// Returns the heads.

@@ -2,7 +2,7 @@
 
 use crate::burn::entries::Entries;
 use burn::backend::tensor::FloatTensor;
-use burn::backend::{Backend, Dispatch, backend_extension};
+use burn::backend::{Backend, backend_extension};
 use burn::tensor::Shape;
 
 #[backend_extension(Flex, Cube, Fusion, Autodiff)]
