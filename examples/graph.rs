@@ -120,7 +120,8 @@ impl Graph {
         let ones = ends[0].ones_like()?;
         let scores = links
             .sampled(&Tensor::cat(&[&ends[0], &ones], 2)?, &Tensor::cat(&[&ones, &ends[1]], 2)?)?;
-        let shares = links.softmax(&((scores.relu()? * 0.8)? + (scores * 0.2)?)?)?;
+        let slopes = scores.detach().gt(0.0)?.to_dtype(DType::F32)?.affine(0.8, 0.2)?;
+        let shares = links.softmax(&(scores * slopes)?)?;
         Ok(links
             .matmul(&dropout.of(&shares)?, &dropout.of(&x)?)?
             .transpose(0, 1)?

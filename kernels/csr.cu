@@ -192,7 +192,8 @@ template <class T, int N> INLINE void sampled_product(const Csr& m, const T* all
         const u32 entry = min(first + i * teams + lane / lanes, work.entries - 1);
         a[i] = left + size_t(all_rows[warp][entry]) * n, b[i] = right + size_t(all_columns[warp][entry]) * n;
       }
-#pragma unroll 2
+      // Unrolled, it takes so many registers that fewer rows are on their way.
+#pragma unroll 1
       for (u32 at = lane % lanes * N; at < n; at += lanes * N) {
         Pack<T, N> own[IN_FLIGHT], other[IN_FLIGHT];
 #pragma unroll

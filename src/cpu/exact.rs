@@ -31,7 +31,8 @@ impl Structure {
         let ((rows, cols), nnz, size) = (host.dims(), host.values().len(), size_of::<T>());
         if is_hypersparse((rows, cols), nnz) {
             let (starts, columns, values) = host.into_csr().into_parts();
-            let values = values.iter().map(|&value| T::narrow(value)).collect();
+            let mut values = Vec::from_iter(values.into_iter().map(T::narrow));
+            values.shrink_to_fit();
             return (Self::Csr(Places::new(cols, starts, columns)), values);
         }
         let survey = Survey::new(&host);

@@ -80,6 +80,10 @@ pub(super) unsafe fn total<V: Lanes, const SQUARED: bool>(values: &[f32], shift:
 #[inline(always)]
 pub(super) unsafe fn highest<V: Lanes>(values: &[f32], start: f32) -> f32 {
     let (whole, rest) = values.as_chunks::<LANES>();
+    let larger_of = |most, &value| larger(value, most);
+    if whole.is_empty() {
+        return rest.iter().fold(start, larger_of);
+    }
     // SAFETY: the caller's.
     let lanes = unsafe {
         let mut most = V::splat(start);
@@ -88,7 +92,7 @@ pub(super) unsafe fn highest<V: Lanes>(values: &[f32], start: f32) -> f32 {
         }
         most.to_array()
     };
-    lanes.iter().chain(rest).fold(start, |most, &value| larger(value, most))
+    lanes.iter().chain(rest).fold(start, larger_of)
 }
 
 /// Writes `to`, and gives it back as numbers.

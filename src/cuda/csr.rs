@@ -174,7 +174,7 @@ impl Places {
         let is_aligned =
             n.is_multiple_of(4) && (left.at | right).is_multiple_of(4 * left.float.bytes() as u64);
         let each = if is_aligned { 4 } else { 1 };
-        let lanes = (n / each).next_power_of_two().min(if n <= 64 * each { 8 } else { 32 });
+        let lanes = (n / each).next_power_of_two().min(if n <= 64 * each { 16 } else { 32 });
         let arguments: [&dyn Argument; _] = [
             &self.view(),
             &left.at,

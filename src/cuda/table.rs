@@ -4,7 +4,7 @@
 use super::candidates::by_cost;
 use super::format::Format;
 use super::gpu::Chip;
-use super::plan::{Gemm, Panels, Plan, QuantizedStream, Stream, Warps, width_for};
+use super::plan::{Gemm, Panels, Plan, QuantizedStream, Stream, Warpgroups, Warps, width_for};
 use super::tiles::Tiles;
 use crate::lock::locked;
 use std::cell::Cell;
@@ -37,6 +37,7 @@ impl Planner {
         let ruled = [
             FORCED.get(),
             problem.on_quantized_stream(),
+            problem.by_input(),
             problem.on_small_jobs(),
             problem.on_panels(),
             problem.for_decoding(),
@@ -157,6 +158,20 @@ impl Problem<'_> {
         self.first_that_runs(
             [most, most.div_ceil(2), most.div_ceil(4)].map(|warps| Plan::Stream(Stream { warps })),
         )
+    }
+
+    /// For a layer that skips inputs. Wide jobs read the longest pieces of its rows, and one wave of them shares out evenly.
+    fn by_input(&self) -> Option<Plan> {
+        let bytes = self.tiles.format.input_bytes().filter(|_| self.tokens <= 32)?;
+        let (jobs, reach) = (self.strips().div_ceil(8), self.chip.cluster_reach);
+        let split = (2..=4).rfind(|&split| jobs * split <= reach[split - 1]).unwrap_or(1);
+        // A short product gains more from leaving the next kernel room to start early.
+        let resident =
+            1 + usize::from(jobs > self.chip.processors || self.per_strip() < 32 * split);
+        let depth = if bytes * resident > 16 { 2 } else { 4 };
+        let tokens = width_for(&Warpgroups::TOKENS, self.tokens);
+        let plan = Warpgroups { tokens, strips: 8, depth, split, resident };
+        (2 * jobs * split >= self.chip.processors).then_some(Plan::Warpgroups(plan))
     }
 
     /// Jobs of 64 tokens start and end soonest. They win in one wave, unless they are few and long.

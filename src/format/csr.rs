@@ -1,6 +1,7 @@
 //! Compressed sparse rows.
 
 use crate::error::{Result, filled};
+use rayon::prelude::*;
 use std::ops::Range;
 
 /// Which way a compressed matrix runs.
@@ -42,7 +43,8 @@ impl Csr {
     /// Puts `values` at the places of another matrix, whose arrays were valid.
     pub fn from_places(cols: usize, starts: Vec<u32>, columns: Vec<u32>, values: Vec<f32>) -> Self {
         let matrix = Self { cols, starts, columns, values };
-        if matrix.values.contains(&0.0) { matrix.map_values(|value| value) } else { matrix }
+        let has_zero = matrix.values.par_chunks(1 << 18).any(|values| values.contains(&0.0));
+        if has_zero { matrix.map_values(|value| value) } else { matrix }
     }
 
     pub fn dims(&self) -> (usize, usize) {

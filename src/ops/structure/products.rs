@@ -3,6 +3,7 @@
 use super::{Places, Structure};
 use crate::error::ensure;
 use crate::ops::derived::Backward;
+use crate::ops::pool::among_candles;
 use crate::ops::storage::{check_operand, upload, with_elements, with_floats};
 use candle_core::{D, Device, Result, Shape, Tensor};
 #[cfg(feature = "cuda")]
@@ -110,10 +111,10 @@ impl Structure {
                         with_floats(x, |x| Ok(places.multiply_heads(values, order, x, n)?))
                     })
                 };
-                let y = order.map_or_else(
-                    || multiply(None),
-                    |order| with_elements(order, |order| multiply(Some(order))),
-                )?;
+                let y = among_candles(x, || match order {
+                    Some(order) => with_elements(order, |order| multiply(Some(order))),
+                    None => multiply(None),
+                })?;
                 upload(y, shape, x.dtype(), &Device::Cpu)
             }
             #[cfg(feature = "cuda")]
@@ -134,8 +135,9 @@ impl Structure {
         let (n, shape) = (a.dim(D::Minus1)?, [&a.dims()[..a.rank() - 2], &[self.nnz()]].concat());
         match &self.0.places {
             Places::Cpu(places) => {
-                let sums =
-                    with_floats(a, |a| with_floats(b, |b| Ok(places.sampled_product(a, b, n)?)))?;
+                let sums = among_candles(b, || {
+                    with_floats(a, |a| with_floats(b, |b| Ok(places.sampled_product(a, b, n)?)))
+                })?;
                 upload(sums, shape, a.dtype(), &Device::Cpu)
             }
             #[cfg(feature = "cuda")]

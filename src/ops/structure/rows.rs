@@ -4,6 +4,7 @@ use super::{Places, Structure};
 use crate::error::ensure;
 use crate::format::RowFunction;
 use crate::ops::derived::Backward;
+use crate::ops::pool::among_candles;
 use crate::ops::storage::{upload, with_floats};
 use candle_core::{D, Device, Result, Tensor};
 
@@ -69,12 +70,15 @@ impl Structure {
     fn map_rows(&self, function: RowFunction, values: &Tensor, pulls: &Tensor) -> Result<Tensor> {
         match &self.0.places {
             Places::Cpu(places) => {
-                let result = with_floats(values, |values| match function {
-                    RowFunction::SoftmaxGradient => {
-                        with_floats(pulls, |pulls| Ok(places.map_rows(function, values, pulls)?))
-                    }
-                    _ => Ok(places.map_rows(function, values, values)?),
-                })?;
+                let result =
+                    among_candles(values, || {
+                        with_floats(values, |values| match function {
+                            RowFunction::SoftmaxGradient => with_floats(pulls, |pulls| {
+                                Ok(places.map_rows(function, values, pulls)?)
+                            }),
+                            _ => Ok(places.map_rows(function, values, values)?),
+                        })
+                    })?;
                 upload(result, values.shape(), values.dtype(), &Device::Cpu)
             }
             #[cfg(feature = "cuda")]
