@@ -130,6 +130,8 @@ impl Graph {
 }
 
 fn main() -> Result<()> {
+    // Once glibc has freed a block this large, it keeps twice as much free memory, so a step reuses the pages of the last.
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(30 << 20)));
     let (options, device) = (Options::parse(), &Device::cuda_if_available(0)?);
     let (links, words, labels) =
         options.folder.map_or_else(|| make_up(device), |folder| read(&folder, device))?;

@@ -17,8 +17,10 @@ use rayon::prelude::*;
 
 static KERNELS: Source = source!("quantized_inputs");
 const BAND_BYTES: usize = 128;
-/// For more tokens, the tensor cores pay, although they read every weight.
+/// For more tokens, the tensor cores of any card pay, although they read every weight.
 const MOST_GATHERED_TOKENS: usize = 8;
+/// Hopper's pay from this many, since a gather reads its weights again for each token.
+const LEAST_PLANNED_TOKENS: usize = 4;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -108,7 +110,7 @@ impl ByInput {
 
     /// Whether so many tokens take a plan of the tiles, each of which has one scale for an output.
     pub fn takes_plan(&self, tokens: usize) -> bool {
-        tokens > MOST_GATHERED_TOKENS
+        tokens >= LEAST_PLANNED_TOKENS
             && (self.group_tiles().is_some() || 32 * self.view.group_spans >= self.view.inputs)
     }
 
@@ -152,7 +154,7 @@ impl ByInput {
         let (rule, all) = (rule.unwrap_or(Rule::Above(0.0)), Rule::Above(0.0));
         let (tokens, inputs, float) =
             (io.tokens as usize, self.view.inputs as usize, self.tiles.float);
-        let gathers = tokens <= MOST_GATHERED_TOKENS;
+        let gathers = tokens <= MOST_GATHERED_TOKENS && !matches!(plan, Some(Plan::Warpgroups(_)));
         // SAFETY: the caller's, and each buffer has room for what it is to hold.
         unsafe {
             if gathers && rule.threshold().is_some() {

@@ -70,6 +70,8 @@ pub struct Chip {
     /// On Hopper, the multiprocessors that clusters of one to four blocks can fill. A cluster stays inside
     /// one of the chip's groups, whose sizes differ from card to card.
     pub cluster_reach: [usize; 4],
+    /// Whether its memory is wider than an H100's, so that decoding binds sooner.
+    pub has_wide_memory: bool,
 }
 
 struct Library {
@@ -106,6 +108,9 @@ impl Library {
             attribute(DeviceAttribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
         let chip = Chip {
             cluster_reach: [processors; 4],
+            has_wide_memory: attribute(
+                DeviceAttribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
+            )? > 5120,
             is_hopper: (major, minor) == (9, 0) && key.1.is_none(),
             processors: key.1.map_or(processors, |card| card.processors),
             shared_bytes: key.1.map_or(shared, |card| shared.min(card.shared_kib << 10))

@@ -149,7 +149,8 @@ impl Problem<'_> {
             }
             Blocks if tokens == 8 => filling,
             Bitmap if tokens == 8 && self.has_waves() => (self.per_strip() / 8).clamp(4, 16),
-            Bitmap if tokens == 8 => sharing.clamp(8, 12),
+            Bitmap if tokens == 8 && self.chip.has_wide_memory => sharing.clamp(8, 12),
+            Bitmap if tokens == 8 => filling.min(8),
             Format::Scatter => sharing,
             _ if self.has_short_k() => filling.min(8),
             _ => filling,
@@ -181,8 +182,8 @@ impl Problem<'_> {
         let (blocks, processors) =
             (plan.pipeline(self.tiles, self.tokens).blocks, self.chip.processors);
         let most_tiles = match (self.tiles.format, 3 * blocks >= processors) {
-            (Format::TwoFour, is_many) => 64 << usize::from(is_many),
-            (Format::Blocks, true) => 64,
+            (Format::TwoFour, true) => 128,
+            (Format::TwoFour, false) | (Format::Blocks, true) => 32,
             (Format::Blocks, false) => (8.0 / self.tiles.band_share) as usize,
             _ => 0,
         };

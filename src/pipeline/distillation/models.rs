@@ -8,7 +8,7 @@ use crate::models::{Config, Llama, transformer::Transformer};
 use crate::pipeline::writing::Author;
 use crate::recover::trainer::{Status, Trained};
 use crate::recover::{Recovery, memory};
-use crate::{Pattern, TrackedLayers};
+use crate::{Pattern, Precision, TrackedLayers};
 use candle_core::{DType, Device, Result};
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -114,6 +114,11 @@ impl Models {
         // Our CPU kernels are faster than Candle's, and keep a file's 16 bits.
         let of_teacher = crate::pruned(teacher.dense_var_builder(dtype, device), |name| {
             (device.is_cpu() && name.contains("layer")).then_some(whole)
+        });
+        // A smaller encoder is far from its teacher, beside which the rounding is nothing. The time buys more steps.
+        let of_teacher = crate::quantized(of_teacher, |name| {
+            (device.is_cpu() && is_smaller && !generates && name.contains("layer"))
+                .then_some(Precision::Int8)
         });
         let pair = if generates {
             let models =
