@@ -2,7 +2,7 @@
 
     python benches/peers [--cpu] [--plot FILE] [TABLE ...]
 
-It needs PyTorch. `docs/performance.md` says which builds of it, and of NumPy, are the peers.
+It needs PyTorch, and for `algebra` SciPy. `docs/performance.md` says which builds of it, and of NumPy, are the peers.
 """
 
 import argparse

@@ -168,7 +168,7 @@ impl Dataset {
         writing: Writing,
         listener: Listener,
     ) -> Result<Self> {
-        let (texts, spent) = writing.run(author, (WINDOW.min(models.context()), 1.0), listener)?;
+        let (texts, spent) = writing.run(author, WINDOW.min(models.context()), listener)?;
         Ok(Self::of_windows(texts, models, "the teacher's own text", spent))
     }
 
@@ -182,10 +182,8 @@ impl Dataset {
     ) -> Result<Self> {
         const LEAST_TEXTS: usize = 8;
         let (reader, mut spent) = (Reader::open(folder)?, Duration::ZERO);
-        // A CPU takes too few steps to learn both, so the user's text gets most of them.
-        let own_turns = if device.is_cpu() && own.is_some() { 3 } else { 1 };
         let texts = source.texts(device, |author, length| {
-            writing.run(author, (length, 1.0 / own_turns as f64), listener).map(|(texts, time)| {
+            writing.run(author, length, listener).map(|(texts, time)| {
                 spent = time;
                 texts
             })
@@ -243,9 +241,7 @@ impl Dataset {
             "general texts that have no tokens: expected some"
         );
         let turns = if has_own {
-            (1..pools.len())
-                .flat_map(|pool| std::iter::repeat_n(0, own_turns).chain([pool]))
-                .collect()
+            (1..pools.len()).flat_map(|pool| [0, pool]).collect()
         } else {
             (0..pools.len()).collect()
         };
@@ -264,11 +260,11 @@ pub struct Writing<'a> {
 }
 
 impl Writing<'_> {
-    /// The texts, and how long they took. Of a budget of time, it takes `share` of the usual part.
+    /// The texts, and how long they took.
     fn run(
         self,
         author: &Author,
-        (length, share): (usize, f64),
+        length: usize,
         listener: Listener,
     ) -> Result<(Vec<Vec<u32>>, Duration)> {
         const MOST_WRITTEN: usize = 1 << 27;
@@ -295,7 +291,7 @@ impl Writing<'_> {
                 }
                 Budget::Time(_) if done < least => least,
                 Budget::Time(time) => {
-                    (done as f64 * share * WRITING_SHARE * time.div_duration_f64(started.elapsed()))
+                    (done as f64 * WRITING_SHARE * time.div_duration_f64(started.elapsed()))
                         as usize
                 }
             });
