@@ -30,7 +30,9 @@ impl Graph {
     fn new((rows, cols): (usize, usize), device: &Device) -> Result<Self> {
         let mut rng = seeded(1);
         let is_kept = |at: &usize| {
-            at / cols == 1 || (at / cols % 3 != 0 && (at % cols == 0 || rng.random_bool(0.2)))
+            at / cols == 1
+                || (!(at / cols).is_multiple_of(3)
+                    && (at.is_multiple_of(cols) || rng.random_bool(0.2)))
         };
         let places = Vec::from_iter((0..rows * cols).filter(is_kept).map(|at| at as u32));
         let (row_ids, col_ids): (Vec<_>, Vec<_>) =
