@@ -198,7 +198,7 @@ fn compressed_rows_equal_the_dense_products() {
         assert_on_every_set(&expected, n, || places.multiply(&values, &right, n, None).unwrap());
         let all = reference(&left, &right, n).into_iter().zip(&weights);
         let sampled: Vec<_> = all.filter(|place| *place.1 != 0.0).map(|place| place.0).collect();
-        assert_on_every_set(&sampled, n, || places.sampled_product(&left, &right, n));
+        assert_on_every_set(&sampled, n, || places.sampled_product(&left, &right, n).unwrap());
     }
 }
 
