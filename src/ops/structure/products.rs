@@ -119,10 +119,10 @@ impl Structure {
             }
             #[cfg(feature = "cuda")]
             Places::Cuda(places) => with_input(values, |values| {
-                // SAFETY: the order is that of the transpose's entries.
                 let y = with_input(x, |x| {
-                    with_optional_input(order, |order| unsafe {
-                        places.multiply(values, order, x, n)
+                    with_optional_input(order, |order| {
+                        // SAFETY: the order is that of the transpose's entries.
+                        unsafe { places.multiply(values, order, x, n) }
                     })
                 })?;
                 Ok(tensor_of(Storage::Cuda(y), shape))
