@@ -120,7 +120,7 @@ impl Exact {
             Structure::Fours(structure) => Filled { structure, values }.to_csr(dims),
             Structure::Csr(places) => {
                 let ((starts, columns), values) = (places.arrays(), values.iter().map(|v| v.widen()));
-                Csr::from_places(dims.1, starts, columns, values.collect())
+                Csr::from_places(dims.1, starts.into(), columns.into(), values.collect())
             }
         })
     }

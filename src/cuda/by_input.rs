@@ -65,43 +65,23 @@ impl ByInput {
             gpu.upload_values(&scales, if bits == Bits::Four { float } else { Float::F32 })?;
         let levels = gpu.upload(&levels)?;
         let view = View {
-            levels: 0,
-            scales: 0,
+            levels: levels.at,
+            scales: scales.at,
             inputs: cols as u32,
             outputs: rows as u32,
             bands: (row_bytes / BAND_BYTES) as u32,
             group_spans: (group / GROUP_UNIT) as u32,
         };
-        Ok(Self::new(view, bits, float, [levels, scales]))
-    }
-
-    fn new(view: View, bits: Bits, float: Float, buffers: [Buffer; 2]) -> Self {
         let format = if bits == Bits::Four { Format::ByInputInt4 } else { Format::ByInputInt8 };
-        let (dims, view) = (
-            (view.outputs as usize, view.inputs as usize),
-            View { levels: buffers[0].at, scales: buffers[1].at, ..view },
-        );
-        Self {
-            view,
-            bits,
-            tiles: Tiles::by_input(
-                format,
-                float,
-                dims,
-                buffers,
-                view.group_spans.div_ceil(2) as usize,
-            ),
-        }
+        let group_tiles = view.group_spans.div_ceil(2) as usize;
+        let tiles = Tiles::by_input(format, float, (rows, cols), [levels, scales], group_tiles);
+        Ok(Self { view, bits, tiles })
     }
 
     pub fn copied(&self, gpu: &Gpu) -> Result<Self> {
-        let [levels, scales] = self.tiles.buffers();
-        Ok(Self::new(
-            self.view,
-            self.bits,
-            self.tiles.float,
-            [gpu.copy(levels)?, gpu.copy(scales)?],
-        ))
+        let tiles = self.tiles.copied(gpu)?;
+        let [levels, scales] = tiles.buffers().map(|buffer| buffer.at);
+        Ok(Self { view: View { levels, scales, ..self.view }, bits: self.bits, tiles })
     }
 
     pub fn addresses(&self) -> Addresses {

@@ -158,59 +158,43 @@ impl Tiles {
         })
     }
 
-    pub fn upload(gpu: &Gpu, packed: &Packed, dims: (usize, usize), float: Float) -> Result<Self> {
-        let (data, table) = (gpu.upload(&packed.words)?, gpu.upload(&packed.table)?);
-        let row_scales = packed.row_scales.as_ref().map(|scales| gpu.upload(scales)).transpose()?;
+    /// Quantised tiles have no lists of blocks. The view gets the buffers' addresses.
+    fn quantized(
+        format: Format,
+        float: Float,
+        view: View,
+        [data, table]: [Buffer; 2],
+        row_scales: Option<Buffer>,
+    ) -> Self {
+        let scales = row_scales.as_ref().or(format.input_bytes().map(|_| &table));
         let view = View {
             data: data.at,
             table: table.at,
-            capacity: packed.capacity as u32,
-            row_scales: row_scales.as_ref().map_or(0, |scales| scales.at),
-            ..View::new(dims)
+            row_scales: scales.map_or(0, |scales| scales.at),
+            ..view
         };
-        Ok(Self {
-            format: packed.format,
-            float,
-            view,
-            lists: Vec::new(),
-            block_columns: None,
-            steps: None,
-            band_share: 1.0,
-            data,
-            table,
-            row_scales,
-        })
+        let (lists, block_columns, steps, band_share) = (Vec::new(), None, None, 1.0);
+        Self { format, float, view, lists, block_columns, steps, band_share, data, table, row_scales }
     }
 
-    /// `scales` are the rows' in int8, and otherwise those of so many tiles each. See `kernels/tiles/by_input.cuh`.
+    pub fn upload(gpu: &Gpu, packed: &Packed, dims: (usize, usize), float: Float) -> Result<Self> {
+        let buffers = [gpu.upload(&packed.words)?, gpu.upload(&packed.table)?];
+        let row_scales = packed.row_scales.as_ref().map(|scales| gpu.upload(scales)).transpose()?;
+        let view = View { capacity: packed.capacity as u32, ..View::new(dims) };
+        Ok(Self::quantized(packed.format, float, view, buffers, row_scales))
+    }
+
+    /// The scales are the rows' in int8, and otherwise those of so many tiles each. See `kernels/tiles/by_input.cuh`.
     pub fn by_input(
         format: Format,
         float: Float,
         dims: (usize, usize),
-        [levels, scales]: [Buffer; 2],
+        levels_and_scales: [Buffer; 2],
         group_tiles: usize,
     ) -> Self {
         let capacity = if format == Format::ByInputInt8 { 1024 } else { 544 };
-        let view = View {
-            data: levels.at,
-            table: scales.at,
-            row_scales: scales.at,
-            capacity,
-            group_tiles: group_tiles as u32,
-            ..View::new(dims)
-        };
-        Self {
-            format,
-            float,
-            view,
-            lists: Vec::new(),
-            block_columns: None,
-            steps: None,
-            band_share: 1.0,
-            data: levels,
-            table: scales,
-            row_scales: None,
-        }
+        let view = View { capacity, group_tiles: group_tiles as u32, ..View::new(dims) };
+        Self::quantized(format, float, view, levels_and_scales, None)
     }
 
     /// The levels and the scales of a layout by input.
@@ -220,24 +204,9 @@ impl Tiles {
 
     /// Quantised tiles in memory of their own.
     pub fn copied(&self, gpu: &Gpu) -> Result<Self> {
-        let (data, table) = (gpu.copy(&self.data)?, gpu.copy(&self.table)?);
+        let buffers = [gpu.copy(&self.data)?, gpu.copy(&self.table)?];
         let row_scales = self.row_scales.as_ref().map(|scales| gpu.copy(scales)).transpose()?;
-        let view = View {
-            data: data.at,
-            table: table.at,
-            row_scales: row_scales.as_ref().map_or(0, |scales| scales.at),
-            ..self.view
-        };
-        Ok(Self {
-            view,
-            lists: Vec::new(),
-            block_columns: None,
-            steps: None,
-            data,
-            table,
-            row_scales,
-            ..*self
-        })
+        Ok(Self::quantized(self.format, self.float, self.view, buffers, row_scales))
     }
 
     /// Writes the rows of dense int8 tiles at `count` ids.

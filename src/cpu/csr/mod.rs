@@ -71,8 +71,8 @@ impl Places {
         self.starts.len() - 1
     }
 
-    pub fn arrays(&self) -> (Vec<u32>, Vec<u32>) {
-        (self.starts.clone(), self.columns.clone())
+    pub fn arrays(&self) -> (&[u32], &[u32]) {
+        (&self.starts, &self.columns)
     }
 
     pub fn size_in_bytes(&self) -> usize {

@@ -8,11 +8,13 @@ use candle_core::Result;
 
 static KERNELS: Source = source!("rounded_inputs");
 const CHUNK_COLS: usize = 256;
+/// Fewer tokens wait for memory, and so stay exact.
+pub const LEAST_INTEGER_TOKENS: usize = 128;
 
-/// Whether int8 tiles may take x in int8. Fewer tokens wait for memory, and so stay exact.
+/// Whether int8 tiles may take x in int8.
 pub fn allows_integers(tiles: &Tiles, tokens: usize) -> bool {
     const MOST_CHUNKS: usize = 512;
-    tokens >= 128 && tiles.view.cols as usize <= MOST_CHUNKS * CHUNK_COLS
+    tokens >= LEAST_INTEGER_TOKENS && tiles.view.cols as usize <= MOST_CHUNKS * CHUNK_COLS
 }
 
 #[derive(Clone, Copy, Default)]

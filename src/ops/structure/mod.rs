@@ -117,7 +117,7 @@ impl Structure {
     fn ids(&self, dim: usize) -> Result<Tensor> {
         match &self.0.places {
             Places::Cpu(places) if dim == 0 => {
-                Tensor::from_iter(entry_rows(&places.arrays().0), self.device())
+                Tensor::from_iter(entry_rows(places.arrays().0), self.device())
             }
             Places::Cpu(places) => Tensor::new(places.arrays().1, self.device()),
             #[cfg(feature = "cuda")]
@@ -175,7 +175,10 @@ impl Structure {
     /// The row starts and the columns.
     pub(crate) fn arrays(&self) -> Result<(Vec<u32>, Vec<u32>)> {
         match &self.0.places {
-            Places::Cpu(places) => Ok(places.arrays()),
+            Places::Cpu(places) => {
+                let (starts, columns) = places.arrays();
+                Ok((starts.into(), columns.into()))
+            }
             #[cfg(feature = "cuda")]
             Places::Cuda(places) => places.arrays(),
         }
@@ -200,7 +203,7 @@ impl Structure {
         let built = match &self.0.places {
             Places::Cpu(places) => {
                 let (starts, columns) = places.arrays();
-                let (starts, columns, order) = transpose_places(cols, &starts, &columns, 0u32..)?;
+                let (starts, columns, order) = transpose_places(cols, starts, columns, 0u32..)?;
                 (
                     Self::new(rows, starts, columns, self.device())?,
                     Tensor::new(order, &Device::Cpu)?,
