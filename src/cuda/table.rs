@@ -4,7 +4,9 @@
 use super::candidates::by_cost;
 use super::format::Format;
 use super::gpu::Chip;
-use super::plan::{Gemm, LEAST_INTEGER_TOKENS, Panels, Plan, QuantizedStream, Stream, Warpgroups, Warps, width_for};
+use super::plan::{
+    Gemm, LEAST_INTEGER_TOKENS, Panels, Plan, QuantizedStream, Stream, Warpgroups, Warps, width_for,
+};
 use super::tiles::Tiles;
 use crate::lock::locked;
 use std::cell::Cell;
@@ -46,7 +48,11 @@ impl Planner {
             Some(plan) => plan,
             None if chip.is_hopper => {
                 // Whether x may be rounded depends on the tokens that there really are.
-                let most = if tokens < LEAST_INTEGER_TOKENS { LEAST_INTEGER_TOKENS - 1 } else { usize::MAX };
+                let most = if tokens < LEAST_INTEGER_TOKENS {
+                    LEAST_INTEGER_TOKENS - 1
+                } else {
+                    usize::MAX
+                };
                 self.cheapest(tiles, tokens.next_multiple_of(16).min(most), chip)
             }
             None => problem.in_integers().or_else(|| problem.on_warps()).unwrap_or(Plan::Expand),

@@ -174,7 +174,18 @@ impl Tiles {
             ..view
         };
         let (lists, block_columns, steps, band_share) = (Vec::new(), None, None, 1.0);
-        Self { format, float, view, lists, block_columns, steps, band_share, data, table, row_scales }
+        Self {
+            format,
+            float,
+            view,
+            lists,
+            block_columns,
+            steps,
+            band_share,
+            data,
+            table,
+            row_scales,
+        }
     }
 
     pub fn upload(gpu: &Gpu, packed: &Packed, dims: (usize, usize), float: Float) -> Result<Self> {

@@ -15,8 +15,8 @@ use super::gpu::{Argument, Chip, GRID_HEIGHT, Gpu, Grid, ROWS, shared_layout};
 use super::tiles::Tiles;
 use candle_core::Result;
 pub(super) use {
-    gemm::Gemm, panels::Panels, quantized_stream::QuantizedStream, rounded_inputs::LEAST_INTEGER_TOKENS, stream::Stream,
-    warpgroups::Warpgroups, warps::Warps,
+    gemm::Gemm, panels::Panels, quantized_stream::QuantizedStream,
+    rounded_inputs::LEAST_INTEGER_TOKENS, stream::Stream, warpgroups::Warpgroups, warps::Warps,
 };
 
 /// The copy engine's swizzle repeats at this many bytes.

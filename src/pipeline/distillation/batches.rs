@@ -21,6 +21,10 @@ pub struct Pool {
 }
 
 impl Pool {
+    pub fn is_filled(&self) -> bool {
+        !self.training.is_empty() && !self.held_out.is_empty()
+    }
+
     fn tokens(&self) -> usize {
         self.training.iter().map(|text| text.tokens.len()).sum()
     }
@@ -39,6 +43,21 @@ pub struct Split {
 }
 
 impl Split {
+    pub fn in_turn(pools: Vec<Pool>) -> Self {
+        Self { turns: (0..pools.len()).collect(), pools }
+    }
+
+    /// The user's text, if there is any, has every other step.
+    pub fn alternating(mut own: Vec<Pool>, general: Vec<Pool>) -> Self {
+        let (first, second) = (own.len(), general.len());
+        own.extend(general);
+        if first == 0 {
+            return Self::in_turn(own);
+        }
+        let turns = (0..first.max(second)).flat_map(|turn| [turn % first, first + turn % second]);
+        Self { pools: own, turns: turns.collect() }
+    }
+
     pub fn training_tokens(&self) -> usize {
         self.pools.iter().map(Pool::tokens).sum()
     }

@@ -38,11 +38,8 @@ pub struct Dataset {
 }
 
 /// The end of a text is held out, since calibration takes its start.
-fn hold_out(mut training: Vec<Text>, count: usize) -> Split {
-    Split {
-        pools: vec![Pool { held_out: training.split_off(training.len() - count), training }],
-        turns: vec![0],
-    }
+fn hold_out(mut training: Vec<Text>, count: usize) -> Pool {
+    Pool { held_out: training.split_off(training.len() - count), training }
 }
 
 /// A line as a model takes it. A model of pairs reads it after a query, which is in turn the start of that line and of
@@ -62,6 +59,27 @@ fn read(
     })
 }
 
+/// Each line that has any tokens.
+fn read_all<'a>(
+    reader: &Reader,
+    task: Task,
+    lines: impl Iterator<Item = &'a str>,
+) -> Result<Vec<Text>> {
+    let lines = Vec::from_iter(lines);
+    let each = |index: usize| {
+        read(reader, task, (index, lines[index]), lines.get(index.wrapping_sub(1)).copied())
+    };
+    let all = (0..lines.len()).into_par_iter().map(each).collect::<Result<Vec<_>>>()?;
+    Ok(Vec::from_iter(all.into_iter().filter(|text| !text.tokens.is_empty())))
+}
+
+/// The sentences of the texts to train on, and of those that are held out. They stand for queries.
+fn pool_of_sentences(reader: &Reader, task: Task, texts: [&[String]; 2]) -> Result<Pool> {
+    let [training, held_out] =
+        texts.map(|texts| read_all(reader, task, texts.iter().flat_map(|text| sentences(text))));
+    Ok(Pool { training: training?, held_out: held_out? })
+}
+
 impl Dataset {
     fn of_windows(
         windows: Vec<Vec<u32>>,
@@ -75,12 +93,12 @@ impl Dataset {
         let texts = windows.into_iter().map(|tokens| Text { tokens, types: Vec::new() });
         Self {
             held_out: HeldOut { texts: last, origin },
-            split: hold_out(texts.collect(), count),
+            split: Split::in_turn(vec![hold_out(texts.collect(), count)]),
             spent,
         }
     }
 
-    /// For a model that takes one text a line. The `unseen` lines are left out.
+    /// For a model that takes one text a line: whole texts, and their sentences. The `unseen` lines are left out.
     pub fn of_lines(
         (path, unseen): (&Path, &[String]),
         folder: &Path,
@@ -89,15 +107,19 @@ impl Dataset {
     ) -> Result<Self> {
         const LEAST_LINES: usize = 48;
         const MOST_LINES: usize = 1 << 18;
+        /// More than a usual token has. Sentences come from about as much of a line as the model reads.
+        const TOKEN_BYTES: usize = 8;
         let (reader, mut last, mut texts, mut total) =
             (Reader::open(folder)?, VecDeque::<String>::new(), Vec::new(), 0);
-        let unseen = HashSet::<&String>::from_iter(unseen);
+        let (unseen, mut starts) = (HashSet::<&String>::from_iter(unseen), Vec::new());
         for line in lines::texts(path)?.take(MOST_LINES) {
             let line = line?;
             let text = read(&reader, task, (texts.len(), &line), last.front().map(String::as_str))?;
             let line = lines::clipped(line);
             if !text.tokens.is_empty() && !unseen.contains(&line) {
                 total += text.tokens.len();
+                starts
+                    .push(line[..line.floor_char_boundary(TOKEN_BYTES * text.tokens.len())].into());
                 texts.push(text);
                 last.push_front(line);
                 last.truncate(HELD_OUT_LINES.end);
@@ -122,11 +144,14 @@ impl Dataset {
                 ),
             );
         }
+        let short = pool_of_sentences(&reader, task, starts.split_at(starts.len() - count).into())?;
+        let pools = [hold_out(texts, count), short];
+        let split = Split::in_turn(pools.into_iter().filter(Pool::is_filled).collect());
         let held_out = HeldOut {
             texts: Texts::Lines(last.into_iter().take(count).rev().collect()),
             origin: FROM_FILE,
         };
-        Ok(Self { split: hold_out(texts, count), held_out, spent: Duration::ZERO })
+        Ok(Self { split, held_out, spent: Duration::ZERO })
     }
 
     /// The `unseen` windows are left out.
@@ -195,30 +220,14 @@ impl Dataset {
         );
         let (training, held_out) =
             texts.split_at(texts.len() - (texts.len() / 10).clamp(1, HELD_OUT_LINES.start));
-        let tokenized = |lines: Vec<&str>| {
-            let each = |index: usize| {
-                read(
-                    &reader,
-                    task,
-                    (index, lines[index]),
-                    lines.get(index.wrapping_sub(1)).copied(),
-                )
-            };
-            let all = (0..lines.len()).into_par_iter().map(each).collect::<Result<Vec<_>>>()?;
-            Result::Ok(Vec::from_iter(all.into_iter().filter(|text| !text.tokens.is_empty())))
-        };
-        let whole = |texts: &[String]| tokenized(texts.iter().map(String::as_str).collect());
-        let short =
-            |texts: &[String]| tokenized(texts.iter().flat_map(|text| sentences(text)).collect());
+        let whole = |texts: &[String]| read_all(&reader, task, texts.iter().map(String::as_str));
         let general = [
             Pool { training: whole(training)?, held_out: whole(held_out)? },
-            Pool { training: short(training)?, held_out: short(held_out)? },
+            pool_of_sentences(&reader, task, [training, held_out])?,
         ];
-        let general = general
-            .into_iter()
-            .filter(|pool| !pool.training.is_empty() && !pool.held_out.is_empty());
-        let has_own = own.is_some();
-        let (mut pools, held_out) = match own {
+        let general = Vec::from_iter(general.into_iter().filter(Pool::is_filled));
+        ensure!(!general.is_empty(), "general texts that have no tokens: expected some");
+        let (pools, held_out) = match own {
             Some(own) => (own.split.pools, own.held_out),
             None => {
                 let lines =
@@ -235,17 +244,7 @@ impl Dataset {
                 )
             }
         };
-        pools.extend(general);
-        ensure!(
-            pools.len() > usize::from(has_own),
-            "general texts that have no tokens: expected some"
-        );
-        let turns = if has_own {
-            (1..pools.len()).flat_map(|pool| [0, pool]).collect()
-        } else {
-            (0..pools.len()).collect()
-        };
-        Ok(Self { split: Split { pools, turns }, held_out, spent })
+        Ok(Self { split: Split::alternating(pools, general), held_out, spent })
     }
 }
 

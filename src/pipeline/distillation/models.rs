@@ -1,6 +1,6 @@
 //! A compressed checkpoint and its dense teacher, loaded for a recovery.
 
-use super::batches::{Batches, Pair, Split};
+use super::batches::{Batches, Pair, Pool, Split};
 use crate::error::ensure;
 use crate::io::Checkpoint;
 use crate::models::parts::{sizes::Sizes, sublayer::Sublayer};
@@ -178,7 +178,7 @@ impl Models {
         show: &mut dyn FnMut(Status),
     ) -> Result<Trained> {
         ensure!(
-            split.pools.iter().all(|pool| !pool.training.is_empty() && !pool.held_out.is_empty()),
+            split.pools.iter().all(Pool::is_filled),
             "no text to recover on: expected some to train on, and some to hold out"
         );
         let mut hasher = DefaultHasher::new();
