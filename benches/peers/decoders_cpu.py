@@ -20,9 +20,8 @@ from pathlib import Path
 import gguf
 import torch
 from command import ours
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
-
-WINDOW = 512
+from perplexity import perplexity
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 
 def gguf_tensors(model: PreTrainedModel) -> dict[str, torch.Tensor]:
@@ -90,12 +89,7 @@ class LlamaCpp:
     def perplexity(self, kind: str) -> float:
         for tensor in gguf.GGUFReader(self.folder / kind).tensors:
             self.tensors[tensor.name].copy_(torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)))
-        tokenizer, text = AutoTokenizer.from_pretrained(self.options.dense), self.options.text.read_text()
-        tokens = tokenizer(
-            text[: 12 * self.options.windows * WINDOW], add_special_tokens=False, verbose=False
-        ).input_ids
-        windows = torch.tensor(tokens[: self.options.windows * WINDOW]).view(-1, 1, WINDOW)
-        return float(torch.stack([self.model(window, labels=window).loss for window in windows]).mean().exp())
+        return perplexity(self.model, self.options.dense, self.options.text, self.options.windows)
 
 
 def plot(rows: dict[str, list[float]], prompt: int, path: Path) -> None:
