@@ -41,6 +41,9 @@ pub fn by_cost(tiles: &Tiles, tokens: usize, chip: Chip) -> Vec<Plan> {
 
 fn on_warps(tokens: usize) -> Vec<Plan> {
     let mut plans = Vec::new();
+    if tokens > 16 {
+        plans.extend([1, 2].map(|strips| Plan::Warps(Warps::narrow(strips))));
+    }
     for strips in [1, 2, 4, 8, 16] {
         for slices in [1, 2, 4, 8, 16].into_iter().filter(|slices| strips * slices >= 4) {
             plans.push(Plan::Warps(Warps {

@@ -7,7 +7,7 @@ use super::gpu::Chip;
 use super::plan::{
     Gemm, LEAST_INTEGER_TOKENS, Panels, Plan, QuantizedStream, Stream, Warpgroups, Warps, width_for,
 };
-use super::tiles::Tiles;
+use super::tiles::{BAND, Tiles};
 use crate::lock::locked;
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -40,6 +40,8 @@ impl Planner {
             FORCED.get(),
             problem.on_quantized_stream(),
             problem.by_input(),
+            problem.on_narrow_warps(),
+            problem.on_single_bands(),
             problem.on_small_jobs(),
             problem.on_panels(),
             problem.for_decoding(),
@@ -112,6 +114,8 @@ impl Problem<'_> {
         let (depth, _) = QuantizedStream::pipeline(self.tiles, self.tokens);
         let filling =
             |strips: usize| (strips, if strips == 4 || blocks_each(strips) > 2.0 { 8 } else { 16 });
+        // These tiles are the fewest bytes, so with wide memory the instructions for x count.
+        let shares_sooner = self.chip.has_wide_memory && self.tiles.format == Format::TwoFourInt4;
         let (strips, wanted) = match (depth, self.tokens) {
             (1, ..=8) => (1 + usize::from((3.0..8.0).contains(&blocks_each(1))), 16),
             (1, 17..) if blocks_each(4) >= 1.5 => (4, 4),
@@ -120,6 +124,7 @@ impl Problem<'_> {
             {
                 filling(4)
             }
+            (_, ..=2) if shares_sooner && (0.9..=1.0).contains(&blocks_each(2)) => filling(2),
             (_, ..=2) => filling(1 + usize::from(blocks_each(2) >= 1.5)),
             // Only in a small matrix does its quick start outweigh each block's reading all of x.
             (2, 17..) if blocks_each(2) > 1.0 || !self.has_short_k() => return None,
@@ -150,8 +155,9 @@ impl Problem<'_> {
                 return Some(Plan::Warps(Warps { tokens, strips, slices: 8 / strips }));
             }
             Blocks if tokens == 8 => filling,
-            Bitmap if tokens == 8 && self.has_waves() => (self.per_strip() / 8).clamp(4, 16),
-            Bitmap if tokens == 8 && self.chip.has_wide_memory => sharing.clamp(8, 12),
+            Bitmap if tokens == 8 && self.has_waves() && !self.chip.has_wide_memory => {
+                (self.per_strip() / 8).clamp(4, 16)
+            }
             Bitmap if tokens == 8 => filling.min(8),
             Format::Scatter => sharing,
             _ if self.has_short_k() => filling.min(8),
@@ -177,6 +183,25 @@ impl Problem<'_> {
         (2 * jobs * split >= self.chip.processors).then_some(Plan::Warpgroups(plan))
     }
 
+    /// In the smallest products, warps start and end a microsecond sooner than the copy engine. Each 16 tokens
+    /// read all weights again, so L2 soon binds.
+    fn on_narrow_warps(&self) -> Option<Plan> {
+        let is_banded = self.tiles.format == Format::TwoFour || self.tiles.steps.is_some();
+        let reads = self.strips() * self.per_strip() * self.tokens.div_ceil(16);
+        let is_small = self.per_strip() <= 16 && reads <= 40 * self.chip.processors;
+        let plan = Warps::narrow(if self.per_strip() >= 8 { 1 } else { 2 });
+        (is_banded && self.tokens > 32 && is_small).then_some(Plan::Warps(plan))
+    }
+
+    /// Where a band has a few whole blocks, it gains more from a job of its own than from sharing x with another.
+    fn on_single_bands(&self) -> Option<Plan> {
+        let plan = Warpgroups { tokens: 64, strips: BAND, depth: 2, split: 1, resident: 2 };
+        let is_short = self.tiles.band_share * self.per_strip() as f64 <= 8.0;
+        let is_one_wave = || plan.blocks(self.tiles, self.tokens) <= self.chip.processors;
+        (self.tiles.steps.is_some() && self.tokens > 32 && is_short && is_one_wave())
+            .then_some(Plan::Warpgroups(plan))
+    }
+
     /// Jobs of 64 tokens start and end soonest. They win in one wave, unless they are few and long.
     fn on_small_jobs(&self) -> Option<Plan> {
         let plan =
@@ -186,7 +211,6 @@ impl Problem<'_> {
         let most_tiles = match (self.tiles.format, 3 * blocks >= processors) {
             (Format::TwoFour, true) => 128,
             (Format::TwoFour, false) | (Format::Blocks, true) => 32,
-            (Format::Blocks, false) => (8.0 / self.tiles.band_share) as usize,
             _ => 0,
         };
         (self.tokens > 32 && blocks <= processors && self.per_strip() <= most_tiles)
@@ -203,7 +227,7 @@ impl Problem<'_> {
         let (share, is_short) = (self.tiles.share(), !self.is_tall());
         match (self.tiles.format, self.tokens) {
             (Format::TwoFour, _) | (Format::Scatter, 1) => false,
-            (Format::Bitmap, ..=8) => self.has_waves(),
+            (Format::Bitmap, ..=8) => self.has_waves() && !self.chip.has_wide_memory,
             (Format::Bitmap, ..=16) => !is_short || !self.has_short_k(),
             (Format::Bitmap, ..=32) | (Format::Scatter, ..=16) => true,
             (Format::Scatter, ..=32) => !self.has_waves(),

@@ -213,6 +213,28 @@ fn schedules_at_real_sizes() -> Result<()> {
     Ok(())
 }
 
+/// Few inputs have rules of their own, and shorter rings.
+#[test]
+#[ignore = "needs a GPU"]
+fn schedules_of_small_layers() -> Result<()> {
+    let (_turn, device) = (GPU.read(), Device::new_cuda(0)?);
+    for recipe in [("2:4", "exact"), ("block:64x64:0.75", "exact")] {
+        for dims in [(768, 768), (1536, 384), (328, 700), (128, 128)] {
+            let layer = large_layer(dims, recipe, &device)?;
+            for tokens in [33, 100, 128, 200, 515] {
+                let (chosen, mut all) =
+                    (chosen_plan(layer.0.weight(), tokens)?, plans(layer.0.weight(), tokens)?);
+                all.retain(|plan| matches!(plan, Plan::Gemm(_)));
+                chosen
+                    .into_iter()
+                    .chain(all)
+                    .try_for_each(|plan| check_large(&layer, tokens, plan))?;
+            }
+        }
+    }
+    Ok(())
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn other_cards_decode_without_expanding() -> Result<()> {

@@ -86,6 +86,19 @@ fn an_encoder_recovers_on_lines_for_a_time() {
 }
 
 #[test]
+fn an_encoder_recovers_on_the_sentences_of_its_lines_too() {
+    let place = Workplace::new("bert");
+    place.json("prune dense --pattern 4:16 --values int8 --method magnitude --output pruned");
+    let tokens = |line: &str| {
+        std::fs::write(place.path("lines.txt"), format!("{line}\n").repeat(100)).unwrap();
+        let flags = "--text lines.txt --general none --steps 2 --force --output out";
+        place.json(&format!("recover pruned --teacher dense {flags}"))["tokens"].as_u64().unwrap()
+    };
+    // Both have the same tokens, but the first is too short for a sentence.
+    assert_eq!(2 * tokens("a b c d e f"), tokens("a   b   c   d   e   f"));
+}
+
+#[test]
 fn every_family_recovers_and_a_fixed_mask_stays() {
     let zeros = |place: &Workplace, model: &str| {
         let checkpoint = candle_sparse::io::Checkpoint::open(place.path(model)).unwrap();

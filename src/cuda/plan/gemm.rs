@@ -75,7 +75,8 @@ impl Gemm {
     pub(in crate::cuda) fn new(shape: Shape, tiles: &Tiles, tokens: usize, chip: Chip) -> Self {
         let alone = Self { shape, down: 1, across: 1 };
         let jobs = alone.jobs(tiles, tokens);
-        let is_long = tiles.view.per_strip >= 32 || jobs.count() > chip.processors;
+        let is_long =
+            tiles.view.per_strip >= 32 && shape.groups > 1 || jobs.count() > chip.processors;
         let pairs = |count: u32| is_long && (count.is_multiple_of(2) || count > 20);
         match tiles.format == Format::Blocks || jobs.columns <= 4 {
             true if pairs(jobs.columns) => Self { across: 2, ..alone },
@@ -119,9 +120,12 @@ impl Gemm {
 
     fn stages(&self, tiles: &Tiles) -> usize {
         // These kernels declare their ring's alignment, so its padding counts as static memory. A block
-        // takes all that there is, or the next kernel's early blocks would crowd beside it.
-        ((ring_budget(1) + RING_ALIGNMENT - self.chunk_bytes()) / self.stage_bytes(tiles))
-            .min(MOST_STAGES)
+        // takes all that there is, or the next kernel's early blocks would crowd beside it. Only the
+        // shortest jobs gain from their early start.
+        let is_brief = self.levels(tiles) == 2 && tiles.view.per_strip <= 12;
+        ((ring_budget(1 + usize::from(is_brief)) + RING_ALIGNMENT - self.chunk_bytes())
+            / self.stage_bytes(tiles))
+        .min(MOST_STAGES)
     }
 
     fn jobs(&self, tiles: &Tiles, tokens: usize) -> Jobs {

@@ -20,6 +20,11 @@ impl Warps {
     pub(in crate::cuda) const TOKENS: [usize; 4] = [8, 16, 32, 128];
     const STAGES: usize = 4;
 
+    /// Four warps for each 16 tokens.
+    pub(in crate::cuda) fn narrow(strips: usize) -> Self {
+        Self { tokens: 16, strips, slices: 4 / strips }
+    }
+
     pub(super) fn can_run(&self, tiles: &Tiles, tokens: usize, chip: Chip) -> bool {
         self.strips * self.slices <= 16
             && self.shared_bytes(tiles) <= chip.shared_bytes
