@@ -1,10 +1,12 @@
 //! Attention whose memory is linear in the tokens.
 
+#[cfg(target_arch = "x86_64")]
+mod block_product;
 mod many;
 mod operands;
-mod single;
 #[cfg(target_arch = "x86_64")]
-mod tiles;
+mod rounded;
+mod single;
 
 use super::simd::InstructionSet;
 use super::threads::Shared;
@@ -23,12 +25,12 @@ impl<T: Element> Attention<'_, T> {
         let count = (first_row + last.len()) * geometry.heads * geometry.size;
         let mut result = reserved::<f32>(count)?;
         let y = Shared::new(result.as_mut_ptr());
-        // SAFETY: the result has room for every query, and either kernel stores them all.
+        // SAFETY: the result has room for every query, and each kernel stores them all.
         unsafe {
             match geometry.queries {
                 ..=MOST_SINGLE => single::run(self, set, y),
                 #[cfg(target_arch = "x86_64")]
-                _ if set.has_tiles() && tiles::suits(self) => tiles::run(self, y),
+                _ if set.favours_bf16() && rounded::suits(self) => rounded::run(self, set, y),
                 _ => many::run(self, set, y),
             }
             result.set_len(count);

@@ -6,6 +6,8 @@ pub mod amx;
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+#[cfg(target_arch = "x86_64")]
+pub mod bf16;
 pub mod bytes;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
@@ -90,6 +92,12 @@ impl InstructionSet {
             Set::Amx => true,
             _ => false,
         }
+    }
+
+    /// Whether products in bf16 are faster than in f32.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn favours_bf16(self) -> bool {
+        self.has_tiles() || self.0 == Set::Avx512Vnni && bf16::has_fast_dots()
     }
 
     /// Whether a vector is one register.

@@ -1,4 +1,4 @@
-//! The kernel on AMX, which rounds queries, keys, values and weights to bf16. Its sums and its softmax are in f32.
+//! The kernel that rounds queries, keys, values and weights to bf16. Its sums and its softmax are in f32.
 //!
 //! ```text
 //! scores [32 queries][keys]  =  queries [32][size] x keys [16 keys][size / 2][16][2]
@@ -7,10 +7,11 @@
 //!
 //! A task packs one head's keys and values, and takes its queries past them 32 at a time.
 
+use super::block_product::{BlockProduct, Dots};
 use super::operands::Attention;
 use crate::cpu::panels::Scratch;
 use crate::cpu::simd::amx::{TILE, Tiles};
-use crate::cpu::simd::{LANES, Lanes, avx512::Avx512, bytes::VECTOR};
+use crate::cpu::simd::{InstructionSet, LANES, Lanes, avx512::Avx512, bf16};
 use crate::cpu::threads::{self, Shared};
 use crate::element::Element;
 use std::arch::x86_64::*;
@@ -30,8 +31,8 @@ pub fn suits<T>(problem: &Attention<T>) -> bool {
 }
 
 /// # Safety
-/// The problem suits, the processor has tiles, and `y` has room for the result.
-pub unsafe fn run<T: Element>(problem: &Attention<T>, y: Shared<f32>) {
+/// The problem suits, the set favours bf16, and `y` has room for the result.
+pub unsafe fn run<T: Element>(problem: &Attention<T>, set: InstructionSet, y: Shared<f32>) {
     let (geometry, threads) = (problem.geometry, threads::count());
     let heads = geometry.texts * geometry.heads;
     let parts = (4 * (threads - 1)).div_ceil(heads).clamp(1, geometry.queries.div_ceil(SIDE));
@@ -39,10 +40,16 @@ pub unsafe fn run<T: Element>(problem: &Attention<T>, y: Shared<f32>) {
         let place = (task / parts / geometry.heads, task / parts % geometry.heads);
         // SAFETY: the caller's, and no other task has these queries of this head.
         unsafe {
-            Tiles::with(
-                #[inline(always)]
-                |tiles| attend(tiles, problem, place, (task % parts, parts), y),
-            )
+            match set.has_tiles() {
+                true => Tiles::with(
+                    #[inline(always)]
+                    |tiles| attend(tiles, problem, place, (task % parts, parts), y),
+                ),
+                false => bf16::enabled(
+                    #[inline(always)]
+                    || attend(&Dots, problem, place, (task % parts, parts), y),
+                ),
+            }
         }
     });
 }
@@ -59,34 +66,6 @@ unsafe fn narrowed(low: Avx512, high: Avx512) -> Avx512 {
 fn lanes_in(keys: &Range<usize>, first: usize) -> u16 {
     let below = |key: usize| ((1u32 << key.saturating_sub(first).min(LANES)) - 1) as u16;
     below(keys.end) & !below(keys.start)
-}
-
-/// The product of `[32][32 × depth]` and two operands of `depth` tiles. Each comes with the bytes between its rows.
-#[inline(always)]
-unsafe fn multiply(
-    tiles: &Tiles,
-    (left, left_stride): (*const f32, usize),
-    (right, right_stride): ([*const f32; 2], usize),
-    depth: usize,
-    (to, stride): (*mut f32, usize),
-) {
-    let (left, right, to) =
-        (left.cast::<u8>(), right.map(|tile| tile.cast::<u8>()), to.cast::<u8>());
-    // SAFETY: the caller's.
-    unsafe {
-        tiles.zero_sums();
-        for step in 0..depth {
-            tiles.load::<4>(left.add(step * VECTOR), left_stride);
-            tiles.load::<6>(right[0].add(step * LANES * right_stride), right_stride);
-            tiles.dot_halves::<0, 4, 6>();
-            tiles.load::<7>(right[1].add(step * LANES * right_stride), right_stride);
-            tiles.dot_halves::<1, 4, 7>();
-            tiles.load::<5>(left.add(LANES * left_stride + step * VECTOR), left_stride);
-            tiles.dot_halves::<2, 5, 6>();
-            tiles.dot_halves::<3, 5, 7>();
-        }
-        tiles.store_sums(to, stride);
-    }
 }
 
 /// Writes the keys and the values of a range that starts at a multiple of 32, with zeros up to the next.
@@ -221,7 +200,7 @@ unsafe fn weigh(
 /// Of every `parts` blocks of 32 queries, it takes the one at `part`, so that a causal text is shared evenly.
 #[inline(always)]
 unsafe fn attend<T: Element>(
-    tiles: &Tiles,
+    product: &impl BlockProduct,
     problem: &Attention<T>,
     (text, head): (usize, usize),
     (part, parts): (usize, usize),
@@ -262,11 +241,10 @@ unsafe fn attend<T: Element>(
             for key in span.clone().step_by(SIDE) {
                 let halves =
                     [key, key + LANES].map(|key| keys.wrapping_add(key * size / 2).cast_const());
-                multiply(
-                    tiles,
+                product.multiply(
                     (block, 2 * size),
                     (halves, TILE / LANES),
-                    size / SIDE,
+                    (own.len(), size / SIDE),
                     (scores.add(key - span.start), 4 * width),
                 );
             }
@@ -287,11 +265,10 @@ unsafe fn attend<T: Element>(
             for left in (0..size).step_by(SIDE) {
                 let halves = [left, left + LANES]
                     .map(|left| values.wrapping_add(span.start / 2 * size + left).cast_const());
-                multiply(
-                    tiles,
+                product.multiply(
                     (scores, 4 * width),
                     (halves, 4 * size),
-                    span.len().div_ceil(SIDE),
+                    (own.len(), span.len().div_ceil(SIDE)),
                     (sums, 4 * SIDE),
                 );
                 for (place, query) in own.clone().enumerate() {
