@@ -75,6 +75,8 @@ pub struct Batches<'a> {
     pub pair: &'a Pair,
     pub split: &'a Split,
     pub batch_tokens: usize,
+    /// About how much of each pool judges a state. More would take most of a short run on a CPU.
+    pub held_out_tokens: usize,
     pub vocabulary: u32,
     pub device: &'a Device,
     pub seed: u64,
@@ -154,8 +156,9 @@ impl Objective for Batches<'_> {
         let mut losses = Vec::new();
         for (index, pool) in self.split.pools.iter().enumerate() {
             let turns = self.split.turns.iter().filter(|&&own| own == index).count();
-            let of_text = turns as f64 / (self.split.turns.len() * pool.held_out.len()) as f64;
-            for texts in pool.held_out.chunks(pool.texts_a_step(self.batch_tokens)) {
+            let count = pool.texts_a_step(self.held_out_tokens).min(pool.held_out.len());
+            let of_text = turns as f64 / (self.split.turns.len() * count) as f64;
+            for texts in pool.held_out[..count].chunks(pool.texts_a_step(self.batch_tokens)) {
                 losses.push((self.loss_on(texts)? * (of_text * texts.len() as f64))?);
             }
         }

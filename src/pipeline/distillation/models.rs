@@ -152,7 +152,7 @@ impl Models {
         self.config.context()
     }
 
-    /// The most tokens of a decoder's text to hold out. Unlike a batch, it does not follow the free memory, since a
+    /// The most tokens of a kind of text that judge a state. Unlike a batch, it does not follow the free memory, since a
     /// run that goes on must split its text as before.
     pub fn held_out_tokens(&self) -> usize {
         2 * if self.device.is_cpu() { CPU_BATCH_TOKENS } else { MOST_BATCH_TOKENS }
@@ -187,6 +187,7 @@ impl Models {
             pair: &self.pair,
             split,
             batch_tokens: self.batch_tokens,
+            held_out_tokens: self.held_out_tokens(),
             vocabulary: self.config.vocabulary() as u32,
             device: &self.device,
             seed,
