@@ -1,6 +1,6 @@
 //! Functions of one number with no branch and no call, so that loops over them are vectorised.
 
-use super::simd::Lanes;
+use super::simd::{Lanes, ROUNDER};
 use std::f32::consts::{LN_2, LOG2_E};
 
 #[inline(always)]
@@ -28,7 +28,7 @@ pub fn larger(a: f32, b: f32) -> f32 {
 #[inline(always)]
 pub fn exp2<V: Lanes>(x: f32) -> f32 {
     // Its low bits then hold the nearest whole number, plus the bias of an exponent.
-    const SHIFT: f32 = 12_582_912.0 + 127.0;
+    const SHIFT: f32 = ROUNDER + 127.0;
     let shifted = x + SHIFT;
     let near_one = polynomial::<V, 6>(
         x - (shifted - SHIFT),
@@ -55,27 +55,25 @@ pub fn tanh_gelu<V: Lanes>(x: f32) -> f32 {
     gated::<V>(x, x * mul_add::<V>(x * x, 0.044_715 * SLOPE, SLOPE))
 }
 
-/// The normal distribution's share below x, and `e^(-x²/2)`. By formula 26.2.17 of Abramowitz and Stegun for the
-/// tail, which is off by 7.5e-8 at most.
+/// The normal distribution's share below x. Its tail is two to the power of a polynomial that falls for ever, whose
+/// minimax fit leaves the share and GELU off by 7e-7 at most.
 #[inline(always)]
-fn normal<V: Lanes>(x: f32) -> (f32, f32) {
-    let t = 1.0 / mul_add::<V>(x.abs(), 0.231_641_9, 1.0);
-    let series =
-        polynomial::<V, 5>(t, [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8]);
-    let bell = exp2::<V>(x * x * (-0.5 * LOG2_E));
-    let tail = t * series * bell;
-    (if x > 0.0 { 1.0 - tail } else { tail }, bell)
+fn normal<V: Lanes>(x: f32) -> f32 {
+    let tail = exp2::<V>(polynomial::<V, 6>(
+        x.abs(),
+        [-0.000_502_870_77, 0.007_300_679_6, -0.052_388_065, -0.459_368_2, -1.151_070_1, -1.0],
+    ));
+    if x > 0.0 { 1.0 - tail } else { tail }
 }
 
 #[inline(always)]
 pub fn gelu<V: Lanes>(x: f32) -> f32 {
-    x * normal::<V>(x).0
+    x * normal::<V>(x)
 }
 
 #[inline(always)]
 pub fn gelu_slope<V: Lanes>(x: f32) -> f32 {
-    let (below, bell) = normal::<V>(x);
-    below + 0.398_942_3 * x * bell
+    normal::<V>(x) + 0.398_942_3 * x * exp2::<V>(x * x * (-0.5 * LOG2_E))
 }
 
 /// The slope of `x × sigmoid(inner)`, where `inner` has the slope `rise`.

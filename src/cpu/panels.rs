@@ -28,6 +28,21 @@ pub struct GemmArgs<'a> {
 }
 
 impl GemmArgs<'_> {
+    /// The bias of the sixteen rows from `row`, with zeros for what does not exist.
+    ///
+    /// # Safety
+    /// The first row exists.
+    #[inline(always)]
+    pub unsafe fn bias_of<V: Lanes>(&self, row: usize) -> V {
+        // SAFETY: the caller's.
+        unsafe {
+            match self.bias {
+                Some(bias) => V::load_first(bias.as_ptr().add(row), LANES.min(self.rows - row)),
+                None => V::splat(0.0),
+            }
+        }
+    }
+
     /// Stores one token's sums for the sixteen rows from `row`, or for those that exist.
     ///
     /// # Safety

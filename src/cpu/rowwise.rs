@@ -127,11 +127,18 @@ impl Norm<'_> {
             (mean, total::<V, true>(row, -mean) / count)
         };
         let scale = 1.0 / (variance + self.epsilon).sqrt();
-        for (x, weight) in row.iter_mut().zip(self.weight) {
-            *x = (*x - mean) * scale * weight;
-        }
-        for (x, bias) in row.iter_mut().zip(self.bias.unwrap_or_default()) {
-            *x += bias;
+        let weighted = row.iter_mut().zip(self.weight);
+        match self.bias {
+            Some(bias) => {
+                for ((x, weight), bias) in weighted.zip(bias) {
+                    *x = (*x - mean) * scale * weight + bias;
+                }
+            }
+            None => {
+                for (x, weight) in weighted {
+                    *x = (*x - mean) * scale * weight;
+                }
+            }
         }
     }
 

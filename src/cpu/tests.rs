@@ -11,7 +11,7 @@ use std::fmt::Debug;
 
 const FLOATS: [Float; 3] = [Float::F32, Float::F16, Float::BF16];
 
-fn random(dims: (usize, usize), pattern: &str, float: Float) -> Vec<f32> {
+pub(super) fn random(dims: (usize, usize), pattern: &str, float: Float) -> Vec<f32> {
     let seed = (dims.0 + dims.1) as u64;
     random_weights(dims, &pattern.parse().unwrap(), -1.0..1.0, float, seed).unwrap()
 }
@@ -33,7 +33,11 @@ fn reference(x: &[f32], weights: &[f32], cols: usize) -> Vec<f32> {
 }
 
 #[track_caller]
-fn assert_on_every_set(expected: &[f32], case: impl Debug, product: impl Fn() -> Vec<f32>) {
+pub(super) fn assert_on_every_set(
+    expected: &[f32],
+    case: impl Debug,
+    product: impl Fn() -> Vec<f32>,
+) {
     let norm = expected.iter().map(|value| value * value).sum::<f32>().sqrt();
     for set in InstructionSet::available() {
         let got = set.scope(&product);
@@ -238,42 +242,6 @@ fn dense_weights_equal_the_dense_product_whole_and_gathered() {
                 gather_product(&by_input, rows, tokens, |token| kept.row(token), None).unwrap()
             });
         });
-    }
-}
-
-#[test]
-fn attention_that_may_round_stays_near_the_exact_one() {
-    use super::attention::{Attention, Bias, Heads};
-    use crate::format::{Geometry, Window};
-    let windows = [Window::ALL, Window::new(None, Some(0)), Window::new(Some(9), Some(4))];
-    let sizes = [(16, 16, 32), (45, 45, 64), (33, 150, 96), (70, 21, 32)];
-    for (window, (queries, keys, size)) in windows.into_iter().flat_map(|w| sizes.map(|s| (w, s))) {
-        let geometry =
-            Geometry { texts: 2, heads: 4, key_heads: 2, size, queries, keys, scale: 0.5, window };
-        let q = random((2 * queries, 4 * size), "0", Float::F32);
-        let (k, v) = (
-            random((2 * keys, 2 * size), "0", Float::F32),
-            random((4 * keys, size), "0", Float::F32),
-        );
-        let heads = |values, tokens, heads| Heads {
-            values,
-            strides: [tokens * heads * size, size, heads * size],
-        };
-        let (table, width) =
-            (random((4, queries + keys - 1), "0", Float::F32), (queries + keys - 1) as isize);
-        let relative = Bias { values: &table, first: keys - 1, strides: [0, width, 1, -1] };
-        for bias in
-            [None, Some(relative), Some(Bias { first: 0, strides: [width, 0, 0, 1], ..relative })]
-        {
-            let (queries, keys, values) =
-                (heads(&q, queries, 4), heads(&k, keys, 2), heads(&v, keys, 2));
-            let exact =
-                Attention { geometry, queries, keys, values, starts: None, bias, may_round: false };
-            let (expected, got) =
-                (exact.run().unwrap(), Attention { may_round: true, ..exact }.run().unwrap());
-            assert!(got.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 0.01), "{geometry:?}");
-            assert_on_every_set(&expected, geometry, || exact.run().unwrap());
-        }
     }
 }
 

@@ -1,12 +1,16 @@
 //! Attention whose memory is linear in the tokens.
 
 #[cfg(target_arch = "x86_64")]
-mod block_product;
+mod integers;
 mod many;
 mod operands;
 #[cfg(target_arch = "x86_64")]
 mod rounded;
 mod single;
+#[cfg(test)]
+mod tests;
+#[cfg(target_arch = "x86_64")]
+mod tiles;
 
 use super::simd::InstructionSet;
 use super::threads::Shared;
@@ -30,7 +34,9 @@ impl<T: Element> Attention<'_, T> {
             match geometry.queries {
                 ..=MOST_SINGLE => single::run(self, set, y),
                 #[cfg(target_arch = "x86_64")]
-                _ if set.favours_bf16() && rounded::suits(self) => rounded::run(self, set, y),
+                _ if set.has_tiles() && tiles::suits(self) => tiles::run(self, y),
+                #[cfg(target_arch = "x86_64")]
+                _ if set.has_wide_dots() && integers::suits(self) => integers::run(self, y),
                 _ => many::run(self, set, y),
             }
             result.set_len(count);

@@ -41,6 +41,14 @@ impl Bias<'_> {
             at.wrapping_add_signed(index as isize * stride)
         })
     }
+
+    /// Asserts that a query's values for some keys are there.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub(super) fn check(&self, [text, head, query]: [usize; 3], keys: Range<usize>) {
+        let is_there = |key| self.index([text, head, query, key]) < self.values.len();
+        assert!(keys.is_empty() || is_there(keys.start) && is_there(keys.end - 1));
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -52,7 +60,7 @@ pub struct Attention<'a, T> {
     /// With these, the strides between texts are zero.
     pub starts: Option<&'a Starts>,
     pub bias: Option<Bias<'a>>,
-    /// Whether its products may be in bf16.
+    /// Whether the operands of its products may be rounded.
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub may_round: bool,
 }

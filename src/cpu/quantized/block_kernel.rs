@@ -11,7 +11,8 @@
 //! a vector, the tokens are in the lanes instead, and each load of weights serves several panels.
 
 use super::blocks::Blocks;
-use super::inputs::{Grid, Inputs, Panel, Rounding};
+use super::inputs::{Inputs, Panel};
+use super::rounding::{Grid, Rounding};
 use super::values::{LOOKAHEAD, Levels, ONES, SlabScales, nibbles};
 use crate::cpu::panels::{GemmArgs, Scratch};
 use crate::cpu::simd::bytes::{Bytes, VECTOR, on_bytes};
@@ -58,16 +59,8 @@ impl Blocks {
             true => &[4, 8, LANES],
             false => &[4],
         };
-        let (chunk, takes_even) = (self.chunk, scales.groups == 1);
-        let rounding = Rounding {
-            widths,
-            unit: 4,
-            chunk,
-            takes_even,
-            bits: levels.bits,
-            scales: scales.inputs.as_deref(),
-        };
-        let (inputs, slabs) = (Inputs::new(args, &rounding), args.rows.div_ceil(LANES));
+        let inputs = Inputs::new(args, &Rounding::new(levels, scales, self.chunk), widths, 4);
+        let slabs = args.rows.div_ceil(LANES);
         let (product, steps) =
             (Product { blocks: self, levels, scales, args }, self.steps.len() / slabs + 1);
         let height = match is_streamed {
@@ -141,7 +134,7 @@ impl Product<'_> {
             }
             let source = |slab: usize| Source { levels, sums: sums.add((slab - slabs.start) * each) };
             let alike = panels.chunk_by(|a, b| a.width == LANES && (a.width, a.is_even) == (b.width, b.is_even));
-            for panels in alike.flat_map(|own| own.chunks(own.len().div_ceil(own.len().div_ceil(MOST_PANELS)))) {
+            for panels in alike.flat_map(in_passes) {
                 match panels {
                     [a, b, c] if B::IS_ROOMY => self.across_tokens::<B, 3>(source, slabs.clone(), [a, b, c]),
                     [a, b] if B::IS_ROOMY => self.across_tokens::<B, 2>(source, slabs.clone(), [a, b]),
@@ -190,16 +183,22 @@ impl Product<'_> {
                         (panels, &grids),
                         totals.add(place),
                     );
+                    let bias = self.args.bias_of::<B::Floats>(slab * LANES);
                     for tile in &mut *totals.add(place) {
-                        *tile = B::Floats::transpose(*tile);
+                        for (total, to) in B::Floats::transpose(*tile).into_iter().zip(tile) {
+                            *to = total.add(bias);
+                        }
                     }
                 }
-                let args = *self.args;
+                let (y, rows) = (self.args.y.at(first * LANES), self.args.rows);
+                let last = (own.len() - 1, LANES.min(rows - (own.end - 1) * LANES));
                 for (at, panel) in panels.into_iter().enumerate() {
                     for (lane, token) in panel.tokens().enumerate() {
-                        for (place, slab) in own.clone().enumerate() {
-                            args.store(token, slab * LANES, (*totals.add(place))[at][lane]);
+                        let y = y.add(token * rows);
+                        for place in 0..last.0 {
+                            (*totals.add(place))[at][lane].store(y.add(place * LANES));
                         }
+                        (*totals.add(last.0))[at][lane].store_first(y.add(last.0 * LANES), last.1);
                     }
                 }
             }
@@ -344,4 +343,11 @@ unsafe fn block<B: Bytes, const LEVEL_BITS: usize>(levels: *const u8, index: usi
         let line = B::load(levels.wrapping_add(index / (8 / LEVEL_BITS) * VECTOR));
         if LEVEL_BITS == 4 { nibbles(line, index % 2) } else { line }
     }
+}
+
+/// Cuts panels into the fewest passes, about evenly, since a pass of one is bound by its loads.
+fn in_passes(mut panels: &[Panel]) -> impl Iterator<Item = &[Panel]> {
+    (1..=panels.len().div_ceil(MOST_PANELS))
+        .rev()
+        .filter_map(move |left| panels.split_off(..panels.len().div_ceil(left)))
 }

@@ -9,6 +9,7 @@ use super::values::{BLOCK, LOOKAHEAD, ONES, SlabScales, nibbles};
 use crate::cpu::panels::GemmArgs;
 use crate::cpu::simd::bytes::{Bytes, VECTOR};
 use crate::cpu::simd::{LANES, Lanes, prefetch};
+use std::mem::MaybeUninit;
 
 /// One slab in a regular structure, with `STEPS` to a block. Positions of 0 bits mean a dense one.
 #[derive(Clone, Copy)]
@@ -152,8 +153,7 @@ impl Pass<'_> {
         let (mut chunk, mut group, mut into_group) = (0, 0, 0);
         // SAFETY: the caller's. The slabs and the panel are padded to whole blocks.
         unsafe {
-            // A zero that the compiler can see would become a call of `memset`.
-            let mut memory = [[B::Floats::splat(std::hint::black_box(0.0)); SLABS]; WIDTH];
+            let mut memory = MaybeUninit::<[[B::Floats; SLABS]; WIDTH]>::uninit();
             for token in panel.tokens() {
                 for index in indices {
                     let first = self.args.y.at(token * self.args.rows + index * LANES);
@@ -162,7 +162,14 @@ impl Pass<'_> {
                 }
             }
             // Many totals must stay in memory, or the compiler moves the sums there.
-            let totals = if WIDTH > 2 { std::hint::black_box(&mut memory) } else { &mut memory };
+            let totals = memory.as_mut_ptr();
+            let totals = if WIDTH > 2 { std::hint::black_box(totals) } else { totals };
+            // An even panel needs no totals, whose stores would queue behind those of the last pass's results.
+            let is_direct = UNPACKED && panel.is_even;
+            if !is_direct {
+                // A zero that the compiler can see would become a call of `memset`.
+                *totals = [[B::Floats::splat(std::hint::black_box(0.0)); SLABS]; WIDTH];
+            }
             while left > 0 {
                 let (mut sums, mut of_weights) =
                     ([[B::splat(0); SLABS]; WIDTH], [B::splat(0); SLABS]);
@@ -216,6 +223,14 @@ impl Pass<'_> {
                         prefetch(self.scales.address(indices[s], group + 16));
                     }
                 }
+                if is_direct {
+                    coming.request(blocks);
+                    return self.store_even::<B, SLABS, WIDTH>(
+                        (&sums, weight_sums),
+                        indices,
+                        panel,
+                    );
+                }
                 macro_rules! join {
                     ($scale:ident, $s:ident => $factor:expr) => {
                         for token in 0..WIDTH {
@@ -226,7 +241,8 @@ impl Pass<'_> {
                                 let sum = sums[token][$s]
                                     .to_floats()
                                     .add_product(weight_sums[$s], offset);
-                                totals[token][$s] = totals[token][$s].add_product(sum, $factor);
+                                (*totals)[token][$s] =
+                                    (*totals)[token][$s].add_product(sum, $factor);
                             }
                         }
                     };
@@ -252,8 +268,42 @@ impl Pass<'_> {
                 } else {
                     self.scales.load(indices[s], 0)
                 };
-                for (token, totals) in panel.tokens().zip(totals.iter()) {
+                for (token, totals) in panel.tokens().zip(&*totals) {
                     self.args.store(token, indices[s] * LANES, totals[s].mul(scale));
+                }
+            }
+        }
+    }
+
+    /// Scales and stores the sums of whole rows.
+    #[inline(always)]
+    unsafe fn store_even<B: Bytes, const SLABS: usize, const WIDTH: usize>(
+        &self,
+        (sums, weight_sums): (&[[B; SLABS]; WIDTH], [B::Floats; SLABS]),
+        indices: [usize; SLABS],
+        panel: &Panel,
+    ) {
+        let (GemmArgs { y, rows, .. }, grids) = (*self.args, panel.grids.at(0));
+        // SAFETY: the caller's.
+        unsafe {
+            let [mut scales, mut biases] = [weight_sums; 2];
+            for (s, index) in indices.into_iter().enumerate() {
+                (scales[s], biases[s]) =
+                    (self.scales.load(index, 0), self.args.bias_of(index * LANES));
+            }
+            let counts = indices.map(|index| LANES.min(rows - index * LANES));
+            for (place, sums) in sums.iter().enumerate() {
+                if place < panel.count {
+                    let (grid, first) =
+                        (*grids.add(place), usize::from(panel.tokens[place]) * rows);
+                    let (offset, scale) =
+                        (B::Floats::splat(grid.offset), B::Floats::splat(grid.scale));
+                    for s in 0..SLABS {
+                        let sum =
+                            sums[s].to_floats().add_product(weight_sums[s], offset).mul(scale);
+                        let to = y.at(first + indices[s] * LANES);
+                        biases[s].add_product(sum, scales[s]).store_first(to, counts[s]);
+                    }
                 }
             }
         }

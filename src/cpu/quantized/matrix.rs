@@ -152,15 +152,19 @@ impl Quantized {
         let Structure::Regular(Regular { position_bits: 0, .. }) = self.structure else {
             return None;
         };
-        let mut rows = Vec::with_capacity(ids.len() * cols);
+        let (padded, mut rows) =
+            (cols.next_multiple_of(BLOCK), Vec::with_capacity(ids.len() * cols));
+        let mut steps = vec![[0; 4]; padded / 4];
         for row in ids.iter().map(|&id| id as usize) {
-            let first = row / LANES * LANES * cols.next_multiple_of(BLOCK) + row % LANES * 4;
-            for (group, left) in (0..cols).step_by(self.scales.group).enumerate() {
-                let (scale, columns) =
-                    (self.scales.at(row, group), left..cols.min(left + self.scales.group));
-                rows.extend(columns.map(|column| {
-                    f32::from(self.levels.at(first + column / 4 * VECTOR + column % 4)) * scale
-                }));
+            let first = row / LANES * LANES * padded + row % LANES * 4;
+            for (step, four) in steps.iter_mut().enumerate() {
+                *four = self.levels.four_from(first + step * VECTOR);
+            }
+            for (group, levels) in
+                steps.as_flattened()[..cols].chunks(self.scales.group).enumerate()
+            {
+                let scale = self.scales.at(row, group);
+                rows.extend(levels.iter().map(|&level| f32::from(level) * scale));
             }
         }
         Some(match &self.scales.inputs {

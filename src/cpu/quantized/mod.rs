@@ -11,10 +11,12 @@ mod kernel;
 mod matrix;
 mod product;
 mod regular;
+mod rounding;
 #[cfg(target_arch = "x86_64")]
 mod scatter;
 #[cfg(target_arch = "x86_64")]
 mod tiles;
+mod unpacked;
 mod values;
 
 pub use matrix::Quantized;

@@ -1,13 +1,14 @@
 //! Picks the kernel for a quantised product, and deals its slabs out to the threads.
 
-use super::inputs::{Inputs, Panel, Rounding};
+use super::inputs::{Inputs, Panel};
 use super::kernel::{Coming, Pass, Slab};
 use super::matrix::{Quantized, Structure};
 use super::regular::{Regular, with_regular};
-use super::values::{BLOCK, ONES};
-use crate::cpu::panels::{GemmArgs, Line, Scratch};
+use super::rounding::Rounding;
+use super::values::BLOCK;
+use crate::cpu::panels::GemmArgs;
 use crate::cpu::simd::bytes::{Bytes, VECTOR, on_bytes};
-use crate::cpu::simd::{LANES, Lanes, prefetch};
+use crate::cpu::simd::{LANES, prefetch};
 use crate::cpu::threads;
 use crate::precision::Bits;
 use std::ops::Range;
@@ -16,37 +17,9 @@ use std::ops::Range;
 const MOST_STREAMED: usize = 2;
 const STREAM_BYTES: usize = 512 << 10;
 
-/// Some slabs as bytes, in a thread's scratch space.
-struct Unpacked {
-    start: *mut u8,
-    slabs: usize,
-    /// The bytes of one slab's levels, and of its positions and its sums at most.
-    apart: usize,
-    /// Where the first slab's levels are: regular int8 needs no unpacking, and stays in the matrix.
-    levels: *const u8,
-}
-
-impl Unpacked {
-    /// Part 0 is the levels, 1 the positions and 2 the sums: of the whole slab, and then of each chunk.
-    #[inline(always)]
-    fn part(&self, part: usize, slab: usize) -> *mut u8 {
-        self.start.wrapping_add((part * self.slabs + slab) * self.apart)
-    }
-
-    #[inline(always)]
-    fn levels(&self, slab: usize) -> *const u8 {
-        self.levels.wrapping_add(slab * self.apart)
-    }
-}
-
 impl Quantized {
     pub(super) fn steps(&self) -> usize {
         if let Structure::Regular(regular) = &self.structure { regular.steps } else { BLOCK / 4 }
-    }
-
-    /// Whether its levels already lie as the kernel for many tokens reads them.
-    fn has_whole_bytes(&self) -> bool {
-        matches!(self.structure, Structure::Regular(_)) && self.levels.bits == Bits::Eight
     }
 
     /// How many columns share an input's scale: enough steps to outweigh the scaling of their sums.
@@ -120,10 +93,9 @@ impl Quantized {
             None => &[1, 4],
         };
         let (chunk, slabs) = (self.chunk(saturates), args.rows.div_ceil(LANES));
-        let (bits, scales) = (self.levels.bits, self.scales.inputs.as_deref());
-        let takes_even = streamed.is_none() && self.scales.groups == 1;
-        let inputs =
-            Inputs::new(args, &Rounding { widths, unit: LANES, chunk, takes_even, bits, scales });
+        let mut rounding = Rounding::new(&self.levels, &self.scales, chunk);
+        rounding.takes_even &= streamed.is_none();
+        let inputs = Inputs::new(args, &rounding, widths, LANES);
         let pass = Pass { args, scales: &self.scales, chunk_blocks: chunk / BLOCK };
         let together = self.slabs_together();
         let cycles = args.cols / BLOCK * self.steps() * (args.tokens + 16) / 2;
@@ -181,128 +153,4 @@ impl Quantized {
             }
         }))
     }
-
-    unsafe fn unpack_and_multiply(
-        &self,
-        pass: &Pass,
-        panels: &[Panel],
-        own: Range<usize>,
-        together: usize,
-    ) {
-        let (blocks, steps) = (pass.args.cols.div_ceil(BLOCK), self.steps());
-        let apart = blocks * steps * VECTOR;
-        let mut scratch = Scratch::for_weights((3 * together * apart + 4 * VECTOR) / 4);
-        let start: *mut u8 = scratch.floats().as_mut_ptr().cast();
-        for first in own.clone().step_by(together) {
-            let slabs = first..own.end.min(first + together);
-            let levels =
-                if self.has_whole_bytes() { self.levels.address(first * apart) } else { start };
-            let unpacked = Unpacked { start, slabs: together, apart, levels };
-            let [next, end] = [0, together].map(|after| self.address_of(slabs.end + after));
-            let mut coming = Coming {
-                next,
-                end,
-                pace: (16 * (end as usize - next as usize) / VECTOR)
-                    .div_ceil(blocks * panels.len()),
-            };
-            // SAFETY: the caller's, and the scratch space has room for these slabs.
-            unsafe {
-                self.unpack(
-                    pass,
-                    slabs.clone(),
-                    &unpacked,
-                    panels.iter().any(|panel| !panel.is_even),
-                );
-                for panel in panels {
-                    match steps {
-                        8 => multiply_unpacked::<8, 0>(
-                            pass,
-                            panel,
-                            (&unpacked, slabs.clone()),
-                            &mut coming,
-                        ),
-                        4 => multiply_unpacked::<4, 8>(
-                            pass,
-                            panel,
-                            (&unpacked, slabs.clone()),
-                            &mut coming,
-                        ),
-                        _ => multiply_unpacked::<2, 8>(
-                            pass,
-                            panel,
-                            (&unpacked, slabs.clone()),
-                            &mut coming,
-                        ),
-                    }
-                }
-            }
-        }
-    }
-
-    unsafe fn unpack(&self, pass: &Pass, slabs: Range<usize>, to: &Unpacked, sums_chunks: bool) {
-        let (set, blocks) = (pass.args.set, pass.args.cols.div_ceil(BLOCK));
-        let chunk_bytes = pass.chunk_blocks * self.steps() * VECTOR;
-        // SAFETY: the caller's.
-        on_bytes!(set, B => unsafe {
-            match &self.structure {
-                Structure::Regular(regular) => with_regular!(regular, self.levels.bits, S, L, P => {
-                    for (place, index) in slabs.clone().enumerate() {
-                        let mut slab = self.slab::<S, L, P>(regular, blocks, index);
-                        for block in 0..blocks {
-                            slab.look_ahead();
-                            for step in 0..S {
-                                let at = (block * S + step) * VECTOR;
-                                if L != 8 {
-                                    slab.weights::<B>(step).store(to.part(0, place).add(at));
-                                }
-                                if P != 0 {
-                                    slab.positions::<B>(step).store(to.part(1, place).add(at));
-                                }
-                            }
-                            slab.advance(1);
-                        }
-                    }
-                }),
-                _ => self.expand::<B>(slabs.clone(), to.apart / VECTOR, (to.start, to.apart), to.part(1, 0)),
-            }
-            for (place, index) in slabs.enumerate() {
-                let totals = to.part(2, place).cast::<Line>();
-                *totals = self.row_sums[index];
-                for (chunk, first) in (0..if sums_chunks { to.apart } else { 0 }).step_by(chunk_bytes).enumerate() {
-                    let mut sums = B::splat(0);
-                    for at in (first..to.apart.min(first + chunk_bytes)).step_by(VECTOR) {
-                        sums = sums.dot(B::splat(ONES), B::load(to.levels(place).add(at)));
-                    }
-                    sums.to_floats().store(totals.add(chunk + 1).cast());
-                }
-            }
-        })
-    }
-}
-
-unsafe fn multiply_unpacked<const S: usize, const P: usize>(
-    pass: &Pass,
-    panel: &Panel,
-    (unpacked, own): (&Unpacked, Range<usize>),
-    coming: &mut Coming,
-) {
-    // SAFETY: the caller's.
-    on_bytes!(pass.args.set, B => unsafe {
-        const SLABS: usize = if B::IS_ROOMY { 2 } else { 1 };
-        for first in own.clone().step_by(SLABS) {
-            let indices: [_; SLABS] = std::array::from_fn(|s| (first + s).min(own.end - 1));
-            let slab = |index: usize| {
-                let place = index - own.start;
-                let sums = unpacked.part(2, place).wrapping_add(if panel.is_even { 0 } else { VECTOR });
-                Slab { levels: unpacked.levels(place), positions: unpacked.part(1, place), sums }
-            };
-            let slabs = (indices.map(slab), indices);
-            match panel.width {
-                12 if B::IS_ROOMY => pass.run::<B, S, 8, P, SLABS, 12, true>(slabs, panel, coming),
-                8 if B::IS_ROOMY => pass.run::<B, S, 8, P, SLABS, 8, true>(slabs, panel, coming),
-                4 => pass.run::<B, S, 8, P, SLABS, 4, true>(slabs, panel, coming),
-                _ => pass.run::<B, S, 8, P, SLABS, 1, true>(slabs, panel, coming),
-            }
-        }
-    })
 }

@@ -7,9 +7,10 @@
 //! Dense int8 and blocks of 32 x 64 lie so already. Any other matrix is expanded to it, a few slabs at a time.
 //! Sums that have left the tiles are scaled and stored between the next ones' products, which hides that work.
 
-use super::inputs::{Inputs, Panel, Rounding};
+use super::inputs::{Inputs, Panel};
 use super::matrix::{Quantized, Structure};
 use super::regular::with_regular;
+use super::rounding::Rounding;
 use super::scatter::scatter;
 use super::values::{BLOCK, ONES};
 use crate::cpu::panels::{GemmArgs, Line, Scratch};
@@ -141,11 +142,9 @@ impl Quantized {
     }
 
     pub(super) fn multiply_in_tiles(&self, args: &GemmArgs, chunk: usize) {
-        let (bits, scales) = (self.levels.bits, self.scales.inputs.as_deref());
-        let takes_even = self.scales.groups == 1;
-        let rounding = Rounding { widths: &[LANES], unit: DEPTH, chunk, takes_even, bits, scales };
-        let (inputs, kernel) =
-            (Inputs::new(args, &rounding), Kernel { matrix: self, args, chunk: chunk / DEPTH });
+        let inputs =
+            Inputs::new(args, &Rounding::new(&self.levels, &self.scales, chunk), &[LANES], DEPTH);
+        let kernel = Kernel { matrix: self, args, chunk: chunk / DEPTH };
         let (slabs, together) = (args.rows.div_ceil(LANES), self.slabs_together());
         // A task waits for its first weights, so there are few.
         let height = slabs.div_ceil(2 * threads::count() - 1).min(64);

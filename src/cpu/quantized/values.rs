@@ -62,6 +62,15 @@ impl Levels {
         }
     }
 
+    /// The four levels of a lane, from an index that is a multiple of four.
+    #[inline]
+    pub fn four_from(&self, index: usize) -> [i8; 4] {
+        match self.bits {
+            Bits::Four => std::array::from_fn(|next| self.at(index + next)),
+            _ => bytemuck::cast_slice(&self.lines)[index / 4],
+        }
+    }
+
     /// The address of the line that holds a level.
     #[inline(always)]
     pub fn address(&self, index: usize) -> *const u8 {

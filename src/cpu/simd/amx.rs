@@ -3,7 +3,6 @@
 //! SAFETY, for every block here: [`Tiles`] exists only while they are configured, and the callers give the memory.
 #![allow(unsafe_op_in_unsafe_fn)]
 
-use super::bf16;
 use std::arch::{asm, x86_64::__cpuid_count};
 use std::sync::LazyLock;
 
@@ -15,7 +14,8 @@ pub fn detected() -> bool {
     static IS_GRANTED: LazyLock<bool> = LazyLock::new(|| {
         const FEATURES: u32 = 1 << 22 | 1 << 24 | 1 << 25;
         cfg!(target_os = "linux")
-            && bf16::detected()
+            && super::bytes::avx512::has_vnni()
+            && is_x86_feature_detected!("avx512bf16")
             && __cpuid_count(7, 0).edx & FEATURES == FEATURES
             && request()
     });
@@ -30,6 +30,13 @@ fn request() -> bool {
         asm!("syscall", inout("rax") result, in("rdi") 0x1023usize, in("rsi") 18usize, out("rcx") _, out("r11") _, options(nostack));
     }
     result == 0
+}
+
+#[target_feature(
+    enable = "avx512bf16,avx512dq,avx512vnni,avx512f,avx512bw,avx2,fma,f16c,bmi1,bmi2,popcnt"
+)]
+fn enabled<R>(body: impl FnOnce() -> R) -> R {
+    body()
 }
 
 /// This thread's tiles. Dropping it releases them, so that a switch of threads need not save 8 kB.
@@ -60,7 +67,7 @@ impl Tiles {
         };
         asm!("ldtilecfg [{}]", in(reg) &SHAPES, options(nostack, readonly, preserves_flags));
         let tiles = Self(());
-        bf16::enabled(
+        enabled(
             #[inline(always)]
             || body(&tiles),
         )

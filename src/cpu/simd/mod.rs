@@ -1,13 +1,12 @@
 //! A thin vector layer: each kernel is written once over [`Lanes`], and compiled for each set.
 
 #[cfg(target_arch = "x86_64")]
+#[cfg_attr(emulated_tiles, path = "amx_emulated.rs")]
 pub mod amx;
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
-#[cfg(target_arch = "x86_64")]
-pub mod bf16;
 pub mod bytes;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
@@ -17,6 +16,8 @@ use crate::element::Element;
 use std::cell::Cell;
 
 pub const LANES: usize = 16;
+/// A sum with this has the nearest whole number in its low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
 
 /// An instruction set that this machine has: no other can be made.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -94,10 +95,10 @@ impl InstructionSet {
         }
     }
 
-    /// Whether products in bf16 are faster than in f32.
+    /// Whether it has AVX-512's dot products of integers.
     #[cfg(target_arch = "x86_64")]
-    pub(super) fn favours_bf16(self) -> bool {
-        self.has_tiles() || self.0 == Set::Avx512Vnni && bf16::has_fast_dots()
+    pub(super) fn has_wide_dots(self) -> bool {
+        matches!(self.0, Set::Avx512Vnni | Set::Amx)
     }
 
     /// Whether a vector is one register.

@@ -10,16 +10,24 @@ use std::arch::x86_64::*;
 
 #[inline]
 pub fn has_vnni() -> bool {
-    crate::cpu::simd::avx512::detected() && is_x86_feature_detected!("avx512vnni")
+    crate::cpu::simd::avx512::detected()
+        && is_x86_feature_detected!("avx512vnni")
+        && is_x86_feature_detected!("avx512dq")
 }
 
-#[target_feature(enable = "avx512vnni,avx512f,avx512bw,avx2,fma,f16c,bmi1,bmi2,popcnt")]
+#[target_feature(enable = "avx512vnni,avx512dq,avx512f,avx512bw,avx2,fma,f16c,bmi1,bmi2,popcnt")]
 pub fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
+/// Whether a processor with VNNI can permute the bytes of a whole vector. The first ones cannot.
+#[inline]
+pub fn has_vbmi() -> bool {
+    is_x86_feature_detected!("avx512vbmi")
+}
+
 #[derive(Clone, Copy)]
-pub struct Single<const VNNI: bool>(pub __m512i);
+pub struct Single<const VNNI: bool, const VBMI: bool = false>(pub __m512i);
 
 /// As assembly, since the kernels are not compiled for VBMI2, which the first chips with VNNI lack.
 #[inline]
@@ -34,7 +42,22 @@ unsafe fn expand_in_place(mask: u64, mut bytes: __m512i) -> __m512i {
     bytes
 }
 
-impl<const VNNI: bool> Bytes for Single<VNNI> {
+/// As assembly, which stays in its place. The compiler would load all tokens first, and move sums to memory for them.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+unsafe fn permute(bytes: __m512i, positions: __m512i) -> __m512i {
+    let result;
+    std::arch::asm!(
+        "vpermb {}, {}, {}",
+        lateout(zmm_reg) result,
+        in(zmm_reg) positions,
+        in(zmm_reg) bytes,
+        options(nomem, nostack, preserves_flags),
+    );
+    result
+}
+
+impl<const VNNI: bool, const VBMI: bool> Bytes for Single<VNNI, VBMI> {
     type Floats = Avx512;
     const IS_ROOMY: bool = true;
     const SATURATES: bool = !VNNI;
@@ -51,7 +74,9 @@ impl<const VNNI: bool> Bytes for Single<VNNI> {
 
     #[inline(always)]
     unsafe fn load_quarter(from: *const u8) -> Self {
-        Self(_mm512_broadcast_i32x4(_mm_loadu_si128(from.cast())))
+        let sixteen = _mm_loadu_si128(from.cast());
+        // On Zen 5 the broadcast takes about as long as a token's two products.
+        Self(if VBMI { _mm512_zextsi128_si512(sixteen) } else { _mm512_broadcast_i32x4(sixteen) })
     }
 
     #[inline(always)]
@@ -72,7 +97,10 @@ impl<const VNNI: bool> Bytes for Single<VNNI> {
 
     #[inline(always)]
     unsafe fn shuffle(self, positions: Self) -> Self {
-        Self(_mm512_shuffle_epi8(self.0, positions.0))
+        Self(match VBMI {
+            true => permute(self.0, positions.0),
+            false => _mm512_shuffle_epi8(self.0, positions.0),
+        })
     }
 
     #[inline(always)]

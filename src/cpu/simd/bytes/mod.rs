@@ -69,14 +69,14 @@ pub trait Bytes: Copy {
 
     unsafe fn splat(word: i32) -> Self;
     unsafe fn load(from: *const u8) -> Self;
-    /// The same sixteen bytes in each quarter.
+    /// Sixteen bytes, in the form that `shuffle` takes.
     unsafe fn load_quarter(from: *const u8) -> Self;
     unsafe fn store(self, to: *mut u8);
     /// Byte by byte.
     unsafe fn add_bytes(self, other: Self) -> Self;
     /// `byte >> shift & mask`, where the mask keeps only bits of that byte.
     unsafe fn field(self, shift: u32, mask: u8) -> Self;
-    /// Each byte takes the one of its quarter that `positions` names, below 16.
+    /// Each byte takes the one that `positions` names, of the sixteen from `load_quarter`.
     unsafe fn shuffle(self, positions: Self) -> Self;
     /// Adds to each lane the products of its four inputs and its four signed weights.
     unsafe fn dot(self, inputs: Self, weights: Self) -> Self;
