@@ -98,6 +98,11 @@ impl Problem<'_> {
         self.strips() > 8 * self.chip.processors
     }
 
+    /// Whether it has waves, on a chip without the H200's wide memory.
+    fn has_slow_waves(&self) -> bool {
+        self.has_waves() && !self.chip.has_wide_memory
+    }
+
     fn is_structured(&self) -> bool {
         self.tiles.format.is_regular() || self.tiles.format == Format::Blocks
     }
@@ -155,9 +160,7 @@ impl Problem<'_> {
                 return Some(Plan::Warps(Warps { tokens, strips, slices: 8 / strips }));
             }
             Blocks if tokens == 8 => filling,
-            Bitmap if tokens == 8 && self.has_waves() && !self.chip.has_wide_memory => {
-                (self.per_strip() / 8).clamp(4, 16)
-            }
+            Bitmap if tokens == 8 && self.has_slow_waves() => (self.per_strip() / 8).clamp(4, 16),
             Bitmap if tokens == 8 => filling.min(8),
             Format::Scatter => sharing,
             _ if self.has_short_k() => filling.min(8),
@@ -227,7 +230,7 @@ impl Problem<'_> {
         let (share, is_short) = (self.tiles.share(), !self.is_tall());
         match (self.tiles.format, self.tokens) {
             (Format::TwoFour, _) | (Format::Scatter, 1) => false,
-            (Format::Bitmap, ..=8) => self.has_waves() && !self.chip.has_wide_memory,
+            (Format::Bitmap, ..=8) => self.has_slow_waves(),
             (Format::Bitmap, ..=16) => !is_short || !self.has_short_k(),
             (Format::Bitmap, ..=32) | (Format::Scatter, ..=16) => true,
             (Format::Scatter, ..=32) => !self.has_waves(),

@@ -7,7 +7,7 @@
 use super::matrix::Quantized;
 use crate::cpu::panels::{GemmArgs, Scratch};
 use crate::cpu::simd::bytes::{Bytes, VECTOR, on_bytes};
-use crate::cpu::simd::{LANES, Lanes, prefetch, vectorized};
+use crate::cpu::simd::{LANES, Lanes, ROUNDER, prefetch, vectorized};
 use crate::cpu::threads::{self, Shared};
 use crate::precision::Bits;
 use std::ops::Range;
@@ -62,8 +62,7 @@ pub(super) fn rounded<B: Bytes>(
     let scale = f32::from_bits(peak) / highest + f32::MIN_POSITIVE;
     let (factor, mut levels) = (1.0 / scale, [0i8; CHUNK]);
     for (level, value) in levels.iter_mut().zip(values) {
-        // A sum this large has the nearest whole number in its lowest bits.
-        *level = (value * factor + 12_582_912.0).to_bits() as i8;
+        *level = (value * factor + ROUNDER).to_bits() as i8;
     }
     Some((scale, levels))
 }

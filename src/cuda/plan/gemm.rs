@@ -99,9 +99,14 @@ impl Gemm {
         BAND * self.shape.groups
     }
 
+    /// Whether its jobs are the smallest of 2:4.
+    fn is_small(&self, tiles: &Tiles) -> bool {
+        tiles.format == Format::TwoFour && self.shape.tokens == 64
+    }
+
     /// The boxes of x in a stage.
     fn levels(&self, tiles: &Tiles) -> usize {
-        if tiles.format == Format::TwoFour && self.shape.tokens == 64 { 2 } else { 1 }
+        if self.is_small(tiles) { 2 } else { 1 }
     }
 
     /// The tiles of a strip beside one box of x.
@@ -122,7 +127,7 @@ impl Gemm {
         // These kernels declare their ring's alignment, so its padding counts as static memory. A block
         // takes all that there is, or the next kernel's early blocks would crowd beside it. Only the
         // shortest jobs gain from their early start.
-        let is_brief = self.levels(tiles) == 2 && tiles.view.per_strip <= 12;
+        let is_brief = self.is_small(tiles) && tiles.view.per_strip <= 12;
         ((ring_budget(1 + usize::from(is_brief)) + RING_ALIGNMENT - self.chunk_bytes())
             / self.stage_bytes(tiles))
         .min(MOST_STAGES)
