@@ -1,4 +1,4 @@
-//! The kernel on AVX-512's dot products of integers. Queries and keys are rounded to 12 bits or more, and values and
+//! The kernel on AVX-512's dot products of integers. Queries and keys are rounded to 16 bits, less the room for their sum, and values and
 //! weights to 8, each token with a scale of its own. The softmax is in f32.
 //!
 //! ```text
@@ -13,22 +13,25 @@
 //! scratch space is padded to whole vectors of tokens.
 #![allow(unsafe_op_in_unsafe_fn)]
 
+mod softmax;
+mod tokens;
+
 use super::operands::Attention;
-use super::rounded::{SIDE, Share, exp2, in_shares, is_roundable};
+use super::rounded::{SIDE, Share, in_shares, is_roundable};
 use crate::cpu::panels::Scratch;
-use crate::cpu::simd::{LANES, Lanes, ROUNDER, avx512::Avx512, bytes::avx512::with_vnni, identity};
+use crate::cpu::simd::{LANES, Lanes, avx512::Avx512, bytes::avx512::with_vnni, identity};
 use crate::cpu::threads::Shared;
 use crate::element::Element;
+use softmax::{Queries, weigh};
 use std::arch::x86_64::*;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
+use tokens::{Tokens, low_bytes};
 
 /// The keys whose weights share a scale. Their scores stay in the first cache.
 const BLOCK: usize = 128;
 /// The keys or channels of one product. For two vectors of queries, their sums cover the instruction's latency.
 const ROWS: usize = 8;
-/// Gives a token of zeros a scale that has an inverse.
-const LEAST_PEAK: f32 = 1e-15;
 
 /// Whether it takes this problem, for which one load must find a key's bias for sixteen queries.
 pub fn suits<T>(problem: &Attention<T>) -> bool {
@@ -44,78 +47,6 @@ pub unsafe fn run<T: Element>(problem: &Attention<T>, y: Shared<f32>) {
             || attend(problem, share, y),
         ))
     });
-}
-
-/// The larger magnitude of each lane, or NaN. As whole numbers the bits are in that order.
-#[inline(always)]
-unsafe fn larger(magnitudes: Avx512, values: Avx512) -> Avx512 {
-    let [a, b] = [_mm512_castps_si512(magnitudes.0), _mm512_castps_si512(_mm512_abs_ps(values.0))];
-    Avx512(_mm512_castsi512_ps(_mm512_max_epu32(a, b)))
-}
-
-/// Lanes whose low bits are the nearest whole numbers to `values × factor`.
-#[inline(always)]
-unsafe fn levels(values: Avx512, factor: Avx512) -> __m512i {
-    _mm512_castps_si512(Avx512::splat(ROUNDER).add_product(values, factor).0)
-}
-
-/// Each lane holds the low bytes of that lane of the four.
-#[inline(always)]
-unsafe fn low_bytes(four: [__m512i; 4]) -> __m512i {
-    let lowest = _mm512_set4_epi32(0x0c0c_0c0c, 0x0808_0808, 0x0404_0404, 0);
-    let mut bytes = four[0];
-    for (place, &next) in four.iter().enumerate().skip(1) {
-        bytes = _mm512_mask_shuffle_epi8(bytes, 0x1111_1111_1111_1111 << place, next, lowest);
-    }
-    bytes
-}
-
-/// Sixteen tokens of one head, ready to be rounded. Those past the text's end repeat its last.
-struct Tokens<T> {
-    starts: [*const T; LANES],
-    scales: Avx512,
-    inverses: [f32; LANES],
-}
-
-impl<T: Element> Tokens<T> {
-    /// Each one's largest magnitude becomes the level `top`.
-    #[inline(always)]
-    unsafe fn new(
-        (start, stride): (*const T, usize),
-        tokens: Range<usize>,
-        size: usize,
-        top: f32,
-    ) -> Self {
-        let (mut starts, mut peaks) = ([start; LANES], [Avx512::splat(0.0); LANES]);
-        for (place, (own, peak)) in starts.iter_mut().zip(&mut peaks).enumerate() {
-            *own = start.add((tokens.start + place).min(tokens.end - 1) * stride);
-            for left in (0..size).step_by(SIDE) {
-                *peak = larger(
-                    larger(*peak, Avx512::load(own.add(left))),
-                    Avx512::load(own.add(left + LANES)),
-                );
-            }
-        }
-        let mut peak = Avx512::splat(LEAST_PEAK);
-        for column in Avx512::transpose(peaks) {
-            peak = larger(peak, column);
-        }
-        let inverses = Avx512(_mm512_div_ps(_mm512_set1_ps(top), peak.0)).to_array();
-        Self { starts, scales: peak.mul(Avx512::splat(1.0 / top)), inverses }
-    }
-
-    #[inline(always)]
-    unsafe fn levels(&self, place: usize, left: usize) -> __m512i {
-        levels(Avx512::load(self.starts[place].add(left)), Avx512::splat(self.inverses[place]))
-    }
-
-    /// Thirty-two channels of a token in 16 bits each. A lane has two that lie sixteen apart.
-    #[inline(always)]
-    unsafe fn pairs(&self, place: usize, left: usize) -> Avx512 {
-        let high = _mm512_slli_epi32::<16>(self.levels(place, left + LANES));
-        let both = _mm512_mask_blend_epi16(0xaaaa_aaaa, self.levels(place, left), high);
-        Avx512(_mm512_castsi512_ps(both))
-    }
 }
 
 /// For each of `ROWS`, the sum over some steps of the dot products of its word with `N` vectors: of pairs, or else of
@@ -156,53 +87,6 @@ struct Head {
     queries: *mut Avx512,
     scores: *mut Avx512,
     totals: *mut Avx512,
-}
-
-/// Sixteen queries, and their softmax so far.
-#[derive(Clone, Copy)]
-struct Queries {
-    /// Turns a product with a key into a power of two.
-    scales: Avx512,
-    /// The lanes that hold one.
-    lanes: u16,
-    /// For each, the first key that it sees, and the one after its last.
-    seen: [[u32; LANES]; 2],
-    /// Where the bias of the first query and key zero would be.
-    bias: *const f32,
-    /// A whole number that no score is above, so that a change of it scales the sums exactly.
-    highest: Avx512,
-    total: Avx512,
-}
-
-impl Queries {
-    /// Adds the bias of some lanes to a key's scores. The strides are between queries and between keys.
-    #[inline(always)]
-    unsafe fn biased(
-        &self,
-        scores: Avx512,
-        (key, lanes): (usize, u16),
-        [across, along]: [isize; 2],
-    ) -> Avx512 {
-        let own = self.bias.wrapping_offset(key as isize * along);
-        let added = match across {
-            0 if lanes != 0 => _mm512_set1_ps(*own),
-            _ => _mm512_maskz_loadu_ps(lanes, own),
-        };
-        scores.add_product(Avx512(added), Avx512::splat(LOG2_E))
-    }
-
-    /// Adds any bias to a key's scores, and hides it from the queries that do not see it.
-    #[inline(always)]
-    unsafe fn masked(&self, scores: Avx512, key: usize, strides: Option<[isize; 2]>) -> Avx512 {
-        let (own, [starts, ends]) = (_mm512_set1_epi32(key as i32), &self.seen);
-        let lanes = _mm512_cmpge_epu32_mask(own, _mm512_loadu_si512(starts.as_ptr().cast()))
-            & _mm512_cmplt_epu32_mask(own, _mm512_loadu_si512(ends.as_ptr().cast()));
-        let scores = match strides {
-            Some(strides) => self.biased(scores, (key, lanes), strides),
-            None => scores,
-        };
-        Avx512(_mm512_mask_mov_ps(_mm512_set1_ps(f32::NEG_INFINITY), lanes, scores.0))
-    }
 }
 
 impl Head {
@@ -270,61 +154,6 @@ impl Head {
             }
         }
         highest
-    }
-
-    /// Turns the scores into weights of 8 bits, in their place. It gives what the earlier totals are multiplied by, and
-    /// the scale of these weights.
-    ///
-    /// A weight includes the scale of its value. Its level is a difference of rounded running sums, so that many
-    /// small weights are not lost beside a large one.
-    #[inline(always)]
-    unsafe fn weigh<const N: usize>(
-        &self,
-        queries: &mut [Queries; N],
-        keys: Range<usize>,
-        mut highest: [Avx512; N],
-    ) -> [[Avx512; N]; 2] {
-        let [mut decays, mut totals, mut running, mut factors] = [[Avx512::splat(0.0); N]; 4];
-        let mut peaks = [Avx512::splat(1e-30); N];
-        for most in &mut highest {
-            most.0 = _mm512_roundscale_ps::<{ _MM_FROUND_TO_POS_INF }>(most.0);
-        }
-        for (place, key) in keys.clone().enumerate() {
-            let scale = Avx512::splat(*self.value_scales.add(key));
-            for n in 0..N {
-                let at = self.scores.add(place * N + n);
-                let power = exp2(_mm512_sub_ps((*at).0, highest[n].0), !0);
-                let weight = power.mul(scale);
-                (totals[n], peaks[n]) = (totals[n].add(power), weight.max(peaks[n]));
-                running[n] = running[n].add(weight);
-                *at = running[n];
-            }
-        }
-        for (n, own) in queries.iter_mut().enumerate() {
-            let fall = _mm512_sub_ps(own.highest.0, highest[n].0);
-            decays[n] = Avx512(_mm512_scalef_ps(_mm512_set1_ps(1.0), fall));
-            (own.highest, own.total) = (highest[n], totals[n].add_product(own.total, decays[n]));
-        }
-        // Rounding both ends of a difference may add one to it.
-        const TOP: f32 = 254.0;
-        for n in 0..N {
-            factors[n] = Avx512(_mm512_div_ps(_mm512_set1_ps(TOP), peaks[n].0));
-            // A value that is not finite leaves its mark on the running sum alone.
-            peaks[n] = peaks[n].mul(Avx512::splat(1.0 / TOP));
-            peaks[n] = peaks[n].add_product(running[n], Avx512::splat(0.0));
-        }
-        let mut before = [_mm512_setzero_si512(); N];
-        for step in 0..keys.len() / 4 {
-            for n in 0..N {
-                let mut four = [_mm512_setzero_si512(); 4];
-                for (next, level) in four.iter_mut().enumerate() {
-                    let sum = levels(*self.scores.add((4 * step + next) * N + n), factors[n]);
-                    (*level, before[n]) = (_mm512_sub_epi32(sum, before[n]), sum);
-                }
-                *self.scores.add(step * N + n).cast() = low_bytes(four);
-            }
-        }
-        [decays, peaks]
     }
 
     /// Adds the weighted values of some keys to the totals.
@@ -406,7 +235,8 @@ impl Head {
         for first in span.clone().step_by(BLOCK) {
             let keys = first..span.end.min(first + BLOCK);
             let highest = self.score(&queries, keys.clone(), common.clone());
-            self.add_values(keys.clone(), self.weigh(&mut queries, keys, highest));
+            let scales = std::slice::from_raw_parts(self.value_scales.add(first), keys.len());
+            self.add_values(keys, weigh(&mut queries, (self.scores, scales), highest));
         }
 
         for (n, Queries { total, .. }) in queries.into_iter().enumerate() {
