@@ -1,5 +1,5 @@
-//! The kernel on AVX-512's dot products of integers. Queries and keys are rounded to 16 bits, less the room for their sum, and values and
-//! weights to 8, each token with a scale of its own. The softmax is in f32.
+//! The kernel on AVX-512's dot products of integers. Queries and keys get the bits that their sum has room for, about
+//! 13, and values and weights get 8. Each token has a scale of its own, and the softmax is in f32.
 //!
 //! ```text
 //! scores [keys][16 queries]  =  keys   [keys][size / 2][2]  x queries [size / 2][16 queries][2]
