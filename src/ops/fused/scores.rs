@@ -14,7 +14,7 @@ pub struct Scores<'a> {
     /// For a step that is replayed: the position of its query, on the device. Keys past it are absent.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub position: Option<&'a Tensor>,
-    /// Whether the CPU may multiply in bf16, as between layers that round their inputs to bytes.
+    /// Whether the CPU may round the operands, as between layers that round their inputs to bytes.
     pub may_round: bool,
 }
 
