@@ -29,7 +29,15 @@ fn rounded_on_every_set(
     InstructionSet::available().into_iter().map(move |set| (set, set.scope(run)))
 }
 
-/// For values up to one, whose step is 1 / 127.
+/// For values up to one. Only the kernel on integers has them in steps of 1 / 127.
+fn largest_error(set: InstructionSet) -> f32 {
+    match set {
+        #[cfg(target_arch = "x86_64")]
+        _ if set.has_wide_dots() && !set.has_tiles() => 0.025,
+        _ => 0.01,
+    }
+}
+
 #[track_caller]
 fn assert_near_the_exact(problem: Attention<f32>) {
     let expected = problem.run().unwrap();
@@ -37,7 +45,7 @@ fn assert_near_the_exact(problem: Attention<f32>) {
         let errors = || got.iter().zip(&expected).map(|(a, b)| (a - b).abs());
         let mean = errors().sum::<f32>() / got.len() as f32;
         assert!(
-            mean < 0.003 && errors().all(|error| error < 0.025),
+            mean < 0.003 && errors().all(|error| error < largest_error(set)),
             "{set:?}, {:?}: {mean}",
             problem.geometry
         );

@@ -1,7 +1,6 @@
 //! A thin vector layer: each kernel is written once over [`Lanes`], and compiled for each set.
 
 #[cfg(target_arch = "x86_64")]
-#[cfg_attr(emulated_tiles, path = "amx_emulated.rs")]
 pub mod amx;
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;

@@ -1,26 +1,18 @@
-//! `amx.rs` in plain Rust, by the pseudocode of Intel's manual. With `--cfg emulated_tiles` it takes that file's place,
+//! `registers.rs` in plain Rust. With `--cfg emulated_tiles` it takes that file's place,
 //! so that the kernels on tiles are tested on processors that have only AVX-512's bf16.
 //!
 //! SAFETY, for every block here: the callers give the memory.
 #![allow(unsafe_op_in_unsafe_fn)]
 
+use super::enabled;
 use half::bf16;
 use std::cell::Cell;
-
-pub const TILE: usize = 1024;
 
 /// `[16 rows][16 words][4 bytes]`.
 type Tile = [[[u8; 4]; 16]; 16];
 
-pub fn detected() -> bool {
-    super::bytes::avx512::has_vnni() && is_x86_feature_detected!("avx512bf16")
-}
-
-#[target_feature(
-    enable = "avx512bf16,avx512dq,avx512vnni,avx512f,avx512bw,avx2,fma,f16c,bmi1,bmi2,popcnt"
-)]
-fn enabled<R>(body: impl FnOnce() -> R) -> R {
-    body()
+pub fn are_granted() -> bool {
+    true
 }
 
 pub struct Tiles([Cell<Tile>; 8]);

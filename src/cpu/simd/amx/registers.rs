@@ -1,23 +1,17 @@
-//! The eight tile registers of AMX, each 16 rows of 64 bytes. As assembly, since Rust's intrinsics are unstable.
+//! The tiles' instructions. As assembly, since Rust's intrinsics are unstable.
 //!
 //! SAFETY, for every block here: [`Tiles`] exists only while they are configured, and the callers give the memory.
 #![allow(unsafe_op_in_unsafe_fn)]
 
+use super::enabled;
 use std::arch::{asm, x86_64::__cpuid_count};
 use std::sync::LazyLock;
 
-/// The bytes of a tile.
-pub const TILE: usize = 1024;
-
 /// Whether the processor has tiles of int8 and bf16, and the system lets this process use them.
-pub fn detected() -> bool {
+pub fn are_granted() -> bool {
     static IS_GRANTED: LazyLock<bool> = LazyLock::new(|| {
         const FEATURES: u32 = 1 << 22 | 1 << 24 | 1 << 25;
-        cfg!(target_os = "linux")
-            && super::bytes::avx512::has_vnni()
-            && is_x86_feature_detected!("avx512bf16")
-            && __cpuid_count(7, 0).edx & FEATURES == FEATURES
-            && request()
+        cfg!(target_os = "linux") && __cpuid_count(7, 0).edx & FEATURES == FEATURES && request()
     });
     *IS_GRANTED
 }
@@ -30,13 +24,6 @@ fn request() -> bool {
         asm!("syscall", inout("rax") result, in("rdi") 0x1023usize, in("rsi") 18usize, out("rcx") _, out("r11") _, options(nostack));
     }
     result == 0
-}
-
-#[target_feature(
-    enable = "avx512bf16,avx512dq,avx512vnni,avx512f,avx512bw,avx2,fma,f16c,bmi1,bmi2,popcnt"
-)]
-fn enabled<R>(body: impl FnOnce() -> R) -> R {
-    body()
 }
 
 /// This thread's tiles. Dropping it releases them, so that a switch of threads need not save 8 kB.
@@ -53,7 +40,7 @@ impl Tiles {
     /// Runs `body`, compiled for the processors that have tiles.
     ///
     /// # Safety
-    /// [`detected`] holds.
+    /// [`super::detected`] holds.
     #[inline(always)]
     pub unsafe fn with<R>(body: impl FnOnce(&Self) -> R) -> R {
         static SHAPES: [u8; 64] = {
